@@ -1,0 +1,135 @@
+//! Figures and progress, as people read them.
+
+use std::io::{ErrorKind, Write};
+
+use hexquant_core::artifact::Provenance;
+use hexquant_core::backend::DeviceInfo;
+use hexquant_core::recipe::Summary;
+use hexquant_core::report::{Quality, Report};
+use hexquant_core::{Result, error};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Drops control characters, so that text from a model or a file can't drive the terminal.
+pub fn harmless(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+}
+
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(harmless(text).as_bytes()).and_then(|()| stdout.flush()) {
+        // Whoever was reading, such as `head`, has what it wanted.
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+        result => result.map_err(|cause| error!(Io, "the output can't be written: {cause}")),
+    }
+}
+
+/// A bar on stderr, which shows only on a terminal.
+pub struct Bar(ProgressBar);
+
+impl Bar {
+    const STEPS: f32 = 1000.0;
+
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{msg:12} {bar:40} {percent:>3}%  {eta} left").expect("valid");
+        Self(ProgressBar::new(Self::STEPS as u64).with_style(style).with_finish(ProgressFinish::AndClear))
+    }
+
+    pub fn show(&self, stage: &'static str, fraction: f32) {
+        if self.0.message() != stage {
+            self.0.reset();
+            self.0.set_message(stage);
+        }
+        self.0.set_position((fraction * Self::STEPS) as u64);
+    }
+}
+
+/// Decimal, as sizes are everywhere in hexquant.
+pub fn size(bytes: u64) -> String {
+    match bytes as f64 {
+        bytes @ ..1e6 => format!("{:.1} kB", bytes / 1e3),
+        bytes @ ..1e9 => format!("{:.1} MB", bytes / 1e6),
+        bytes => format!("{:.2} GB", bytes / 1e9),
+    }
+}
+
+pub fn device(info: &DeviceInfo) -> String {
+    match (info.backend.as_str(), info.software) {
+        ("gpu", true) => format!("a software GPU ({})", info.name),
+        ("gpu", false) => format!("the GPU ({})", info.name),
+        _ => "the CPU".into(),
+    }
+}
+
+/// `bound` goes before the sizes, such as "at most ".
+pub fn summary(summary: &Summary, bound: &str) -> String {
+    let width = summary.tensors.iter().map(|tensor| tensor.name.len()).max().unwrap_or(0);
+    let row = |[name, shape, format, inputs, bits, rule]: [&str; 6]| {
+        format!("{name:width$}  {shape:>13}  {format:17}  {inputs:6}  {bits:>5}  {rule}\n")
+    };
+    let mut text = row(["Tensor", "Shape", "Format", "Inputs", "Bits", "Rule"]);
+    for tensor in &summary.tensors {
+        let (shape, bits) =
+            (format!("{} x {}", tensor.shape[0], tensor.shape[1]), format!("{:.2}", tensor.bits_per_weight));
+        text += &row([
+            &tensor.name,
+            &shape,
+            &tensor.format,
+            &format!("{:?}", tensor.activations).to_lowercase(),
+            &bits,
+            &tensor.rule,
+        ]);
+    }
+    let kv_formats = serde_json::json!(summary.kv_formats).to_string().replace(['[', ']', '"'], "");
+    text + &format!(
+        "\nLinear layers     {bound}{:.2} bits a weight\nFile              {bound}{}\nRead each token   {bound}{}\n\
+         KV cache          {kv_formats}, {} a position, {} for {}\nDevice memory     {bound}{} with that cache\n",
+        summary.bits_per_weight,
+        size(summary.file_bytes),
+        size(summary.bytes_per_token),
+        size(summary.kv_bytes_per_position),
+        size(summary.kv_bytes_per_position * summary.context as u64),
+        summary.context,
+        size(summary.device_memory_bytes),
+    )
+}
+
+pub fn provenance(provenance: &Provenance) -> String {
+    let Provenance { hexquant_version, effort, seed, calibration_windows, calibration_window_len, .. } = provenance;
+    format!(
+        "Made by hexquant {hexquant_version} on {}: effort {effort}, seed {seed}, \
+         {calibration_windows} windows of {calibration_window_len} tokens.\n",
+        device(&provenance.device)
+    )
+}
+
+pub fn quality(quality: &Quality) -> String {
+    let Quality { kl, kl_se, ppl, ref_ppl, top1, windows, window_len, by_position } = quality;
+    let error = kl_se.map_or(String::new(), |error| format!(" ± {error:.4}"));
+    let positions = by_position.iter().map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl));
+    format!(
+        "KL                {kl:.4}{error}, over {windows} windows of {window_len} tokens\n\
+         Perplexity        {ppl:.2}, from {ref_ppl:.2} ({:+.1}%)\nTop-1 agreement   {:.1}%\nKL by position    {}\n",
+        100.0 * (ppl / ref_ppl - 1.0),
+        100.0 * top1,
+        Vec::from_iter(positions).join("  ")
+    )
+}
+
+pub fn report(report: &Report) -> String {
+    let Report { layer_errors, clipping, sample, verdict, .. } = report;
+    let layers = Vec::from_iter(layer_errors.iter().map(|error| format!("{:.0}", 100.0 * error))).join(" ");
+    let worst = match &clipping.worst_edge {
+        Some(edge) if clipping.clipped_edges > 0 => {
+            format!("; {edge} reached {:.2} times its range", clipping.worst_ratio)
+        }
+        _ => String::new(),
+    };
+    format!(
+        "{}Error by layer, % {layers}\nClipped ranges    {} of {}{worst}\nSample            {:?} -> {:?}\n\n{verdict}\n",
+        quality(&report.quality),
+        clipping.clipped_edges,
+        clipping.edges,
+        sample.prompt,
+        sample.answer
+    )
+}

@@ -1,0 +1,91 @@
+//! The `hexquant` command: arguments and files in, text out. The work is the core's.
+
+mod arguments;
+mod display;
+mod files;
+#[cfg(feature = "host")]
+mod quantize;
+mod run;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use hexquant_core::export::{hugging_face, onnx};
+use hexquant_core::text::MAX_WINDOW_LEN;
+use hexquant_core::{Result, ensure};
+use hexquant_qnn::Platform;
+use serde_json::json;
+
+use crate::arguments::{Arguments, Command, ExportFormat};
+use crate::display::{harmless, print};
+
+fn main() -> ExitCode {
+    let Arguments { command, threads } = Arguments::parse();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, Into::into)).stack_size(16 << 20).build();
+    // The command runs inside the pool, so that its own thread takes a share of every parallel loop.
+    let result = match pool {
+        Ok(pool) => pool.install(|| pollster::block_on(execute(command))),
+        Err(cause) => Err(hexquant_core::error!(Device, "threads could not be started ({cause}). Lower --threads.")),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {}", harmless(&error.message));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+async fn execute(command: Command) -> Result<()> {
+    match command {
+        #[cfg(feature = "host")]
+        Command::Quantize(arguments) => quantize::quantize(arguments).await,
+        #[cfg(feature = "host")]
+        Command::Plan(arguments) => quantize::plan(arguments).await,
+        Command::Inspect { artifact, json, recipe } => inspect(&artifact, json, recipe).await,
+        Command::Eval(arguments) => run::eval(arguments).await,
+        Command::Run(arguments) => run::run(arguments).await,
+        Command::Export { artifact, to, output, context } => {
+            ensure!((1..=MAX_WINDOW_LEN).contains(&context), Input, "--context must be from 1 to {MAX_WINDOW_LEN}");
+            let artifact = files::open_artifact(&artifact).await?;
+            files::write_folder(&output, async |create| match to {
+                ExportFormat::Hf => hugging_face::export(&artifact, create).await,
+                ExportFormat::Onnx => onnx::export(&artifact, context, create).await,
+            })
+            .await?;
+            print(&format!("Wrote {}\n", output.display()))
+        }
+        Command::Setup { target, from } => {
+            let folder = hexquant_qnn::install(target.map_or_else(Platform::host, Ok)?, from.as_deref())?;
+            print(&format!("The QNN runtime is in {}, with Qualcomm's licence for it.\n", folder.display()))
+        }
+    }
+}
+
+async fn inspect(path: &Path, json: bool, recipe_only: bool) -> Result<()> {
+    let artifact = files::open_artifact(path).await?;
+    artifact.verify().await?;
+    let recipe = artifact.plan.recipe.to_toml();
+    if recipe_only {
+        return print(&recipe);
+    }
+    if json {
+        let mut object = json!(artifact.summary());
+        let manifest = &artifact.manifest;
+        for (key, value) in [
+            ("format_version", json!(manifest.format_version)),
+            ("model", json!(manifest.model)),
+            ("provenance", json!(manifest.provenance)),
+            ("recipe", json!(recipe)),
+            ("report", json!(artifact.report)),
+        ] {
+            object[key] = value;
+        }
+        return print(&format!("{object}\n"));
+    }
+    let report = artifact.report.as_ref().map_or("It was made without a report.\n".into(), display::report);
+    let (summary, provenance) =
+        (display::summary(&artifact.summary(), ""), display::provenance(&artifact.manifest.provenance));
+    print(&format!("{summary}\n{provenance}\n{report}\n# Recipe\n{recipe}"))
+}

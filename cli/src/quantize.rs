@@ -1,0 +1,138 @@
+//! `hexquant quantize` and `hexquant plan`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use hexquant_core::backend::{self, DeviceChoice};
+use hexquant_core::calibrate::{self, Effort, Options, Progress, Stage};
+use hexquant_core::io::read_text;
+use hexquant_core::quant::KvFormat;
+use hexquant_core::recipe::{Budget, Recipe};
+use hexquant_core::report::Grade;
+use hexquant_core::text::Corpus;
+use hexquant_core::{Result, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use crate::arguments::WindowArguments;
+use crate::display::{self, Bar, print};
+use crate::files::{self, DiskFile};
+
+/// Parses one of the core's enums by the names that recipes and the npm package use.
+fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    names: &'static [&str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.to_lowercase().into()))
+}
+
+#[derive(Args)]
+pub struct PlanArguments {
+    /// A folder with config.json, tokenizer.json and .safetensors files
+    model: PathBuf,
+    /// A preset (auto, 16a4w-block, 16a4w, 16a8w, 16a16w, 8a8w, 8a4w) or a TOML file
+    #[arg(long, default_value = "auto", value_name = "NAME|FILE")]
+    recipe: String,
+    /// Choose formats by measurement, for the least error within this file size, such as 91.7MB
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<Budget>,
+    #[arg(long, default_value = "standard", ignore_case = true, value_parser = one_of::<Effort>(&["fast", "standard", "max"]))]
+    effort: Effort,
+    /// The KV cache's format, in place of the recipe's
+    #[arg(long, ignore_case = true, value_parser = one_of::<KvFormat>(&["int8", "int8-per-token", "int16"]))]
+    kv: Option<KvFormat>,
+    #[command(flatten)]
+    windows: WindowArguments,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct QuantizeArguments {
+    #[command(flatten)]
+    plan: PlanArguments,
+    #[arg(short, long, value_name = "A.hexq")]
+    output: PathBuf,
+    /// Your own calibration text, as .txt or .jsonl, in place of the built-in one
+    #[arg(long, value_name = "PATH")]
+    calib: Option<PathBuf>,
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = one_of::<DeviceChoice>(&["auto", "cpu", "gpu"]))]
+    device: DeviceChoice,
+    /// Chooses the rotations
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Skip scoring the result
+    #[arg(long)]
+    no_report: bool,
+}
+
+impl PlanArguments {
+    async fn options(&self) -> Result<Options> {
+        let path = Path::new(&self.recipe);
+        let meant_as_file =
+            path.is_file() || self.recipe.contains(['/', '\\']) || self.recipe.to_lowercase().ends_with(".toml");
+        let recipe = match Recipe::preset(&self.recipe) {
+            Err(_) if meant_as_file => Recipe::from_toml(&read_text(&*files::open(path)?).await?, &self.recipe)?,
+            preset => preset?,
+        };
+        let recipe = recipe.overridden(self.budget, self.kv);
+        Ok(Options { effort: self.effort, windows: self.windows.wanted(), ..Options::new(recipe) })
+    }
+}
+
+pub async fn plan(arguments: PlanArguments) -> Result<()> {
+    let checkpoint = files::open_checkpoint(&arguments.model).await?;
+    let forecast = calibrate::forecast(&checkpoint, &arguments.options().await?).await?;
+    if arguments.json {
+        return print(&format!("{}\n", json!(forecast)));
+    }
+    let summary = display::summary(&forecast.summary, if forecast.budget.is_some() { "at most " } else { "" });
+    print(&format!("{summary}Quantizing needs  about {}\n", display::size(forecast.quantize_memory_bytes)))
+}
+
+pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
+    let QuantizeArguments { plan, output, calib, device, seed, no_report } = arguments;
+    let checkpoint = files::open_checkpoint(&plan.model).await?;
+    let mut options = Options { seed, report: !no_report, ..plan.options().await? };
+    if let Some(path) = calib {
+        options.calibration = Some(Corpus::read(&*files::open(&path)?).await?);
+    }
+    let (draft, backend, bar) = (DiskFile::draft(&output)?, backend::open(device).await?, Bar::new());
+    eprintln!("Quantizing {} on {}", plan.model.display(), display::device(&backend.info()));
+    let on_progress = |Progress { stage, fraction }| match stage {
+        Stage::Measure => bar.show("Measuring", fraction),
+        Stage::Quantize => bar.show("Quantizing", fraction),
+        Stage::Report => bar.show("Scoring", fraction),
+    };
+    let report_failure = calibrate::quantize(backend, &checkpoint, &options, draft.clone(), &on_progress).await?;
+    drop(bar);
+    draft.publish(&output)?;
+    if let Some(failure) = report_failure {
+        eprintln!("warning: the file is sound, but has no report: {}", display::harmless(&failure.message));
+    }
+
+    let artifact = files::open_artifact(&output).await?;
+    let (summary, report) = (artifact.summary(), artifact.report);
+    print(&match plan.json {
+        true => format!(
+            "{}\n",
+            json!({ "file_bytes": summary.file_bytes, "bits_per_weight": summary.bits_per_weight, "report": report })
+        ),
+        false => format!(
+            "Wrote {}: {}, {:.2} bits a linear weight\n{}",
+            output.display(),
+            display::size(summary.file_bytes),
+            summary.bits_per_weight,
+            report.as_ref().map(display::report).unwrap_or_default()
+        ),
+    })?;
+    let ruined = report.is_some_and(|report| report.grade == Grade::Ruined);
+    ensure!(
+        !ruined,
+        Recipe,
+        "{} was written, but the model in it is ruined. Its report says what to try.",
+        output.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! The `.hexq` file: a safetensors file that holds all that a runner needs.
+
+mod layout;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+pub use layout::{FORMAT_VERSION, Manifest, Provenance, checksum, compress_tokenizer};
+pub use writer::{Extras, Writer};
+
+use self::layout::{MANIFEST_KEY, TOKENIZER, TRAILER, Trailer};
+use crate::graph::WeightId;
+use crate::io::{MAX_TEXT_BYTES, Source};
+use crate::quant::{Encodings, PackedWeight};
+use crate::recipe::{Plan, Recipe, Summary};
+use crate::report::Report;
+use crate::safetensors::Header;
+use crate::text::Tokenizer;
+use crate::{Error, ErrorKind, Result, ensure, error};
+
+/// An open artifact. Opening checks the header and trailer; each tensor is checked when it is read.
+pub struct Artifact {
+    pub manifest: Manifest,
+    pub plan: Plan,
+    pub encodings: Rc<Encodings>,
+    pub report: Option<Report>,
+    source: Rc<dyn Source>,
+    header: Header,
+    data_start: u64,
+    checksums: BTreeMap<String, String>,
+}
+
+impl Artifact {
+    pub async fn open(source: Rc<dyn Source>) -> Result<Self> {
+        Self::read(source.clone()).await.map_err(|error| damaged(&*source, error))
+    }
+
+    async fn read(source: Rc<dyn Source>) -> Result<Self> {
+        let (header, raw_header) = Header::read(&*source).await?;
+        let (Some(manifest), Some(trailer)) = (header.metadata.get(MANIFEST_KEY), header.tensors.get(TRAILER)) else {
+            return Err(error!(Artifact, "it has no hexquant manifest"));
+        };
+        let malformed = |cause| error!(Artifact, "its manifest is malformed ({cause})");
+        let version =
+            serde_json::from_str::<serde_json::Value>(manifest).map_err(malformed)?["format_version"].as_u64();
+        if let Some(version) = version.filter(|&version| version > FORMAT_VERSION.into()) {
+            return Err(error!(
+                Unsupported,
+                "{}: format version {version} is newer than this hexquant. Upgrade it.",
+                source.name()
+            ));
+        }
+        ensure!(trailer.byte_len() <= MAX_TEXT_BYTES, Artifact, "its trailer is too long");
+        let data_start = raw_header.len() as u64;
+        let trailer = source.read(data_start + trailer.data_offsets[0], trailer.byte_len() as usize).await?;
+        let Trailer { header_checksum, checksums, encodings, report } = Trailer::from_bytes(&trailer)?;
+        ensure!(header_checksum == checksum(&raw_header), Artifact, "its header fails its checksum");
+
+        let manifest: Manifest = serde_json::from_str(manifest).map_err(malformed)?;
+        manifest.model.validate().map_err(|error| error!(Artifact, "{error}"))?;
+        let plan = Plan::new(&manifest.model, &Recipe::from_json(manifest.recipe.clone())?)?;
+        let tokenizer_len = header.tensors.get(TOKENIZER).map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
+        let expected = layout::header(&plan, String::new(), tokenizer_len as usize).tensors;
+        let complete = header.tensors.len() == expected.len() + 1
+            && expected
+                .iter()
+                .all(|(name, info)| header.tensors.get(name) == Some(info) && checksums.contains_key(name));
+        ensure!(complete, Artifact, "its tensors are not those that its recipe gives");
+        let encodings = Rc::new(Encodings::new(&plan, &encodings)?);
+        Ok(Self { manifest, plan, encodings, report, source, header, data_start, checksums })
+    }
+
+    pub fn name(&self) -> &str {
+        self.source.name()
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.plan.summary(self.data_start + self.header.data_len)
+    }
+
+    pub async fn weight(&self, id: WeightId) -> Result<PackedWeight> {
+        let (weight, format) = (&self.plan.graph.weights[id], self.plan.format(id));
+        let [scales, multipliers, codes] = layout::tensor_names(weight);
+        let scales = bytemuck::pod_collect_to_vec(&self.tensor(&scales).await?);
+        let multipliers = if format.block().is_some() { self.tensor(&multipliers).await? } else { Vec::new() };
+        let packed = PackedWeight::new(format, weight.inputs, self.tensor(&codes).await?, multipliers, scales);
+        packed.map_err(|error| damaged(&*self.source, error.at(&weight.name)))
+    }
+
+    pub async fn tokenizer(&self) -> Result<Tokenizer> {
+        let inflated = miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(
+            &self.tensor(TOKENIZER).await?,
+            MAX_TEXT_BYTES as usize,
+        );
+        let definition = inflated.ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let definition =
+            definition.ok_or_else(|| damaged(&*self.source, error!(Artifact, "its tokenizer is malformed")))?;
+        Tokenizer::new(definition, self.manifest.chat.clone(), self.plan.config.vocabulary_size())
+            .map_err(|error| error.at(self.name()))
+    }
+
+    /// Reads and checks every tensor.
+    pub async fn verify(&self) -> Result<()> {
+        for (id, ..) in self.plan.weights() {
+            self.weight(id).await?;
+        }
+        self.tensor(TOKENIZER).await.map(drop)
+    }
+
+    async fn tensor(&self, name: &str) -> Result<Vec<u8>> {
+        let info = &self.header.tensors[name];
+        let bytes = self.source.read(self.data_start + info.data_offsets[0], info.byte_len() as usize).await?;
+        if checksum(&bytes) != self.checksums[name] {
+            return Err(damaged(&*self.source, error!(Artifact, "{name} fails its checksum")));
+        }
+        Ok(bytes)
+    }
+}
+
+/// Adds the file and the remedy to a cause.
+fn damaged(source: &dyn Source, cause: Error) -> Error {
+    match cause.kind {
+        ErrorKind::Io | ErrorKind::Unsupported => cause,
+        _ => error!(
+            Artifact,
+            "{} is damaged, or is not a .hexq file: {cause}. Copy it again, or make it anew with `hexquant quantize`.",
+            source.name()
+        ),
+    }
+}

@@ -1,0 +1,108 @@
+//! Writes an artifact front to back, one weight at a time.
+
+use std::rc::Rc;
+
+use super::Artifact;
+use super::layout::{self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, Trailer, checksum};
+use crate::Result;
+use crate::graph::WeightId;
+use crate::io::Store;
+use crate::quant::{Encodings, PackedWeight, StoredEncodings};
+use crate::recipe::Plan;
+use crate::report::Report;
+use crate::safetensors::Header;
+use crate::text::ChatConfig;
+
+/// All that goes into an artifact besides the plan and its weights.
+#[derive(Clone)]
+pub struct Extras {
+    pub compressed_tokenizer: Vec<u8>,
+    pub chat: ChatConfig,
+    pub provenance: Provenance,
+}
+
+impl Extras {
+    /// The exact size of the artifact of `plan`.
+    pub fn file_size(&self, plan: &Plan) -> u64 {
+        let header = self.describe(plan).1;
+        header.to_bytes().len() as u64 + header.data_len
+    }
+
+    fn describe(&self, plan: &Plan) -> (Manifest, Header) {
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            model: plan.config.clone(),
+            recipe: serde_json::json!(plan.recipe),
+            chat: self.chat.clone(),
+            provenance: self.provenance.clone(),
+        };
+        let mut header = layout::header(plan, serde_json::json!(manifest).to_string(), self.compressed_tokenizer.len());
+        header.push(TRAILER.into(), "U8", &[layout::trailer_len(plan, &header)]);
+        (manifest, header)
+    }
+}
+
+pub struct Writer {
+    store: Rc<dyn Store>,
+    plan: Plan,
+    manifest: Manifest,
+    header: Header,
+    data_start: u64,
+    tokenizer: Vec<u8>,
+    trailer: Trailer,
+}
+
+impl Writer {
+    /// Writes the header to an empty store.
+    pub async fn start(store: Rc<dyn Store>, plan: &Plan, extras: Extras) -> Result<Self> {
+        let (manifest, header) = extras.describe(plan);
+        let bytes = header.to_bytes();
+        store.append(&bytes).await?;
+        let trailer = Trailer { header_checksum: checksum(&bytes), ..Trailer::default() };
+        let (data_start, tokenizer) = (bytes.len() as u64, extras.compressed_tokenizer);
+        Ok(Self { store, plan: plan.clone(), manifest, header, data_start, tokenizer, trailer })
+    }
+
+    /// Weights must come in the order of [`Plan::weights`].
+    pub async fn add_weight(&mut self, id: WeightId, packed: &PackedWeight) -> Result<()> {
+        let [scales, multipliers, codes] = layout::tensor_names(&self.plan.graph.weights[id]);
+        self.add_tensor(scales, bytemuck::cast_slice(packed.scales())).await?;
+        if packed.format().block().is_some() {
+            self.add_tensor(multipliers, packed.multiplier_bytes(0..packed.outputs())).await?;
+        }
+        self.add_tensor(codes, packed.code_bytes(0..packed.outputs())).await
+    }
+
+    /// Ends the weights, and returns the artifact as it stands: enough to run it, and so to report on it.
+    pub async fn end_weights(&mut self, encodings: StoredEncodings) -> Result<Artifact> {
+        let tokenizer = std::mem::take(&mut self.tokenizer);
+        self.add_tensor(TOKENIZER.into(), &tokenizer).await?;
+        self.trailer.encodings = encodings;
+        Ok(Artifact {
+            manifest: self.manifest.clone(),
+            plan: self.plan.clone(),
+            encodings: Rc::new(Encodings::new(&self.plan, &self.trailer.encodings)?),
+            report: None,
+            source: self.store.clone(),
+            header: self.header.clone(),
+            data_start: self.data_start,
+            checksums: self.trailer.checksums.clone(),
+        })
+    }
+
+    pub async fn finish(self, report: Option<Report>) -> Result<()> {
+        let len = self.header.tensors[TRAILER].byte_len() as usize;
+        self.store.append(&Trailer { report, ..self.trailer }.to_bytes(len)).await
+    }
+
+    async fn add_tensor(&mut self, name: String, bytes: &[u8]) -> Result<()> {
+        let start = self.store.size() - self.data_start;
+        assert_eq!(
+            self.header.tensors[&name].data_offsets,
+            [start, start + bytes.len() as u64],
+            "{name} is out of place"
+        );
+        self.trailer.checksums.insert(name, checksum(bytes));
+        self.store.append(bytes).await
+    }
+}

@@ -1,0 +1,191 @@
+//! The matrix product, where nearly all of a run's time goes.
+//!
+//! It is our own because libraries compute both halves of a symmetric product, and are a third
+//! slower on WebAssembly. Each element's sum has one order, so the thread count changes no bit.
+
+use std::cell::Cell;
+
+use fearless_simd::{Level, dispatch, prelude::*};
+use rayon::prelude::*;
+
+use crate::backend::{Layout, Update};
+
+/// Six rows by two vectors fills twelve of the sixteen registers that AVX2 and WebAssembly engines have.
+/// WebAssembly has no fused multiply-add, so it needs more of them for products.
+const TILE_ROWS: usize = if cfg!(target_arch = "wasm32") { 4 } else { 6 };
+/// A packed block of the right operand is `DEPTH x WIDTH`, about half of a 512 KB L2 cache.
+const DEPTH: usize = 384;
+const WIDTH: usize = 192;
+const TASK_ROWS: usize = 48;
+
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub values: &'a [f32],
+    pub layout: Layout,
+}
+
+thread_local! {
+    static PACKED: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
+
+/// `output` starts at the result's first element, and its rows are `stride` apart.
+pub fn gemm(output: &mut [f32], stride: usize, update: Update, left: Operand, right: Operand) {
+    let (rows, depth, cols) = (left.layout.rows, left.layout.cols, right.layout.cols);
+    assert_eq!(depth, right.layout.rows);
+    if rows == 0 || cols == 0 {
+        return;
+    }
+    let output = &mut output[..(rows - 1) * stride + cols];
+    let level = Level::new();
+    let mut packed = PACKED.take();
+    // Even steps, so that no block is a sliver.
+    let step = depth.div_ceil(depth.div_ceil(DEPTH));
+    for first_col in (0..cols).step_by(WIDTH) {
+        let last_col = cols.min(first_col + WIDTH);
+        let upper = matches!(update, Update::AddUpper(_));
+        let rows = if upper { rows.min(last_col) } else { rows };
+        for start in (0..depth).step_by(step) {
+            let span = start..depth.min(start + step);
+            let right = Operand { layout: right.layout.part(span.clone(), first_col..last_col), ..right };
+            dispatch!(level, simd => pack(simd, right, &mut packed));
+            let (factor, overwrite) = match update {
+                Update::Set => (1.0, start == 0),
+                Update::Add(factor) | Update::AddUpper(factor) => (factor, false),
+            };
+            let task = |(task, output): (usize, &mut [f32])| {
+                let first_row = task * TASK_ROWS;
+                let layout = left.layout.part(first_row..rows.min(first_row + TASK_ROWS), span.clone());
+                let diagonal = upper.then_some(first_row as isize - first_col as isize);
+                let block = Block { packed: &packed, cols: right.layout.cols, stride, factor, overwrite, diagonal };
+                dispatch!(level, simd => block.multiply(simd, Operand { layout, ..left }, &mut output[first_col..]));
+            };
+            output.par_chunks_mut(TASK_ROWS * stride).take(rows.div_ceil(TASK_ROWS)).enumerate().for_each(task);
+        }
+    }
+    PACKED.set(packed);
+}
+
+/// Lays the right operand out as panels two vectors wide, each in the order that the tile reads it.
+#[inline(always)]
+fn pack<S: Simd>(_: S, Operand { values, layout }: Operand, packed: &mut Vec<f32>) {
+    let width = 2 * S::f32s::LEN;
+    let len = layout.rows * layout.cols.next_multiple_of(width);
+    packed.resize(len.max(packed.len()), 0.0);
+    for (index, panel) in packed[..len].chunks_exact_mut(layout.rows * width).enumerate() {
+        let (first, count) = (index * width, width.min(layout.cols - index * width));
+        if count < width {
+            panel.fill(0.0);
+        }
+        if layout.col_stride == 1 && count == width {
+            for (row, target) in panel.chunks_exact_mut(width).enumerate() {
+                target.copy_from_slice(&values[layout.index(row, first)..][..width]);
+            }
+            continue;
+        }
+        for col in 0..count {
+            let source = &values[layout.index(0, first + col)..];
+            for (row, target) in panel.chunks_exact_mut(width).enumerate() {
+                target[col] = source[row * layout.row_stride];
+            }
+        }
+    }
+}
+
+struct Block<'a> {
+    packed: &'a [f32],
+    cols: usize,
+    stride: usize,
+    factor: f32,
+    overwrite: bool,
+    /// For a symmetric result, the column at which the first row meets the diagonal.
+    diagonal: Option<isize>,
+}
+
+impl Block<'_> {
+    #[inline(always)]
+    fn multiply<S: Simd>(&self, simd: S, Operand { values, layout }: Operand, output: &mut [f32]) {
+        let (width, depth) = (2 * S::f32s::LEN, layout.cols);
+        let mut gathered = [[0.0; TILE_ROWS]; DEPTH];
+        let gathered = &mut gathered[..depth];
+        for first_row in (0..layout.rows).step_by(TILE_ROWS) {
+            let count = TILE_ROWS.min(layout.rows - first_row);
+            // A short tile repeats its last row, and stores only the real ones.
+            let starts: [usize; TILE_ROWS] = std::array::from_fn(|row| layout.index(first_row + row.min(count - 1), 0));
+            if layout.col_stride != 1 {
+                for (step, column) in gathered.iter_mut().enumerate() {
+                    let source = &values[step * layout.col_stride..];
+                    if layout.row_stride == 1 && count == TILE_ROWS {
+                        column.copy_from_slice(&source[starts[0]..][..TILE_ROWS]);
+                    } else {
+                        *column = starts.map(|start| source[start]);
+                    }
+                }
+            }
+            let skipped = self.diagonal.map_or(0, |col| (col + first_row as isize).max(0) as usize / width);
+            for panel in skipped..self.cols.div_ceil(width) {
+                let right = &self.packed[panel * depth * width..][..depth * width];
+                let sums = if layout.col_stride == 1 {
+                    let mut rows = [&values[..depth]; TILE_ROWS];
+                    for (row, start) in rows.iter_mut().zip(starts) {
+                        *row = &values[start..][..depth];
+                    }
+                    tile(
+                        simd,
+                        depth,
+                        right,
+                        #[inline(always)]
+                        |step, row| rows[row][step],
+                    )
+                } else {
+                    tile(
+                        simd,
+                        depth,
+                        right,
+                        #[inline(always)]
+                        |step, row| gathered[step][row],
+                    )
+                };
+                let cols = width.min(self.cols - panel * width);
+                for (row, sums) in sums.into_iter().enumerate() {
+                    if row < count {
+                        self.store(simd, sums, &mut output[(first_row + row) * self.stride + panel * width..][..cols]);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&self, simd: S, sums: [S::f32s; 2], target: &mut [f32]) {
+        let lanes = S::f32s::LEN;
+        if target.len() == 2 * lanes {
+            for (sum, target) in sums.into_iter().zip(target.chunks_exact_mut(lanes)) {
+                let value = if self.overwrite { sum } else { sum * self.factor + S::f32s::from_slice(simd, target) };
+                value.store_slice(target);
+            }
+        } else {
+            for (sum, target) in sums.iter().flat_map(|sum| sum.as_slice()).zip(target) {
+                *target = if self.overwrite { *sum } else { sum * self.factor + *target };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tile<S: Simd>(
+    simd: S,
+    depth: usize,
+    right: &[f32],
+    left: impl Fn(usize, usize) -> f32,
+) -> [[S::f32s; 2]; TILE_ROWS] {
+    let lanes = S::f32s::LEN;
+    let mut sums = [[S::f32s::splat(simd, 0.0); 2]; TILE_ROWS];
+    for (step, right) in (0..depth).zip(right.chunks_exact(2 * lanes)) {
+        let (low, high) = (S::f32s::from_slice(simd, &right[..lanes]), S::f32s::from_slice(simd, &right[lanes..]));
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let factor = S::f32s::splat(simd, left(step, row));
+            *sums = [factor.mul_add(low, sums[0]), factor.mul_add(high, sums[1])];
+        }
+    }
+    sums
+}

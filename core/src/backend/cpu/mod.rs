@@ -1,0 +1,337 @@
+//! The CPU backend: SIMD chosen at run time, on rayon's threads. In WebAssembly it has one thread.
+
+mod attention;
+mod cache;
+mod gemm;
+pub(crate) mod simd;
+mod solver;
+
+use std::ops::Range;
+
+use async_trait::async_trait;
+use bytemuck::{cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+
+use self::gemm::Operand;
+use self::simd::{dot, exp, vectorized};
+use super::{
+    Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Matrix, PackedRows, Sweep, Update, View,
+    ViewMut,
+};
+use crate::Result;
+use crate::quant::{Encoding, WeightFormat, words_for};
+
+/// Elements for one thread to take at a time: enough to outweigh handing them over.
+const TASK: usize = 1 << 15;
+
+pub struct Cpu;
+
+impl Buffer {
+    fn host(&self) -> &[f32] {
+        match self {
+            Self::Host(values) => values,
+            #[cfg(feature = "gpu")]
+            Self::Device(_) => unreachable!("a GPU matrix was given to the CPU backend"),
+        }
+    }
+
+    fn host_mut(&mut self) -> &mut [f32] {
+        match self {
+            Self::Host(values) => values,
+            #[cfg(feature = "gpu")]
+            Self::Device(_) => unreachable!("a GPU matrix was given to the CPU backend"),
+        }
+    }
+}
+
+impl Matrix {
+    fn host(&self) -> &[f32] {
+        self.buffer.host()
+    }
+
+    fn host_mut(&mut self) -> &mut [f32] {
+        self.buffer.host_mut()
+    }
+}
+
+fn operand(view: View<'_>) -> Operand<'_> {
+    Operand { values: view.buffer.host(), layout: view.layout }
+}
+
+/// The bits of the largest negative and positive magnitudes. As integers they order as floats do, with NaN last.
+#[derive(Clone, Copy, Default)]
+struct Extremes([u32; 2]);
+
+impl Extremes {
+    #[inline(always)]
+    fn of(values: &[f32]) -> Self {
+        let (mut unsigned, mut signed) = (0_u32, 0_i32);
+        for value in values {
+            (unsigned, signed) = (unsigned.max(value.to_bits()), signed.max(value.to_bits() as i32));
+        }
+        Self([unsigned.saturating_sub(1 << 31), signed as u32])
+    }
+
+    fn merge(self, other: Self) -> Self {
+        Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
+    }
+
+    fn record(self, extremes: &mut Matrix, row: usize) {
+        let recorded: &mut [u32; 2] = &mut cast_slice_mut(extremes.host_mut())[row];
+        *recorded = self.merge(Self(*recorded)).0;
+    }
+}
+
+impl Cpu {
+    /// Makes a matrix by calling `fill` with the index and the memory of each row.
+    #[inline(always)]
+    fn build(&self, rows: usize, cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
+        let (mut matrix, task_rows) = (self.zeros(rows, cols), TASK.div_ceil(cols));
+        matrix.host_mut().par_chunks_mut(task_rows * cols).enumerate().for_each(|(task, rows)| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (index, row) in rows.chunks_mut(cols).enumerate() {
+                        fill(task * task_rows + index, row);
+                    }
+                },
+            );
+        });
+        matrix
+    }
+}
+
+/// Returns a function that decodes one row of `packed`.
+fn row_decoder(packed: &PackedRows) -> impl Fn(usize, &mut [f32]) + Sync {
+    let (format, (code_words, multiplier_words)) = (packed.format, packed.format.row_words(packed.inputs));
+    let (codes, multipliers, scales) = (packed.codes.host(), packed.multipliers.host(), packed.scales.host());
+    #[inline(always)]
+    move |row, values| {
+        let codes = cast_slice(&codes[row * code_words..][..code_words]);
+        format.decode_row(codes, cast_slice(&multipliers[row * multiplier_words..]), scales[row], values);
+    }
+}
+
+#[async_trait(?Send)]
+impl Backend for Cpu {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo { backend: "cpu".into(), name: std::env::consts::ARCH.into(), software: false }
+    }
+
+    fn zeros(&self, rows: usize, cols: usize) -> Matrix {
+        Matrix { buffer: Buffer::Host(vec![0.0; rows * cols]), rows, cols }
+    }
+
+    fn upload(&self, values: Vec<f32>, cols: usize) -> Matrix {
+        Matrix { rows: values.len() / cols, cols, buffer: Buffer::Host(values) }
+    }
+
+    async fn read(&self, matrix: &Matrix) -> Result<Vec<f32>> {
+        Ok(matrix.host().to_vec())
+    }
+
+    fn copy(&self, source: View) -> Matrix {
+        let (values, layout) = (source.buffer.host(), source.layout);
+        if layout.col_stride == 1 && layout.row_stride == layout.cols {
+            return self.upload(values[layout.offset..][..layout.rows * layout.cols].to_vec(), layout.cols);
+        }
+        self.gather_rows(source, &Vec::from_iter(0..layout.rows as u32))
+    }
+
+    fn gather_rows(&self, source: View, rows: &[u32]) -> Matrix {
+        /// Columns to copy at once from a transposed source, so that its cache lines serve many rows.
+        const STRIP: usize = 16;
+        let Operand { values, layout } = operand(source);
+        let strip = if layout.col_stride == 1 { layout.cols } else { STRIP };
+        let mut result = self.zeros(rows.len(), layout.cols);
+        result.host_mut().par_chunks_mut(64 * layout.cols).zip(rows.par_chunks(64)).for_each(|(targets, rows)| {
+            for first in (0..layout.cols).step_by(strip) {
+                for (target, &row) in targets.chunks_mut(layout.cols).zip(rows) {
+                    let target = &mut target[first..layout.cols.min(first + strip)];
+                    let source = &values[layout.index(row as usize, first)..];
+                    match layout.col_stride {
+                        1 => target.copy_from_slice(&source[..target.len()]),
+                        stride => target.iter_mut().enumerate().for_each(|(col, value)| *value = source[col * stride]),
+                    }
+                }
+            }
+        });
+        result
+    }
+
+    fn mirror_upper(&self, matrix: &mut Matrix) {
+        let (size, values) = (matrix.rows, matrix.host_mut());
+        for first in (0..size).step_by(16) {
+            for row in first..size {
+                for col in first..row.min(first + 16) {
+                    values[row * size + col] = values[col * size + row];
+                }
+            }
+        }
+    }
+
+    fn gemm(&self, output: ViewMut, update: Update, left: View, right: View) {
+        let layout = output.layout;
+        assert_eq!((layout.rows, layout.cols), (left.layout.rows, right.layout.cols));
+        let output = &mut output.buffer.host_mut()[layout.offset..];
+        gemm::gemm(output, layout.row_stride, update, operand(left), operand(right));
+    }
+
+    fn product(&self, left: View, right: View) -> Matrix {
+        let mut output = self.zeros(left.layout.rows, right.layout.cols);
+        self.gemm(output.view_mut(), Update::Set, left, right);
+        output
+    }
+
+    fn combine(&self, target: &mut Matrix, how: Combine, other: &Matrix) {
+        assert_eq!(target.elements(), other.elements());
+        target.host_mut().par_chunks_mut(TASK).zip(other.host().par_chunks(TASK)).for_each(|(target, other)| {
+            let pairs = target.iter_mut().zip(other);
+            vectorized(
+                #[inline(always)]
+                || match how {
+                    Combine::Add(factor) => pairs.for_each(|(target, other)| *target += factor * other),
+                    Combine::Multiply => pairs.for_each(|(target, other)| *target *= other),
+                },
+            );
+        });
+    }
+
+    fn sigmoid(&self, matrix: &mut Matrix) {
+        matrix.host_mut().par_chunks_mut(TASK).for_each(|values| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for value in values {
+                        *value = (1.0 + exp(-*value)).recip();
+                    }
+                },
+            );
+        });
+    }
+
+    fn normalize(&self, matrix: &Matrix, by: &Matrix, epsilon: f32) -> Matrix {
+        let (values, by_cols, by) = (matrix.host(), by.cols, by.host());
+        self.build(
+            matrix.rows,
+            matrix.cols,
+            #[inline(always)]
+            |row, output| {
+                let by = &by[row * by_cols..][..by_cols];
+                let factor = (dot(by, by) / by_cols as f32 + epsilon).sqrt().recip();
+                let values = &values[row * output.len()..];
+                output.iter_mut().zip(values).for_each(|(output, value)| *output = value * factor);
+            },
+        )
+    }
+
+    fn rotary(&self, matrix: &Matrix, table: &Matrix, swap_halves: bool) -> Matrix {
+        let (values, half, table) = (matrix.host(), table.cols / 2, table.host());
+        self.build(
+            matrix.rows,
+            matrix.cols,
+            #[inline(always)]
+            |row, output| {
+                let values = &values[row * output.len()..];
+                for (index, output) in output.chunks_mut(half).enumerate() {
+                    let (values, factors) =
+                        (&values[(index ^ usize::from(swap_halves)) * half..], &table[(2 * row + index % 2) * half..]);
+                    output
+                        .iter_mut()
+                        .zip(values)
+                        .zip(factors)
+                        .for_each(|((output, value), factor)| *output = value * factor);
+                }
+            },
+        )
+    }
+
+    fn attention(&self, attention: Attention, extremes: Option<(&mut Matrix, usize)>) -> Matrix {
+        let width = attention.queries.cols;
+        let (output, scores) = attention::attention(attention);
+        if let Some((extremes, row)) = extremes {
+            scores.record(extremes, row);
+        }
+        self.upload(output, width)
+    }
+
+    fn round_to(&self, matrix: &mut Matrix, encoding: Encoding) {
+        let tasks = matrix.host_mut().par_chunks_mut(TASK);
+        tasks.for_each(|values| {
+            vectorized(
+                #[inline(always)]
+                || encoding.round_all(values),
+            )
+        });
+    }
+
+    fn observe(&self, matrix: &Matrix, extremes: &mut Matrix, row: usize) {
+        let found = matrix.host().par_chunks(TASK).map(|values| {
+            vectorized(
+                #[inline(always)]
+                || Extremes::of(values),
+            )
+        });
+        found.reduce(Extremes::default, Extremes::merge).record(extremes, row);
+    }
+
+    fn histogram(&self, matrix: &Matrix, counts: &mut Matrix, row: usize) {
+        let counts: &mut [u32] = cast_slice_mut(&mut counts.host_mut()[row * HISTOGRAM_BINS..]);
+        matrix.host().iter().for_each(|value| counts[value.to_bits() as usize >> 20] += 1);
+    }
+
+    fn cache_store(&self, cache: &mut KvCache, position: usize, rows: &Matrix) {
+        cache::store(cache, position, rows);
+    }
+
+    fn cache_load(&self, cache: &KvCache, positions: usize) -> Matrix {
+        self.upload(cache::load(cache, positions), cache.width)
+    }
+
+    fn unpack(&self, packed: &PackedRows) -> Matrix {
+        self.build(packed.codes.rows, packed.inputs, row_decoder(packed))
+    }
+
+    fn project(&self, output: ViewMut, input: &Matrix, packed: &PackedRows) {
+        if input.rows > 1 {
+            return self.gemm(output, Update::Set, input.view(), self.unpack(packed).view().transposed());
+        }
+        // Decoding uses each weight once, so a row is unpacked straight into the cache and used there.
+        const TASK_ROWS: usize = 64;
+        let (input, decode) = (input.host(), row_decoder(packed));
+        let output = &mut output.buffer.host_mut()[output.layout.offset..][..output.layout.cols];
+        output.par_chunks_mut(TASK_ROWS).enumerate().for_each(|(task, output)| {
+            let mut weights = vec![0.0; input.len()];
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (row, output) in output.iter_mut().enumerate() {
+                        decode(task * TASK_ROWS + row, &mut weights);
+                        *output = dot(&weights, input);
+                    }
+                },
+            );
+        });
+    }
+
+    fn factor_tile(&self, matrix: &mut Matrix, span: Range<usize>, damping: f32) {
+        let tile = matrix.part_mut(span.clone(), span);
+        solver::factor_tile(tile.buffer.host_mut(), tile.layout, damping);
+    }
+
+    fn solve_panel(&self, panel: ViewMut, tile: &Matrix) {
+        solver::solve_panel(panel.buffer.host_mut(), panel.layout, tile.host());
+    }
+
+    fn search_scales(&self, weights: &Matrix, factor: &Matrix, format: WeightFormat) -> Matrix {
+        self.upload(solver::search_scales(weights, factor, format), weights.cols)
+    }
+
+    fn sweep_panel(&self, sweep: &mut Sweep, factor: &Matrix, span: Range<usize>) {
+        solver::sweep_panel(sweep, factor, span);
+    }
+
+    fn pack(&self, codes: &Matrix, order: &[u32], bits: usize) -> Matrix {
+        self.upload(solver::pack(codes, order, bits), words_for(order.len(), bits))
+    }
+}

@@ -1,0 +1,92 @@
+//! Helpers that let plain loops compile to the widest vectors that the processor has.
+
+use fearless_simd::{Level, dispatch};
+
+/// Wide enough for AVX-512, and for two or four independent chains on narrower vectors.
+pub const LANES: usize = 16;
+pub type Lanes = [f32; LANES];
+
+/// Runs `body` with the best instruction set enabled. It must be `#[inline(always)]` to gain from that.
+#[inline(always)]
+pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    dispatch!(Level::new(), _simd => body())
+}
+
+#[inline(always)]
+pub fn lanes(mut lane: impl FnMut(usize) -> f32) -> Lanes {
+    let mut result = [0.0; LANES];
+    for (index, value) in result.iter_mut().enumerate() {
+        *value = lane(index);
+    }
+    result
+}
+
+/// The first lanes of `values`, padded if there are too few.
+#[inline(always)]
+pub fn load(values: &[f32], padding: f32) -> Lanes {
+    match values.first_chunk() {
+        Some(whole) => *whole,
+        None => lanes(|lane| values.get(lane).copied().unwrap_or(padding)),
+    }
+}
+
+/// One instruction, where `f32::max` spends several on NaN.
+#[inline(always)]
+pub fn max(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+pub fn min(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
+}
+
+/// Folds lane by lane, since the compiler may not reorder a float reduction itself.
+/// `identity` must leave the fold unchanged, as it pads the last lanes.
+#[inline(always)]
+pub fn fold(values: &[f32], identity: f32, step: impl Fn(f32, f32) -> f32) -> Lanes {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    let mut totals = [identity; LANES];
+    for chunk in whole.iter().chain([&load(rest, identity)]) {
+        totals = lanes(|lane| step(totals[lane], chunk[lane]));
+    }
+    totals
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    fold(values, 0.0, |total, value| total + value).iter().sum()
+}
+
+#[inline(always)]
+pub fn largest(values: &[f32]) -> f32 {
+    fold(values, f32::MIN, max).into_iter().fold(f32::MIN, max)
+}
+
+#[inline(always)]
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut totals = [0.0; LANES];
+    for (left, right) in left.iter().zip(right) {
+        totals = lanes(|lane| totals[lane] + left[lane] * right[lane]);
+    }
+    totals.iter().sum::<f32>() + left_rest.iter().zip(right_rest).map(|(a, b)| a * b).sum::<f32>()
+}
+
+/// `e^x` to a few parts in ten million, with no branch or library call. It saturates beyond `|x| = 60`,
+/// so that neither it nor a product with it is ever a denormal, which would be very slow.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the mantissa.
+    const SHIFT: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first of which has a short mantissa and so multiplies exactly.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let x = min(60.0, max(-60.0, x));
+    let shifted = x * std::f32::consts::LOG2_E + SHIFT;
+    let power = shifted - SHIFT;
+    let r = x - power * LN_2_HIGH - power * LN_2_LOW;
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+}

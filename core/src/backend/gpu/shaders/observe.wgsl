@@ -1,0 +1,15 @@
+// Each of `threads` invocations scans a strided share of the values, so that few atomics are needed.
+struct Params { count: u32, threads: u32, row: u32 }
+@group(0) @binding(0) var<uniform> params: Params;
+@group(0) @binding(1) var<storage, read> values: array<f32>;
+@group(0) @binding(2) var<storage, read_write> extremes: array<atomic<u32>>;
+
+@compute @workgroup_size(GROUP)
+fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
+    var largest = vec2u();
+    for (var index = flat(id, groups); index < params.count; index += params.threads) {
+        largest = max(largest, magnitudes(values[index]));
+    }
+    atomicMax(&extremes[2u * params.row], largest.x);
+    atomicMax(&extremes[2u * params.row + 1u], largest.y);
+}

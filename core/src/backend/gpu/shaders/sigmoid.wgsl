@@ -1,0 +1,11 @@
+struct Params { count: u32 }
+@group(0) @binding(0) var<uniform> params: Params;
+@group(0) @binding(1) var<storage, read_write> values: array<f32>;
+
+@compute @workgroup_size(GROUP)
+fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
+    let index = flat(id, groups);
+    if index < params.count {
+        values[index] = 1.0 / (1.0 + exp(min(-values[index], 60.0)));
+    }
+}

@@ -1,0 +1,227 @@
+//! The kernels that everything heavy is written in, on the CPU and on WebGPU.
+//!
+//! Kernels only record work; [`Backend::read`] waits for it, and reports any failure since the last read.
+
+pub mod cpu;
+#[cfg(feature = "gpu")]
+pub mod gpu;
+mod matrix;
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+pub use matrix::{Buffer, Layout, Matrix, View, ViewMut};
+
+use crate::Result;
+use crate::quant::{CacheEncoding, Encoding, KvFormat, PackedWeight, WeightFormat, words_for};
+
+/// The side of the tiles that Cholesky works in.
+pub const TILE: usize = 32;
+/// A histogram bins a float by its top twelve bits: sign, exponent and three bits of mantissa.
+pub const HISTOGRAM_BINS: usize = 1 << 12;
+/// How many channel scales the scale search compares.
+pub const SCALE_CANDIDATES: usize = 16;
+/// How many multipliers the sweep tries for each block, from just above the one that clips nothing.
+pub const MULTIPLIER_CANDIDATES: usize = 6;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceChoice {
+    /// A hardware GPU if there is one. A software adapter is far slower than the CPU backend.
+    #[default]
+    Auto,
+    Cpu,
+    Gpu,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    /// `cpu` or `gpu`.
+    pub backend: String,
+    pub name: String,
+    /// Whether a GPU is emulated on the CPU.
+    pub software: bool,
+}
+
+pub async fn open(choice: DeviceChoice) -> Result<Rc<dyn Backend>> {
+    #[cfg(feature = "gpu")]
+    if choice != DeviceChoice::Cpu {
+        match (gpu::Gpu::open(None).await, choice) {
+            (gpu, DeviceChoice::Gpu) => return Ok(Rc::new(gpu?)),
+            (Ok(gpu), _) if !gpu.info().software => return Ok(Rc::new(gpu)),
+            _ => {}
+        }
+    }
+    crate::ensure!(choice != DeviceChoice::Gpu, Device, "this build has no GPU backend. Choose the CPU.");
+    Ok(Rc::new(cpu::Cpu))
+}
+
+/// What a matrix product does with the matrix that it is written to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Update {
+    Set,
+    Add(f32),
+    /// As `Add`, for a symmetric result: what lies below the diagonal is left undefined.
+    AddUpper(f32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Combine {
+    /// Adds a multiple of the other matrix.
+    Add(f32),
+    Multiply,
+}
+
+/// Causal attention. The queries are the last positions of the keys, and heads share keys in groups.
+pub struct Attention<'a> {
+    pub queries: &'a Matrix,
+    pub keys: &'a Matrix,
+    pub values: &'a Matrix,
+    pub head_size: usize,
+    /// The encodings of the scores and of the probabilities.
+    pub encodings: Option<(Encoding, Encoding)>,
+}
+
+/// Rows of a [`PackedWeight`], on a backend.
+pub struct PackedRows {
+    pub format: WeightFormat,
+    pub inputs: usize,
+    pub codes: Matrix,
+    pub multipliers: Matrix,
+    pub scales: Matrix,
+}
+
+/// Keys or values, stored as their codes.
+pub struct KvCache {
+    pub encoding: CacheEncoding,
+    pub head_size: usize,
+    pub width: usize,
+    /// One row a position, of signed codes.
+    pub codes: Matrix,
+    /// For a per-token cache, one row a position: an f32 scale for each head, then an int8 zero point for each.
+    pub token_scales: Matrix,
+}
+
+/// The solver's state for one matrix. Each column is an output channel, and rows are inputs in sweep order.
+pub struct Sweep {
+    pub format: WeightFormat,
+    /// For rows still to come, the weights. For rows done, their errors.
+    pub weights: Matrix,
+    /// For rows still to come, the error that they must make up for. For rows done, their codes.
+    pub carry: Matrix,
+    /// Two rows: each channel's scale, and the block that must take multiplier 16, or -1 once one has.
+    pub scales: Matrix,
+    /// One row a block: its multipliers, less one.
+    pub multipliers: Matrix,
+}
+
+#[async_trait(?Send)]
+pub trait Backend {
+    fn info(&self) -> DeviceInfo;
+    /// The shaders run so far: evidence of where the work was done.
+    fn dispatches(&self) -> u64 {
+        0
+    }
+
+    fn zeros(&self, rows: usize, cols: usize) -> Matrix;
+    fn upload(&self, values: Vec<f32>, cols: usize) -> Matrix;
+    async fn read(&self, matrix: &Matrix) -> Result<Vec<f32>>;
+    fn copy(&self, source: View) -> Matrix;
+    /// `result[r][c] = source[rows[r]][c]`
+    fn gather_rows(&self, source: View, rows: &[u32]) -> Matrix;
+    /// Copies a square matrix's upper triangle over its lower one.
+    fn mirror_upper(&self, matrix: &mut Matrix);
+
+    fn gemm(&self, output: ViewMut, update: Update, left: View, right: View);
+    fn product(&self, left: View, right: View) -> Matrix;
+    fn combine(&self, target: &mut Matrix, how: Combine, other: &Matrix);
+    fn sigmoid(&self, matrix: &mut Matrix);
+    /// Divides each row of `matrix` by the root mean square of the same row of `by`.
+    fn normalize(&self, matrix: &Matrix, by: &Matrix, epsilon: f32) -> Matrix;
+    /// Multiplies each head by its position's row of `table`, after swapping the head's halves if asked.
+    fn rotary(&self, matrix: &Matrix, table: &Matrix, swap_halves: bool) -> Matrix;
+    /// Also widens a row of `extremes`, as [`Backend::observe`] does, to hold the scores that are not masked.
+    fn attention(&self, attention: Attention, extremes: Option<(&mut Matrix, usize)>) -> Matrix;
+
+    fn round_to(&self, matrix: &mut Matrix, encoding: Encoding);
+    /// Raises a row of `extremes` to the largest negative and positive magnitudes. NaN counts as largest.
+    fn observe(&self, matrix: &Matrix, extremes: &mut Matrix, row: usize);
+    /// Adds to a row of [`HISTOGRAM_BINS`] integer counts.
+    fn histogram(&self, matrix: &Matrix, counts: &mut Matrix, row: usize);
+    fn cache_store(&self, cache: &mut KvCache, position: usize, rows: &Matrix);
+    fn cache_load(&self, cache: &KvCache, positions: usize) -> Matrix;
+    /// Decodes weights, one output channel a row.
+    fn unpack(&self, packed: &PackedRows) -> Matrix;
+    /// `output = input * packed'`
+    fn project(&self, output: ViewMut, input: &Matrix, packed: &PackedRows) {
+        self.gemm(output, Update::Set, input.view(), self.unpack(packed).view().transposed());
+    }
+
+    /// Replaces the diagonal tile `span`, plus `damping` on its diagonal, with its upper Cholesky factor.
+    fn factor_tile(&self, matrix: &mut Matrix, span: Range<usize>, damping: f32);
+    /// Solves `tile' * result = panel` in place, for an upper triangular tile.
+    fn solve_panel(&self, panel: ViewMut, tile: &Matrix);
+    /// Chooses [`Sweep::scales`] for the least rounding error, weighing row `j` by `factor[j][j]` squared.
+    fn search_scales(&self, weights: &Matrix, factor: &Matrix, format: WeightFormat) -> Matrix;
+    /// Rounds the rows `span` from last to first, each making up for those before.
+    /// For LPBQ the span is one block, and takes the multiplier that ends with the least error.
+    fn sweep_panel(&self, sweep: &mut Sweep, factor: &Matrix, span: Range<usize>);
+    /// Packs each column of whole numbers into a row of words, taking field `i` from row `order[i]`.
+    fn pack(&self, codes: &Matrix, order: &[u32], bits: usize) -> Matrix;
+}
+
+/// The smallest and largest scale to try, as shares of the scale that clips nothing.
+pub fn scale_search_range(format: WeightFormat) -> (f32, f32) {
+    match (format.block(), format.bits()) {
+        (Some(_), _) => (0.9, 1.0),
+        (None, 4) => (0.4, 1.0),
+        // Room for what error feedback adds to the largest weight.
+        (None, _) => (0.95, 1.05),
+    }
+}
+
+impl dyn Backend + '_ {
+    /// Multiplies each run of columns by a square matrix.
+    pub fn mix_runs(&self, matrix: &Matrix, square: View) -> Matrix {
+        self.product(matrix.view_as(square.layout.rows), square).reshaped(matrix.cols)
+    }
+
+    pub fn difference(&self, from: &Matrix, other: &Matrix) -> Matrix {
+        let mut difference = self.copy(from.view());
+        self.combine(&mut difference, Combine::Add(-1.0), other);
+        difference
+    }
+
+    /// The mean over rows of the squared distance to `expected`, as a share of that row's squared length.
+    pub async fn relative_error(&self, found: &Matrix, expected: &Matrix) -> Result<f32> {
+        let error = self.read(&self.normalize(&self.difference(found, expected), expected, 1e-12)).await?;
+        Ok(cpu::simd::dot(&error, &error) / error.len() as f32)
+    }
+
+    pub fn upload_packed(&self, weight: &PackedWeight, rows: Range<usize>) -> PackedRows {
+        let words = |bytes: &[u8]| match bytes.len() / 4 / rows.len() {
+            0 => self.zeros(1, 1),
+            cols => self.upload(bytemuck::pod_collect_to_vec(bytes), cols),
+        };
+        PackedRows {
+            format: weight.format(),
+            inputs: weight.inputs(),
+            codes: words(weight.code_bytes(rows.clone())),
+            multipliers: words(weight.multiplier_bytes(rows.clone())),
+            scales: self.upload(weight.scales()[rows].to_vec(), 1),
+        }
+    }
+
+    pub fn new_cache(&self, encoding: CacheEncoding, positions: usize, width: usize, head_size: usize) -> KvCache {
+        let heads = width / head_size;
+        let token_scales = match encoding.format() {
+            KvFormat::Int8PerToken => self.zeros(positions, heads + words_for(heads, 8)),
+            _ => self.zeros(1, 1),
+        };
+        let codes = self.zeros(positions, words_for(width, encoding.format().code_bits()));
+        KvCache { encoding, head_size, width, codes, token_scales }
+    }
+}

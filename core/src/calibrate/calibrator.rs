@@ -1,0 +1,235 @@
+//! Pushes the calibration text through the model one block at a time, solving each weight on the way.
+//!
+//! Every layer is fitted to the inputs that the quantized layers before it really make. With drift
+//! correction, the float model runs alongside, and each layer also aims to undo the error so far.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::solver::Factor;
+use super::statistics::Statistics;
+use super::{Method, ranges};
+use crate::Result;
+use crate::backend::{Backend, Combine, Matrix};
+use crate::graph::{EdgeId, Graph, Op, WeightId};
+use crate::interpreter::{Frame, Interpreter, Loader, Resident};
+use crate::quant::{PackedWeight, StoredEncodings, WeightFormat};
+use crate::recipe::Plan;
+
+/// Positions whose logits are computed to find their range. All of them would cost as much as several blocks.
+const LOGIT_SAMPLES: usize = 256;
+
+pub struct Calibrator<'a> {
+    backend: &'a dyn Backend,
+    plan: &'a Plan,
+    loader: &'a Loader<'a>,
+    method: Method,
+    quantized: Interpreter,
+    float: Interpreter,
+    windows: Vec<Window>,
+    pub encodings: StoredEncodings,
+}
+
+struct Window {
+    quantized: Frame,
+    float: Option<Frame>,
+    /// Whether weights are fitted to it, or it only widens ranges.
+    fitted: bool,
+}
+
+/// Linear layers that read one edge, and so share its statistics.
+pub struct Group {
+    pub nodes: Range<usize>,
+    pub input: EdgeId,
+    /// For a layer that adds to the residual stream: the node that adds, and the stream before it.
+    pub landing: Option<(usize, EdgeId)>,
+}
+
+pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    for index in block.clone().filter(|&index| matches!(graph.nodes[index].op, Op::Linear(_))) {
+        let node = &graph.nodes[index];
+        let landing = (index..block.end).filter(|&add| graph.nodes[add].op == Op::Add).find_map(|add| {
+            let [stream, update] = [0, 1].map(|input| graph.unconverted(graph.nodes[add].inputs[input]));
+            (update == node.output).then_some((add, stream))
+        });
+        match groups.last_mut() {
+            Some(last)
+                if (last.nodes.end, last.input, last.landing, landing) == (index, node.inputs[0], None, None) =>
+            {
+                last.nodes.end += 1;
+            }
+            _ => groups.push(Group { nodes: index..index + 1, input: node.inputs[0], landing }),
+        }
+    }
+    groups
+}
+
+impl<'a> Calibrator<'a> {
+    /// Embeds the windows. Those of `range_only` widen activation ranges, but no weight is fitted to them.
+    pub async fn start(
+        backend: &'a Rc<dyn Backend>,
+        plan: &'a Plan,
+        loader: &'a Loader<'a>,
+        method: Method,
+        fitted: &[Vec<u32>],
+        range_only: &[Vec<u32>],
+    ) -> Result<Self> {
+        let [quantized, float] = [(); 2].map(|()| Interpreter::float(backend.clone(), plan.graph.clone()));
+        let (backend, table) = (&**backend, &plan.graph.weights[plan.graph.embedding_weight()]);
+        let mut monitor = ranges::monitor(backend, plan, 0..1, fitted.len() + range_only.len());
+        let mut windows = Vec::new();
+        for (pass, tokens) in fitted.iter().chain(range_only).enumerate() {
+            let (embeddings, fitted) = (loader.embed(table, tokens).await?, pass < fitted.len());
+            monitor.pass = pass;
+            monitor.watch(backend, plan.graph.nodes[0].output, &embeddings);
+            let frame = quantized.start(0, embeddings);
+            let float = (fitted && method.drift_correction > 0.0).then(|| frame.duplicate(backend));
+            windows.push(Window { quantized: frame, float, fitted });
+        }
+        let encodings = ranges::choose(backend, plan, 0..1, monitor).await?;
+        Ok(Self { backend, plan, loader, method, quantized, float, windows, encodings })
+    }
+
+    /// Rounds an embedding table that the head does not share. A lookup has no Hessian to follow.
+    pub async fn solve_embedding(&self) -> Result<PackedWeight> {
+        let id = self.plan.graph.embedding_weight();
+        let factor = Factor::identity(
+            self.backend,
+            self.plan.graph.weights[id].inputs,
+            self.plan.format(id).block().unwrap_or(1),
+        );
+        self.solve(id, &factor, None).await
+    }
+
+    pub async fn solve_block(&mut self, block: Range<usize>) -> Result<Vec<(WeightId, PackedWeight)>> {
+        let (backend, graph) = (self.backend, &*self.plan.graph);
+        self.float.load_float(self.loader, block.clone()).await?;
+        let mut monitor = ranges::monitor(backend, self.plan, block.clone(), self.windows.len());
+        let mut solved = Vec::new();
+        for group in groups(graph, block.clone()) {
+            let mut statistics = Statistics::new(backend, graph.edges[group.input].width);
+            for (pass, window) in self.windows.iter_mut().enumerate() {
+                monitor.pass = pass;
+                self.quantized.run(&mut window.quantized, group.nodes.start, Some(&mut monitor));
+                window.contribute(&mut self.float, &group, &mut statistics);
+            }
+            statistics.finish(backend);
+            let mut factor = None;
+            for id in graph.nodes[group.nodes].iter().filter_map(|node| node.weight()) {
+                let factor = self.factor(id, &statistics, &mut factor).await?;
+                let packed = self.solve(id, factor, Some(&statistics)).await?;
+                self.quantized.weights.insert(id, Resident::unpacked(backend, &graph.weights[id], &packed));
+                solved.push((id, packed));
+            }
+        }
+        for (pass, window) in self.windows.iter_mut().enumerate() {
+            monitor.pass = pass;
+            self.quantized.run(&mut window.quantized, block.end, Some(&mut monitor));
+            if let Some(frame) = &mut window.float {
+                self.float.run(frame, block.end, None);
+            }
+        }
+        self.quantized.unload();
+        self.float.unload();
+        self.encodings.extend(ranges::choose(backend, self.plan, block, monitor).await?);
+        Ok(solved)
+    }
+
+    /// The head is read and solved in slices. It gets no drift correction, which would spoil a table that also embeds.
+    pub async fn solve_head(mut self) -> Result<(PackedWeight, StoredEncodings)> {
+        let (backend, graph) = (self.backend, &*self.plan.graph);
+        let (id, head) = (graph.head_weight(), graph.nodes.len() - 1);
+        let mut statistics = Statistics::new(backend, graph.weights[id].inputs);
+        let (each, mut samples) = (LOGIT_SAMPLES.div_ceil(self.windows.len()), Vec::new());
+        for window in std::mem::take(&mut self.windows) {
+            let hidden = window.quantized.output(graph);
+            let rows: Vec<u32> = (0..hidden.rows as u32).step_by(hidden.rows.div_ceil(each)).collect();
+            samples.extend(backend.read(&backend.gather_rows(hidden.view(), &rows)).await?);
+            if window.fitted {
+                statistics.add(backend, hidden, None);
+            }
+        }
+        statistics.finish(backend);
+        let packed = self.solve(id, self.factor(id, &statistics, &mut None).await?, None).await?;
+
+        let samples = backend.upload(samples, packed.inputs());
+        let mut monitor = ranges::monitor(backend, self.plan, head..head + 1, 1);
+        for rows in graph.weights[id].slices() {
+            let mut logits = backend.zeros(samples.rows, rows.len());
+            backend.project(logits.view_mut(), &samples, &backend.upload_packed(&packed, rows));
+            monitor.watch(backend, graph.head().output, &logits);
+        }
+        self.encodings.extend(ranges::choose(backend, self.plan, head..head + 1, monitor).await?);
+        Ok((packed, self.encodings))
+    }
+
+    /// The factor for a weight, reusing the last one if their blocks agree.
+    async fn factor<'f>(
+        &self,
+        id: WeightId,
+        statistics: &Statistics,
+        last: &'f mut Option<Factor>,
+    ) -> Result<&'f Factor> {
+        let (weight, block) = (&self.plan.graph.weights[id], self.plan.format(id).block().unwrap_or(1));
+        if last.as_ref().is_none_or(|factor| factor.block() != block) {
+            *last = None;
+            let damping = self.method.damping(weight.inputs, statistics.tokens);
+            let factor = Factor::new(self.backend, &statistics.hessian, block, damping).await;
+            *last = Some(factor.map_err(|error| error.at(&weight.name))?);
+        }
+        Ok(last.as_ref().expect("just made"))
+    }
+
+    async fn solve(&self, id: WeightId, factor: &Factor, drift: Option<&Statistics>) -> Result<PackedWeight> {
+        let (backend, weight, format) = (self.backend, &self.plan.graph.weights[id], self.plan.format(id));
+        let slice = async |index: usize, rows| -> Result<Matrix> {
+            match self.float.weights.get(&id) {
+                Some(Resident::Float(slices)) => Ok(backend.copy(slices[index].view())),
+                _ => self.loader.slice(weight, rows).await,
+            }
+        };
+        let mut shared_scale = None;
+        if let WeightFormat::PerTensor(_) = format {
+            for (index, rows) in weight.slices().enumerate() {
+                let scales = factor.channel_scales(backend, &slice(index, rows).await?, format).await?;
+                shared_scale = scales.into_iter().chain(shared_scale).reduce(f32::max);
+            }
+        }
+        let mut packed = Vec::new();
+        for (index, rows) in weight.slices().enumerate() {
+            let weights = slice(index, rows.clone()).await?;
+            let pull =
+                drift.and_then(|statistics| statistics.pull(backend, &weights, rows, self.method.drift_correction));
+            let solved = factor.solve(backend, &weights, pull, format, shared_scale).await;
+            packed.push(solved.map_err(|error| error.at(&weight.name))?);
+        }
+        PackedWeight::concatenate(packed)
+    }
+}
+
+impl Window {
+    /// Adds this window to a group's statistics, once its quantized frame has reached the group.
+    fn contribute(&mut self, float: &mut Interpreter, group: &Group, statistics: &mut Statistics) {
+        if !self.fitted {
+            return;
+        }
+        let (backend, inputs) = (&*float.backend.clone(), self.quantized.value(group.input));
+        match (group.landing, &mut self.float) {
+            (None, None) => statistics.add(backend, inputs, None),
+            (None, Some(frame)) => {
+                float.run(frame, group.nodes.start, None);
+                statistics.add(backend, inputs, Some(frame.value(group.input)));
+            }
+            (Some((_, stream)), None) => {
+                let mut landed = float.linear(float.graph.nodes[group.nodes.start].weight().expect("linear"), inputs);
+                backend.combine(&mut landed, Combine::Add(1.0), self.quantized.value(stream));
+                statistics.add_landing(backend, inputs, &landed, None);
+            }
+            (Some((add, stream)), Some(frame)) => {
+                float.run(frame, add + 1, None);
+                statistics.add_landing(backend, inputs, frame.output(&float.graph), Some(self.quantized.value(stream)));
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns what an edge held during calibration into its static encoding.
+
+use std::ops::Range;
+
+use crate::backend::{Backend, HISTOGRAM_BINS};
+use crate::graph::{Bounds, EdgeId};
+use crate::interpreter::{Monitor, Observation};
+use crate::quant::{Affine, Precision, StoredEncodings};
+use crate::recipe::{Choice, Observer, Plan};
+use crate::{Result, error};
+
+/// Sixteen bits can spare half a bit for prompts unlike the calibration text. It also covers RoPE, which
+/// at later positions may turn a pair of values into one that is up to the square root of two larger.
+fn headroom() -> f32 {
+    super::knob("HEADROOM", 1.5)
+}
+/// Masked scores are pushed to the bottom of the range, which must be so far down that they get no weight.
+const MASK_DEPTH: f32 = 20.0;
+/// The share of the moving average that each window contributes, once there are enough of them.
+const AVERAGING: f32 = 0.01;
+
+/// The edges of `nodes` whose encodings are drawn from data.
+fn calibrated(plan: &Plan, nodes: Range<usize>) -> impl Iterator<Item = (EdgeId, &Choice, Observer)> {
+    let nodes =
+        plan.nodes().take(nodes.end).skip(nodes.start).filter(|(_, choice)| choice.precision != Precision::Fp16);
+    let edges = nodes.flat_map(|(node, choice)| node.edges().into_iter().map(move |edge| (edge, choice)));
+    edges.filter_map(|(edge, choice)| match plan.graph.edges[edge].bounds {
+        Bounds::Observed | Bounds::Symmetric => Some((edge, choice, choice.observer)),
+        // Clipping the top score would change which position is attended to.
+        Bounds::Scores => Some((edge, choice, Observer::MinMax)),
+        Bounds::Unit | Bounds::Within(_) => None,
+    })
+}
+
+pub fn monitor(backend: &dyn Backend, plan: &Plan, nodes: Range<usize>, passes: usize) -> Monitor {
+    let edges: Vec<_> = calibrated(plan, nodes.clone()).map(|(edge, ..)| edge).collect();
+    let by_error = calibrated(plan, nodes).filter(|(.., observer)| *observer == Observer::Mse);
+    Monitor::new(backend, &edges, &Vec::from_iter(by_error.map(|(edge, ..)| edge)), passes)
+}
+
+pub async fn choose(
+    backend: &dyn Backend,
+    plan: &Plan,
+    nodes: Range<usize>,
+    monitor: Monitor,
+) -> Result<StoredEncodings> {
+    let observations = monitor.finish(backend).await?;
+    let encoding = |(id, choice, observer): (EdgeId, &Choice, Observer)| {
+        let (edge, observation) = (&plan.graph.edges[id], &observations[&id]);
+        let max_code = choice.precision.max_code().expect("fp16 needs no range");
+        let grid = |(low, high): (f32, f32)| match edge.bounds {
+            Bounds::Symmetric => Affine::symmetric(high.max(-low), max_code),
+            Bounds::Scores => Affine::spanning(low - MASK_DEPTH, high, max_code),
+            _ => Affine::spanning(low, high, max_code),
+        };
+        let extremes = observation.range().filter(|(low, high)| high - low < 1e30).ok_or_else(|| {
+            error!(Input, "{} overflows on the calibration text, so the checkpoint is likely damaged", edge.name)
+        })?;
+        let (low, high) = match observer {
+            Observer::MinMax => extremes,
+            Observer::MovingAverage => moving_average(observation),
+            Observer::Mse => least_error_range(observation, extremes, grid),
+        };
+        let headroom = if choice.precision == Precision::Uint16 { headroom() } else { 1.0 };
+        let grid = grid((low * headroom, high * headroom));
+        Ok((edge.name.clone(), (grid.scale(), grid.zero_point())))
+    };
+    calibrated(plan, nodes).map(encoding).collect()
+}
+
+/// A plain mean at first, so that the first of a few dozen windows does not decide the range.
+fn moving_average(observation: &Observation) -> (f32, f32) {
+    observation.extremes.iter().zip(1..).fold((0.0, 0.0), |(lows, highs), (&(low, high), count)| {
+        let share = AVERAGING.max(1.0 / count as f32);
+        (lows + share * (low - lows), highs + share * (high - highs))
+    })
+}
+
+/// Shrinks each end for as long as finer steps gain more than clipping costs.
+fn least_error_range(
+    observation: &Observation,
+    (low, high): (f32, f32),
+    grid: impl Fn((f32, f32)) -> Affine,
+) -> (f32, f32) {
+    let middle = |bin: usize| f32::from_bits((bin as u32) << 20 | 1 << 19).clamp(low, high);
+    let filled = (0..HISTOGRAM_BINS).filter(|&bin| observation.histogram[bin] > 0);
+    let bins: Vec<(f32, f64)> = filled.map(|bin| (middle(bin), observation.histogram[bin].into())).collect();
+    let error = |range| {
+        let grid = grid(range);
+        let ((lowest, highest), rounding) = (grid.range(), f64::from(grid.scale()).powi(2) / 12.0);
+        let clipping = |value: f32| f64::from(value - value.clamp(lowest, highest)).powi(2);
+        bins.iter().map(|&(value, count)| count * (rounding + clipping(value))).sum::<f64>()
+    };
+    let shares = || (0..32).map(|step| 0.9_f32.powi(step));
+    let candidates = shares().flat_map(|below| shares().map(move |above| (low * below, high * above)));
+    candidates.map(|range| (error(range), range)).min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are candidates").1
+}

@@ -1,0 +1,81 @@
+//! What the calibration text says about the inputs of a group of linear layers.
+
+use std::ops::Range;
+
+use crate::backend::{Backend, Combine, Matrix, Update};
+
+/// Keeps a token whose residual is all zeros from getting an infinite weight.
+const EPSILON: f32 = 1e-6;
+
+/// Sums over tokens, where `X` holds the inputs that the quantized layers before have made.
+pub struct Statistics {
+    /// `X'X`
+    pub hessian: Matrix,
+    drift: Option<Drift>,
+    pub tokens: usize,
+}
+
+/// How far the quantized model has strayed from the float one, in whichever form is cheaper to sum.
+enum Drift {
+    /// `X'(F - X)`, where `F` holds the float model's inputs.
+    Inputs(Matrix),
+    /// `X'T`, where `T` is what the layer must add for the residual stream to equal the float model's.
+    Targets(Matrix),
+}
+
+impl Statistics {
+    pub fn new(backend: &dyn Backend, inputs: usize) -> Self {
+        Self { hessian: backend.zeros(inputs, inputs), drift: None, tokens: 0 }
+    }
+
+    pub fn add(&mut self, backend: &dyn Backend, inputs: &Matrix, float_inputs: Option<&Matrix>) {
+        backend.gemm(self.hessian.view_mut(), Update::AddUpper(1.0), inputs.view().transposed(), inputs.view());
+        self.tokens += inputs.rows;
+        if let Some(float_inputs) = float_inputs {
+            let difference = backend.difference(float_inputs, inputs);
+            self.add_drift(backend, Drift::Inputs, inputs, &difference);
+        }
+    }
+
+    /// For a layer that adds to the residual stream. Each token is weighed by the size of the stream that it
+    /// lands in, as the next norm will; otherwise the first token's huge activations own the Hessian.
+    pub fn add_landing(&mut self, backend: &dyn Backend, inputs: &Matrix, landed: &Matrix, stream: Option<&Matrix>) {
+        let inputs = backend.normalize(inputs, landed, EPSILON);
+        self.add(backend, &inputs, None);
+        if let Some(stream) = stream {
+            let targets = backend.normalize(&backend.difference(landed, stream), landed, EPSILON);
+            self.add_drift(backend, Drift::Targets, &inputs, &targets);
+        }
+    }
+
+    /// Completes the Hessian, of which only the upper half has been summed.
+    pub fn finish(&mut self, backend: &dyn Backend) {
+        backend.mirror_upper(&mut self.hessian);
+    }
+
+    /// `strength * X'(T - X W)` for the columns `outputs` of a weight: times `H^-1`, the move that undoes the drift.
+    pub fn pull(
+        &self,
+        backend: &dyn Backend,
+        weights: &Matrix,
+        outputs: Range<usize>,
+        strength: f32,
+    ) -> Option<Matrix> {
+        let drift = self.drift.as_ref()?;
+        let mut pull = backend.zeros(weights.rows, weights.cols);
+        match drift {
+            Drift::Inputs(cross) => backend.gemm(pull.view_mut(), Update::Add(strength), cross.view(), weights.view()),
+            Drift::Targets(cross) => {
+                backend.gemm(pull.view_mut(), Update::Add(-strength), self.hessian.view(), weights.view());
+                backend.combine(&mut pull, Combine::Add(strength), &backend.copy(cross.view().cols(outputs)));
+            }
+        }
+        Some(pull)
+    }
+
+    fn add_drift(&mut self, backend: &dyn Backend, form: fn(Matrix) -> Drift, inputs: &Matrix, other: &Matrix) {
+        let (Drift::Inputs(cross) | Drift::Targets(cross)) =
+            self.drift.get_or_insert_with(|| form(backend.zeros(inputs.cols, other.cols)));
+        backend.gemm(cross.view_mut(), Update::Add(1.0), inputs.view().transposed(), other.view());
+    }
+}

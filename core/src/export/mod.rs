@@ -1,0 +1,4 @@
+//! An artifact in other tools' formats.
+
+pub mod hugging_face;
+pub mod onnx;

@@ -1,0 +1,211 @@
+//! Lowers an artifact to static-shape QDQ ONNX, in the forms that QNN's HTP backend computes correctly.
+
+mod attention;
+mod builder;
+mod proto;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde::Serialize;
+use serde_json::json;
+
+use self::attention::{AttentionEncodings, Cached};
+use self::builder::{Builder, Value};
+use self::proto::Attribute;
+use crate::artifact::Artifact;
+use crate::graph::{Basis, Bounds, EdgeId, Node, Op, Phase};
+use crate::interpreter::rotation::basis_matrix;
+use crate::io::Sink;
+use crate::quant::{Affine, Encoding, PackedWeight, Precision, WeightBits, WeightFormat};
+use crate::safetensors::Header;
+use crate::{Result, error};
+
+/// The tokens that the prefill graph takes at once.
+pub const PREFILL_TOKENS: usize = 32;
+
+/// Prefill and decode differ only in `tokens`, so they read the same cache buffers.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shape {
+    pub tokens: usize,
+    /// The positions that the cache inputs hold.
+    pub past: usize,
+}
+
+/// What the host puts into an input, or finds in an output.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// The tokens' rows of the embedding table.
+    Embeddings,
+    Rotary(Phase),
+    /// Zero where a row may attend, and the lowest value elsewhere. Row `r` belongs to token `r % tokens`.
+    /// Columns are the cache's positions, then this step's tokens.
+    Mask,
+    /// The nth cache output is written into the nth cache input, at the step's position.
+    Cache {
+        position_axis: usize,
+    },
+    Logits,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Port {
+    pub name: String,
+    pub role: Role,
+    pub shape: Vec<usize>,
+    pub encoding: Encoding,
+}
+
+pub struct Program {
+    pub model: Vec<u8>,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+pub async fn lower(artifact: &Artifact, shape: Shape) -> Result<Program> {
+    let mut lowering =
+        Lowering { artifact, shape, builder: Builder::default(), values: HashMap::new(), caches: HashMap::new() };
+    for node in &artifact.plan.graph.nodes {
+        lowering.node(node).await?;
+    }
+    let Lowering { mut builder, values, .. } = lowering;
+    builder.output("logits".into(), Role::Logits, values[&artifact.plan.graph.head().output].clone());
+    let (inputs, outputs) = (builder.inputs.clone(), builder.outputs.clone());
+    let model = builder.finish(if shape.tokens == 1 { "decode" } else { "prefill" }).map_err(|len| {
+        error!(
+            Unsupported,
+            "{}: its graph takes {len} bytes, and ONNX allows 2 GB. Use a smaller recipe.",
+            artifact.name()
+        )
+    })?;
+    Ok(Program { model, inputs, outputs })
+}
+
+/// Writes both graphs, what their ports mean, and what the host needs to feed them.
+pub async fn export(artifact: &Artifact, context: usize, create: &dyn Fn(&str) -> Result<Rc<dyn Sink>>) -> Result<()> {
+    let (graph, tokenizer) = (&artifact.plan.graph, artifact.tokenizer().await?);
+    let mut interface = json!({ "rotary_frequencies": graph.rotary_frequencies, "chat": tokenizer.chat });
+    for (name, tokens) in [("prefill", PREFILL_TOKENS), ("decode", 1)] {
+        let Program { model, inputs, outputs } = lower(artifact, Shape { tokens, past: context }).await?;
+        create(&format!("{name}.onnx"))?.append(&model).await?;
+        interface[name] = json!({ "tokens": tokens, "past": context, "inputs": inputs, "outputs": outputs });
+    }
+    create("interface.json")?.append(format!("{interface:#}\n").as_bytes()).await?;
+    create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await?;
+
+    let (id, sink, mut header) = (graph.embedding_weight(), create("embeddings.safetensors")?, Header::default());
+    let table = artifact.weight(id).await?;
+    header.push("embeddings".into(), "F32", &[table.outputs(), table.inputs()]);
+    sink.append(&header.to_bytes()).await?;
+    for rows in graph.weights[id].slices() {
+        sink.append(bytemuck::cast_slice(&table.decode(rows))).await?;
+    }
+    Ok(())
+}
+
+struct Lowering<'a> {
+    artifact: &'a Artifact,
+    shape: Shape,
+    builder: Builder,
+    /// Each is `[1, tokens, width]`.
+    values: HashMap<EdgeId, Value>,
+    caches: HashMap<EdgeId, Cached>,
+}
+
+impl Lowering<'_> {
+    async fn node(&mut self, node: &Node) -> Result<()> {
+        let (graph, encodings) = (&self.artifact.plan.graph, &self.artifact.encodings);
+        let (encoding, shape) = (encodings.edge(node.output), [1, self.shape.tokens, graph.edges[node.output].width]);
+        let (builder, input) = (&mut self.builder, |index: usize| &self.values[&node.inputs[index]]);
+        builder.scope.clone_from(&node.path);
+        let output = match node.op {
+            Op::Embed(_) => builder.input("embeddings".into(), Role::Embeddings, &shape, encoding),
+            Op::Linear(weight) => builder.linear(input(0), &self.artifact.weight(weight).await?, encoding),
+            Op::RmsNorm { epsilon } => {
+                let gain = encoding.precision().encoding(|max_code| Affine::spanning(0.0, 1.0, max_code));
+                let gain = builder.constant(&vec![1.0; shape[2]], gain);
+                let attributes = vec![Attribute::integer("axis", 2), Attribute::float("epsilon", epsilon)];
+                builder.op("RMSNormalization", &[input(0), &gain], attributes, &shape, encoding)
+            }
+            Op::Add => builder.binary("Add", input(0), input(1), encoding),
+            Op::Mul => builder.binary("Mul", input(0), input(1), encoding),
+            Op::Sigmoid => builder.op("Sigmoid", &[input(0)], Vec::new(), &shape, encoding),
+            Op::Convert => builder.convert(input(0), encoding),
+            Op::Rotary(phase) => rotary(builder, input(0), phase, 2 * graph.rotary_frequencies.len(), encoding),
+            Op::Hadamard { size } => {
+                let runs = builder.reshape(input(0), &[1, shape[1] * shape[2] / size, size]);
+                let mixed = builder.linear(&runs, &hadamard(size, encoding.precision())?, encoding);
+                builder.reshape(&mixed, &shape)
+            }
+            Op::Cache { head_size } => {
+                let keys = graph
+                    .nodes
+                    .iter()
+                    .any(|reader| matches!(reader.op, Op::Attention { .. }) && reader.inputs[1] == node.output);
+                let cached =
+                    attention::cache(builder, self.shape, input(0), encodings.cache(node.output), head_size, keys);
+                self.caches.insert(node.output, cached);
+                return Ok(());
+            }
+            Op::Attention { scores, probabilities, .. } => {
+                let (scores, probabilities) = (encodings.edge(scores), encodings.edge(probabilities));
+                let mask = mask_encoding(self.artifact, scores.precision());
+                let cached = [1, 2].map(|index| &self.caches[&node.inputs[index]]);
+                attention::attention(
+                    builder,
+                    input(0),
+                    cached,
+                    AttentionEncodings { scores, probabilities, output: encoding, mask },
+                )
+            }
+        };
+        self.values.insert(node.output, output);
+        Ok(())
+    }
+}
+
+fn rotary(builder: &mut Builder, input: &Value, phase: Phase, head_size: usize, encoding: Encoding) -> Value {
+    let (tokens, precision) = (input.shape[1], encoding.precision());
+    let mut heads = builder.reshape(input, &[1, tokens, input.shape[2] / head_size, head_size]);
+    if phase == Phase::Sine {
+        let [first, second] = [0..head_size / 2, head_size / 2..head_size].map(|half| builder.slice(&heads, half));
+        heads = builder.concat(&second, &first, 3);
+    }
+    let name = format!("{phase:?}.{precision:?}").to_lowercase();
+    let table = builder.input(name, Role::Rotary(phase), &[1, tokens, 1, head_size], precision.rotary_encoding());
+    let product = builder.binary("Mul", &heads, &table, encoding);
+    builder.reshape(&product, &input.shape)
+}
+
+/// A Hadamard matrix has one magnitude, so int8 holds it exactly.
+fn hadamard(size: usize, precision: Precision) -> Result<PackedWeight> {
+    let (values, _) = basis_matrix(Basis::Hadamard { size }, 0);
+    if precision == Precision::Fp16 {
+        return PackedWeight::from_floats(size, &values);
+    }
+    let row = |row: &[f32]| {
+        let mut codes: Vec<u8> = row.iter().map(|value| (127.0 * value.signum()) as i8 as u8).collect();
+        codes.resize(size.next_multiple_of(4), 0);
+        codes
+    };
+    let codes = values.chunks(size).flat_map(row).collect();
+    PackedWeight::new(
+        WeightFormat::PerTensor(WeightBits::Eight),
+        size,
+        codes,
+        Vec::new(),
+        vec![values[0] / 127.0; size],
+    )
+}
+
+/// All layers share a mask, which must reach from the top of any layer's scores to the bottom.
+fn mask_encoding(artifact: &Artifact, precision: Precision) -> Encoding {
+    let scores = (0..).zip(&artifact.plan.graph.edges).filter(|(_, edge)| edge.bounds == Bounds::Scores);
+    let spans = scores.filter_map(|(id, _)| match artifact.encodings.edge(id) {
+        Encoding::Affine(grid) => Some(grid.range().1 - grid.range().0),
+        Encoding::Half => None,
+    });
+    let depth = spans.fold(0.0, f32::max);
+    precision.encoding(|max_code| Affine::spanning(-depth, 0.0, max_code))
+}

@@ -1,0 +1,107 @@
+//! How bytes reach the core. Async and not `Send`, because a browser's reads are neither.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use serde::de::DeserializeOwned;
+
+use crate::{Result, ensure, error};
+
+/// The largest text or JSON file that is read whole. The biggest tokenizers are about 35 MB.
+pub const MAX_TEXT_BYTES: u64 = 256_000_000;
+
+/// Random access to a file, a `Blob` or a URL.
+#[async_trait(?Send)]
+pub trait Source {
+    /// What error messages call it.
+    fn name(&self) -> &str;
+    fn size(&self) -> u64;
+    /// Reads exactly `len` bytes, which the caller has checked against [`Source::size`].
+    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>>;
+}
+
+/// A file being written front to back.
+#[async_trait(?Send)]
+pub trait Sink {
+    async fn append(&self, bytes: &[u8]) -> Result<()>;
+}
+
+/// A sink whose bytes can be read back, so that the report scores what is really in the file.
+pub trait Store: Source + Sink {}
+impl<T: Source + Sink> Store for T {}
+
+/// A model's files, by name.
+#[async_trait(?Send)]
+pub trait Folder {
+    fn name(&self) -> &str;
+    async fn open(&self, file: &str) -> Result<Option<Rc<dyn Source>>>;
+}
+
+/// Decodes text as editors save it: UTF-8, or UTF-16 with a byte-order mark, and any line ends.
+pub async fn read_text(source: &dyn Source) -> Result<String> {
+    let (name, size) = (source.name(), source.size());
+    ensure!(size <= MAX_TEXT_BYTES, Input, "{name}: {size} bytes is over the limit of {MAX_TEXT_BYTES} for text");
+    let bytes = source.read(0, size as usize).await?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed && !text.contains('\0'), Input, "{name}: this is not UTF-8 text. Save it as UTF-8.");
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub async fn read_json<T: DeserializeOwned>(source: &dyn Source) -> Result<T> {
+    serde_json::from_str(&read_text(source).await?)
+        .map_err(|cause| error!(Input, "{}: {cause}. Download the file again.", source.name()))
+}
+
+/// A file held in memory.
+pub struct MemoryFile {
+    name: String,
+    pub bytes: RefCell<Vec<u8>>,
+}
+
+impl MemoryFile {
+    pub fn new(name: &str, bytes: impl Into<Vec<u8>>) -> Rc<Self> {
+        Rc::new(Self { name: name.into(), bytes: RefCell::new(bytes.into()) })
+    }
+}
+
+#[async_trait(?Send)]
+impl Source for MemoryFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.bytes.borrow().len() as u64
+    }
+
+    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        Ok(self.bytes.borrow()[offset as usize..][..len].to_vec())
+    }
+}
+
+#[async_trait(?Send)]
+impl Sink for MemoryFile {
+    async fn append(&self, bytes: &[u8]) -> Result<()> {
+        self.bytes.borrow_mut().extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// Files that are already open, such as those dropped on the page.
+pub struct FileList {
+    pub name: String,
+    pub files: BTreeMap<String, Rc<dyn Source>>,
+}
+
+#[async_trait(?Send)]
+impl Folder for FileList {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn open(&self, file: &str) -> Result<Option<Rc<dyn Source>>> {
+        Ok(self.files.get(file).cloned())
+    }
+}

@@ -1,0 +1,85 @@
+//! Model families. Each is one file that turns a configuration into a [`Graph`].
+
+mod llama;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use llama::Llama;
+
+use crate::graph::Graph;
+use crate::{Result, ensure, error};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "family", rename_all = "kebab-case")]
+pub enum ModelConfig {
+    Llama(Llama),
+}
+
+/// The rewrites that make a model easier to quantize without changing what it computes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transforms {
+    /// Rotate the residual stream, and each head's values. Both fold into the weights.
+    pub rotate_residual: bool,
+    /// A Hadamard before the last projection of each feed-forward network.
+    pub rotate_feed_forward: bool,
+    /// A Hadamard on queries and keys, which spreads the keys' outliers before they are cached.
+    pub rotate_keys: bool,
+    /// Let the head use the embedding's table, where the checkpoint ties them.
+    pub share_table: bool,
+}
+
+impl ModelConfig {
+    pub fn from_hugging_face(config: Value) -> Result<Self> {
+        ensure!(
+            config["quantization_config"].is_null(),
+            Unsupported,
+            "this checkpoint is already quantized (quantization_config). Bring the original bf16, f16 or f32 one."
+        );
+        match config["model_type"].as_str() {
+            Some("llama") => Llama::from_hugging_face(config).map(Self::Llama),
+            Some(other) => {
+                Err(error!(Unsupported, "the {other:?} architecture is not supported. Bring a Llama model."))
+            }
+            None => Err(error!(Input, "there is no model_type. Bring the config.json of a Hugging Face model.")),
+        }
+    }
+
+    /// The `config.json` of the Hugging Face export, which is float32 and has its own head.
+    pub fn to_hugging_face(&self) -> Value {
+        let Self::Llama(llama) = self;
+        llama.to_hugging_face()
+    }
+
+    /// Checks sizes against hexquant's limits. Artifacts carry a configuration too, so both are checked.
+    pub fn validate(&self) -> Result<()> {
+        let Self::Llama(llama) = self;
+        llama.validate()
+    }
+
+    pub fn graph(&self, transforms: Transforms) -> Graph {
+        let Self::Llama(llama) = self;
+        llama.graph(transforms)
+    }
+
+    /// The model as it was trained, which every quality figure is measured against.
+    pub fn float_graph(&self) -> Graph {
+        self.graph(Transforms::default())
+    }
+
+    /// Whether a checkpoint may hold this tensor although the graph does not read it.
+    pub fn is_redundant_tensor(&self, name: &str) -> bool {
+        let Self::Llama(llama) = self;
+        llama.is_redundant_tensor(name)
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        let Self::Llama(llama) = self;
+        llama.vocab_size
+    }
+
+    pub fn max_positions(&self) -> usize {
+        let Self::Llama(llama) = self;
+        llama.max_position_embeddings
+    }
+}

@@ -1,0 +1,171 @@
+//! Static, per-tensor encodings of activations.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Uint8,
+    Uint16,
+    Fp16,
+}
+
+/// `value = (code - zero_point) * scale`, for codes from zero to `max_code`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Affine {
+    scale: f32,
+    zero_point: u16,
+    max_code: u16,
+}
+
+/// The grid that an edge's values lie on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Encoding {
+    Affine(Affine),
+    Half,
+}
+
+/// Keeps the scale of an all-zero edge usable.
+const MIN_SPAN: f32 = 1e-6;
+
+impl Affine {
+    /// The grid that spans `low..=high` and holds zero exactly.
+    pub fn spanning(low: f32, high: f32, max_code: u16) -> Self {
+        let (low, high) = (low.min(0.0), high.max(0.0));
+        let scale = (high - low).max(MIN_SPAN) / f32::from(max_code);
+        Self { scale, zero_point: (-low / scale).round() as u16, max_code }
+    }
+
+    /// The grid with zero in its middle that reaches `magnitude` on both sides.
+    pub fn symmetric(magnitude: f32, max_code: u16) -> Self {
+        Self { scale: magnitude.max(MIN_SPAN) / f32::from(max_code / 2), zero_point: max_code / 2 + 1, max_code }
+    }
+
+    /// Zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
+    pub fn unit(max_code: u16) -> Self {
+        Self { scale: (f32::from(max_code) + 1.0).recip(), zero_point: 0, max_code }
+    }
+
+    /// Rebuilds a stored grid, unless it is nonsense.
+    pub fn from_parts(scale: f32, zero_point: u16, max_code: u16) -> Option<Self> {
+        (scale.is_normal() && scale > 0.0 && zero_point <= max_code).then_some(Self { scale, zero_point, max_code })
+    }
+
+    pub fn scale(self) -> f32 {
+        self.scale
+    }
+
+    pub fn zero_point(self) -> u16 {
+        self.zero_point
+    }
+
+    pub fn max_code(self) -> u16 {
+        self.max_code
+    }
+
+    pub fn is_symmetric(self) -> bool {
+        self.zero_point == self.max_code / 2 + 1
+    }
+
+    /// The lowest and highest value on the grid.
+    pub fn range(self) -> (f32, f32) {
+        (self.decode(0), self.decode(self.max_code))
+    }
+
+    /// The largest magnitude on the grid.
+    pub fn magnitude(self) -> f32 {
+        let (low, high) = self.range();
+        high.max(-low)
+    }
+
+    pub fn encode(self, value: f32) -> u16 {
+        (self.steps(value) + f32::from(self.zero_point)) as u16
+    }
+
+    pub fn decode(self, code: u16) -> f32 {
+        (f32::from(code) - f32::from(self.zero_point)) * self.scale
+    }
+
+    /// The nearest value on the grid.
+    #[inline(always)]
+    pub fn round(self, value: f32) -> f32 {
+        self.steps(value) * self.scale
+    }
+
+    /// The nearest code, less the zero point.
+    #[inline(always)]
+    pub fn steps(self, value: f32) -> f32 {
+        let (lowest, highest) = (-f32::from(self.zero_point), f32::from(self.max_code - self.zero_point));
+        (value * self.scale.recip()).round_ties_even().max(lowest).min(highest)
+    }
+}
+
+impl Precision {
+    /// `None` for floats.
+    pub fn max_code(self) -> Option<u16> {
+        match self {
+            Self::Uint8 => Some(u8::MAX.into()),
+            Self::Uint16 => Some(u16::MAX),
+            Self::Fp16 => None,
+        }
+    }
+
+    /// The encoding of this precision that `grid` builds from the largest code.
+    pub fn encoding(self, grid: impl FnOnce(u16) -> Affine) -> Encoding {
+        self.max_code().map_or(Encoding::Half, |max_code| Encoding::Affine(grid(max_code)))
+    }
+
+    /// How RoPE's cosines and sines reach a node of this precision.
+    pub fn rotary_encoding(self) -> Encoding {
+        self.encoding(|max_code| Affine::symmetric(1.0, max_code))
+    }
+}
+
+impl Encoding {
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::Affine(grid) if grid.max_code == u16::MAX => Precision::Uint16,
+            Self::Affine(_) => Precision::Uint8,
+            Self::Half => Precision::Fp16,
+        }
+    }
+
+    /// The bytes of a value at the edge of an ONNX graph, where fp16 travels as f32.
+    pub fn element_bytes(self) -> usize {
+        match self.precision() {
+            Precision::Uint8 => 1,
+            Precision::Uint16 => 2,
+            Precision::Fp16 => 4,
+        }
+    }
+
+    pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
+        match (self, self.element_bytes()) {
+            (Self::Affine(grid), 1) => values.iter().map(|&value| grid.encode(value) as u8).collect(),
+            (Self::Affine(grid), _) => values.iter().flat_map(|&value| grid.encode(value).to_le_bytes()).collect(),
+            (Self::Half, _) => bytemuck::cast_slice(values).to_vec(),
+        }
+    }
+
+    pub fn decode_bytes(self, bytes: &[u8]) -> Vec<f32> {
+        match (self, self.element_bytes()) {
+            (Self::Affine(grid), 1) => bytes.iter().map(|&code| grid.decode(code.into())).collect(),
+            (Self::Affine(grid), _) => {
+                bytes.as_chunks().0.iter().map(|&code| grid.decode(u16::from_le_bytes(code))).collect()
+            }
+            (Self::Half, _) => bytemuck::pod_collect_to_vec(bytes),
+        }
+    }
+
+    /// Replaces each value with the nearest on the grid.
+    #[inline(always)]
+    pub fn round_all(self, values: &mut [f32]) {
+        match self {
+            Self::Affine(grid) => values.iter_mut().for_each(|value| *value = grid.round(*value)),
+            Self::Half => values.iter_mut().for_each(|value| {
+                *value = half::f16::from_f32(value.clamp(-65504.0, 65504.0)).to_f32();
+            }),
+        }
+    }
+}

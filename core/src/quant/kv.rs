@@ -1,0 +1,90 @@
+//! Formats of the key and value cache.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Affine, Precision};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum KvFormat {
+    /// One symmetric scale for each layer's keys, and one for its values.
+    Int8,
+    /// A scale and a zero point for each position and head.
+    Int8PerToken,
+    Int16,
+}
+
+impl KvFormat {
+    /// The precision of the cache's static range. Per-token codes are made from 16-bit values.
+    pub fn precision(self) -> Precision {
+        if self == Self::Int8 { Precision::Uint8 } else { Precision::Uint16 }
+    }
+
+    pub fn code_bits(self) -> usize {
+        if self == Self::Int16 { 16 } else { 8 }
+    }
+
+    /// What one head takes at one position, with its f32 scale and int8 zero point if it has them.
+    pub fn head_bytes(self, head_size: usize) -> usize {
+        head_size * self.code_bits() / 8 + if self == Self::Int8PerToken { 5 } else { 0 }
+    }
+}
+
+/// How one cache turns values into codes.
+///
+/// A cache is the second operand of a product of two activations, which the HTP gets wrong without
+/// any error if that operand is 16-bit and asymmetric. So a static grid is always symmetric.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CacheEncoding {
+    format: KvFormat,
+    grid: Affine,
+}
+
+impl CacheEncoding {
+    pub fn new(format: KvFormat, grid: Affine) -> Option<Self> {
+        let sound = grid.is_symmetric() && Some(grid.max_code()) == format.precision().max_code();
+        sound.then_some(Self { format, grid })
+    }
+
+    pub fn format(self) -> KvFormat {
+        self.format
+    }
+
+    /// The grid of the codes or, for a per-token cache, the range that its values stay within.
+    pub fn grid(self) -> Affine {
+        self.grid
+    }
+}
+
+/// The scale and zero point of one head at one position.
+///
+/// The arithmetic follows PyTorch's `quantized_decomposed.choose_qparams_per_token_asymmetric` and
+/// `quantize_per_token` operation for operation, so that results are equal bit for bit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TokenScale {
+    pub scale: f32,
+    pub zero_point: i8,
+}
+
+impl TokenScale {
+    #[inline(always)]
+    pub fn choose(values: &[f32]) -> Self {
+        let low = values.iter().fold(0.0_f32, |low, &value| low.min(value));
+        let high = values.iter().fold(0.0_f32, |high, &value| high.max(value));
+        let scale = ((high - low) / 255.0).max(f32::EPSILON);
+        let (low, high) = (low / scale, high / scale);
+        let zero_point = if (-128.0 + low) + (127.0 + high) > 0.0 { -128.0 - low } else { 127.0 - high };
+        Self { scale, zero_point: zero_point.round_ties_even() as i8 }
+    }
+
+    #[inline(always)]
+    pub fn encode(self, value: f32) -> i8 {
+        // PyTorch widens the scale to f64, which decides values that lie close to a tie.
+        (f64::from(value) * f64::from(self.scale).recip() + f64::from(self.zero_point)).round_ties_even() as i8
+    }
+
+    #[inline(always)]
+    pub fn decode(self, code: i8) -> f32 {
+        (f32::from(code) - f32::from(self.zero_point)) * self.scale
+    }
+}

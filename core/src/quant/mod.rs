@@ -1,0 +1,11 @@
+//! Number formats. Only what the HTP reads correctly can be built from these types.
+
+mod activation;
+mod encodings;
+mod kv;
+mod weight;
+
+pub use activation::{Affine, Encoding, Precision};
+pub use encodings::{Encodings, StoredEncodings};
+pub use kv::{CacheEncoding, KvFormat, TokenScale};
+pub use weight::{BlockSize, MAX_MULTIPLIER, PackedWeight, WeightBits, WeightFormat, words_for};

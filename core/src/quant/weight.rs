@@ -1,0 +1,233 @@
+//! Weight formats, and weights packed in them.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::{Result, ensure};
+
+/// LPBQ's block multipliers run from one to this.
+pub const MAX_MULTIPLIER: u8 = 16;
+
+/// There is no 2-bit variant: the HTP accepts per-channel int2, and computes noise from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WeightBits {
+    Four = 4,
+    Eight = 8,
+    Sixteen = 16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum BlockSize {
+    B16 = 16,
+    B32 = 32,
+    B64 = 64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WeightFormat {
+    PerTensor(WeightBits),
+    PerChannel(WeightBits),
+    /// `weight = int4 * block multiplier * channel scale`
+    Lpbq(BlockSize),
+    Half,
+}
+
+/// The 32-bit words that hold `count` fields of `bits` bits. Rows are padded to whole words, for shaders.
+pub fn words_for(count: usize, bits: usize) -> usize {
+    (count * bits).div_ceil(32)
+}
+
+impl WeightFormat {
+    pub fn bits(self) -> usize {
+        match self {
+            Self::PerTensor(bits) | Self::PerChannel(bits) => bits as usize,
+            Self::Lpbq(_) => 4,
+            Self::Half => 16,
+        }
+    }
+
+    pub fn block(self) -> Option<usize> {
+        match self {
+            Self::Lpbq(size) => Some(size as usize),
+            _ => None,
+        }
+    }
+
+    /// The lowest and highest code.
+    pub fn code_range(self) -> (f32, f32) {
+        match self.bits() {
+            4 => (-8.0, 7.0),
+            8 => (-127.0, 127.0),
+            // 0x7f7f, so that a code still fits when it is split into two signed bytes.
+            _ => (-32639.0, 32639.0),
+        }
+    }
+
+    /// The words of codes, and of multipliers, in a row of `inputs` weights.
+    pub fn row_words(self, inputs: usize) -> (usize, usize) {
+        (words_for(inputs, self.bits()), self.block().map_or(0, |block| words_for(inputs / block, 4)))
+    }
+
+    /// What a matrix takes in an artifact, scales included.
+    pub fn bytes(self, outputs: usize, inputs: usize) -> u64 {
+        let (codes, multipliers) = self.row_words(inputs);
+        outputs as u64 * 4 * (codes + multipliers + 1) as u64
+    }
+
+    /// Writes out one row's weights from its packed codes and multipliers.
+    #[inline(always)]
+    pub fn decode_row(self, codes: &[u8], multipliers: &[u8], scale: f32, row: &mut [f32]) {
+        let pairs = codes.as_chunks::<2>().0;
+        match (self, self.bits()) {
+            (Self::Half, _) => fill(row, pairs, |&pair| half::f16::from_le_bytes(pair).to_f32() * scale),
+            (_, 16) => fill(row, pairs, |&pair| f32::from(i16::from_le_bytes(pair)) * scale),
+            (_, 8) => fill(row, codes, |&code| f32::from(code as i8) * scale),
+            (Self::Lpbq(size), _) => {
+                let blocks = row.chunks_mut(size as usize).zip(codes.chunks(size as usize / 2));
+                for (block, (row, codes)) in blocks.enumerate() {
+                    decode_nibbles(codes, scale * f32::from(nibble(multipliers, block) + 1), row);
+                }
+            }
+            _ => decode_nibbles(codes, scale, row),
+        }
+    }
+}
+
+#[inline(always)]
+fn fill<T>(row: &mut [f32], codes: &[T], decode: impl Fn(&T) -> f32) {
+    row.iter_mut().zip(codes).for_each(|(weight, code)| *weight = decode(code));
+}
+
+/// Works a word at a time, which compiles to one vector shift for eight weights.
+#[inline(always)]
+fn decode_nibbles(codes: &[u8], scale: f32, row: &mut [f32]) {
+    let decode = |word: &[u8; 4]| -> [f32; 8] {
+        std::array::from_fn(|index| (i32::from_le_bytes(*word) << (28 - 4 * index) >> 28) as f32 * scale)
+    };
+    let words = codes.as_chunks::<4>().0;
+    let (whole, rest) = row.as_chunks_mut::<8>();
+    whole.iter_mut().zip(words).for_each(|(weights, word)| *weights = decode(word));
+    if !rest.is_empty() {
+        rest.copy_from_slice(&decode(&words[whole.len()])[..rest.len()]);
+    }
+}
+
+#[inline(always)]
+fn nibble(bytes: &[u8], index: usize) -> u8 {
+    (bytes[index / 2] >> (index % 2 * 4)) & 15
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PerTensor(_) => write!(formatter, "int{} per tensor", self.bits()),
+            Self::PerChannel(_) => write!(formatter, "int{} per channel", self.bits()),
+            Self::Lpbq(size) => write!(formatter, "int4 block {}", *size as usize),
+            Self::Half => formatter.write_str("fp16"),
+        }
+    }
+}
+
+/// A quantized matrix, one output channel a row. Fields are packed from the low bits up.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PackedWeight {
+    format: WeightFormat,
+    inputs: usize,
+    codes: Vec<u8>,
+    /// Four bits a block, holding the multiplier less one.
+    multipliers: Vec<u8>,
+    scales: Vec<f32>,
+}
+
+impl PackedWeight {
+    /// The only constructor, so that every packed weight means to the HTP what it means to us.
+    pub fn new(
+        format: WeightFormat,
+        inputs: usize,
+        codes: Vec<u8>,
+        multipliers: Vec<u8>,
+        scales: Vec<f32>,
+    ) -> Result<Self> {
+        let (code_words, multiplier_words) = format.row_words(inputs);
+        let sized = codes.len() == 4 * code_words * scales.len()
+            && multipliers.len() == 4 * multiplier_words * scales.len()
+            && format.block().is_none_or(|block| inputs.is_multiple_of(block));
+        ensure!(sized, Artifact, "its size does not fit {format}");
+        ensure!(scales.iter().all(|scale| scale.is_normal() && *scale > 0.0), Artifact, "a scale is not positive");
+        if let WeightFormat::PerTensor(_) = format {
+            ensure!(scales.iter().all(|scale| *scale == scales[0]), Artifact, "its channels' scales differ");
+        }
+        let weight = Self { format, inputs, codes, multipliers, scales };
+        if let Some(block) = format.block() {
+            // The QNN provider takes a channel's largest block scale to be 16 channel scales, and
+            // silently rounds the other blocks onto that grid.
+            let pinned = |row| (0..inputs / block).any(|block| weight.multiplier(row, block) == MAX_MULTIPLIER);
+            ensure!((0..weight.outputs()).all(pinned), Artifact, "a channel has no block at multiplier 16");
+        }
+        Ok(weight)
+    }
+
+    /// Rounds rows of `inputs` values to fp16.
+    pub fn from_floats(inputs: usize, values: &[f32]) -> Result<Self> {
+        let mut codes = Vec::new();
+        for row in values.chunks(inputs) {
+            codes.extend(row.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()));
+            codes.resize(codes.len().next_multiple_of(4), 0);
+        }
+        ensure!(values.iter().all(|value| value.abs() <= 65504.0), Recipe, "it is too large for fp16. Use 16a16w.");
+        Self::new(WeightFormat::Half, inputs, codes, Vec::new(), vec![1.0; values.len() / inputs])
+    }
+
+    /// Joins slices of rows into one matrix.
+    pub fn concatenate(slices: Vec<Self>) -> Result<Self> {
+        let (format, inputs) = (slices[0].format, slices[0].inputs);
+        let (mut codes, mut multipliers, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        codes.reserve_exact(slices.iter().map(|slice| slice.codes.len()).sum());
+        for slice in slices {
+            codes.extend(slice.codes);
+            multipliers.extend(slice.multipliers);
+            scales.extend(slice.scales);
+        }
+        Self::new(format, inputs, codes, multipliers, scales)
+    }
+
+    pub fn format(&self) -> WeightFormat {
+        self.format
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.scales.len()
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    pub fn scales(&self) -> &[f32] {
+        &self.scales
+    }
+
+    pub fn code_bytes(&self, rows: Range<usize>) -> &[u8] {
+        let stride = 4 * self.format.row_words(self.inputs).0;
+        &self.codes[rows.start * stride..rows.end * stride]
+    }
+
+    pub fn multiplier_bytes(&self, rows: Range<usize>) -> &[u8] {
+        let stride = 4 * self.format.row_words(self.inputs).1;
+        &self.multipliers[rows.start * stride..rows.end * stride]
+    }
+
+    pub fn multiplier(&self, row: usize, block: usize) -> u8 {
+        nibble(self.multiplier_bytes(row..row + 1), block) + 1
+    }
+
+    /// The weights of the given rows, one after another.
+    pub fn decode(&self, rows: impl ExactSizeIterator<Item = usize>) -> Vec<f32> {
+        let mut values = vec![0.0; rows.len() * self.inputs];
+        for (row, values) in rows.zip(values.chunks_mut(self.inputs)) {
+            let (codes, multipliers) = (self.code_bytes(row..row + 1), self.multiplier_bytes(row..row + 1));
+            self.format.decode_row(codes, multipliers, self.scales[row], values);
+        }
+        values
+    }
+}

@@ -1,0 +1,66 @@
+//! What quantization cost, as it is stored in an artifact and shown to users.
+
+use serde::{Deserialize, Serialize};
+
+/// The quantized model's predictions against the float model's, on the same tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Quality {
+    /// The mean of KL(float || quantized), in nats.
+    pub kl: f64,
+    /// Its standard error over windows. One window gives none.
+    pub kl_se: Option<f64>,
+    pub ppl: f64,
+    pub ref_ppl: f64,
+    /// How often both models rank the same token first.
+    pub top1: f64,
+    pub windows: usize,
+    /// The context length that was checked.
+    pub window_len: usize,
+    pub by_position: Vec<PositionError>,
+}
+
+/// The mean KL of the positions `start..end`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PositionError {
+    pub start: usize,
+    pub end: usize,
+    pub kl: f64,
+}
+
+/// The activations that passed their static range.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Clipping {
+    pub edges: usize,
+    pub clipped_edges: usize,
+    /// The edge that went furthest, and its largest value as a multiple of its range.
+    pub worst_edge: Option<String>,
+    pub worst_ratio: f32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub prompt: String,
+    pub answer: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Grade {
+    Excellent,
+    Good,
+    Degraded,
+    Ruined,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub quality: Quality,
+    /// After each layer, the error of the residual stream as a share of its size, averaged over positions.
+    pub layer_errors: Vec<f32>,
+    pub clipping: Clipping,
+    pub sample: Sample,
+    pub grade: Grade,
+    /// The grade in plain words, with the likely cause and a remedy if it is poor.
+    pub verdict: String,
+}

@@ -1,0 +1,210 @@
+//! Scores an artifact against the float model. Both go through a block at a time, as in calibration.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::tally::Tally;
+use super::{Logits, Step};
+use crate::artifact::Artifact;
+use crate::backend::{Backend, Matrix};
+use crate::checkpoint::Checkpoint;
+use crate::graph::{Bounds, EdgeId, Node};
+use crate::interpreter::{Frame, Interpreter, Loader, Monitor, Resident};
+use crate::quant::Encoding;
+use crate::report::{Clipping, Quality};
+use crate::{Result, ensure};
+
+/// Positions whose logits are compared at once.
+const CHUNK: usize = 512;
+
+pub struct Evaluation<'a> {
+    pub backend: Rc<dyn Backend>,
+    pub artifact: &'a Artifact,
+    pub reference: &'a Checkpoint,
+    /// All of one length.
+    pub windows: &'a [Vec<u32>],
+    /// Told the share of the work that is done.
+    pub on_progress: &'a dyn Fn(f32),
+}
+
+/// Where the error arises.
+#[derive(Default)]
+pub struct Diagnostics {
+    pub layer_errors: Vec<f32>,
+    pub clipping: Clipping,
+}
+
+/// All the windows, on their way through one model.
+struct Pass {
+    interpreter: Interpreter,
+    frames: Vec<Frame>,
+}
+
+impl Pass {
+    fn advance(&mut self, block: &Range<usize>, mut monitor: Option<&mut Monitor>) {
+        self.frames.iter_mut().for_each(|frame| self.interpreter.run(frame, block.end, monitor.as_deref_mut()));
+        self.interpreter.unload();
+    }
+
+    fn output(&self, window: usize) -> &Matrix {
+        self.frames[window].output(&self.interpreter.graph)
+    }
+}
+
+impl Evaluation<'_> {
+    /// Scores the artifact in the simulator, and fills in `diagnostics` if given.
+    pub async fn simulate(&self, mut diagnostics: Option<&mut Diagnostics>) -> Result<Quality> {
+        let (backend, graph) = (&*self.backend, &self.artifact.plan.graph);
+        let loader = self.loader()?;
+        let (mut reference, mut simulated) = (self.start_reference(&loader).await?, self.start_simulation().await?);
+        let blocks: Vec<_> = reference.interpreter.graph.blocks().into_iter().zip(graph.blocks()).collect();
+        for (index, (float_block, block)) in blocks.iter().enumerate() {
+            self.advance_reference(&loader, &mut reference, float_block).await?;
+            for id in graph.nodes[block.clone()].iter().filter_map(Node::weight) {
+                let unpacked = Resident::unpacked(backend, &graph.weights[id], &self.artifact.weight(id).await?);
+                simulated.interpreter.weights.insert(id, unpacked);
+            }
+            if let Some(diagnostics) = &mut diagnostics {
+                let edges: Vec<EdgeId> = graph.nodes[block.clone()].iter().flat_map(Node::edges).collect();
+                let mut monitor = Monitor::new(backend, &edges, &[], 1);
+                simulated.advance(block, Some(&mut monitor));
+                self.note_clipping(monitor, &edges, &mut diagnostics.clipping).await?;
+                if index + 1 < blocks.len() {
+                    diagnostics.layer_errors.push(self.layer_error(&loader, &reference, &simulated).await?);
+                }
+            } else {
+                simulated.advance(block, None);
+            }
+            (self.on_progress)(0.75 * (index + 1) as f32 / blocks.len() as f32);
+        }
+        let head = self.artifact.weight(graph.head_weight()).await?;
+        let mut slice = None;
+        let logits = async |window: usize, positions: Range<usize>, tokens: Range<usize>| {
+            if window == 0 && positions.start == 0 {
+                (self.on_progress)(0.75 + 0.25 * tokens.start as f32 / head.outputs() as f32);
+                slice = Some(backend.copy(backend.unpack(&backend.upload_packed(&head, tokens)).view().transposed()));
+            }
+            let weights = slice.as_ref().expect("the first window comes first");
+            let mut logits = backend.product(simulated.output(window).view().rows(positions), weights.view());
+            simulated.interpreter.round(graph.head().output, &mut logits);
+            backend.read(&logits).await
+        };
+        self.conclude(&self.compare(&loader, &reference, 0..self.windows.len(), logits).await?)
+    }
+
+    /// Scores the artifact as `model` runs it.
+    pub async fn run_on(&self, model: &mut dyn Step) -> Result<Quality> {
+        let loader = self.loader()?;
+        let mut reference = self.start_reference(&loader).await?;
+        for block in reference.interpreter.graph.blocks() {
+            self.advance_reference(&loader, &mut reference, &block).await?;
+        }
+        let (vocabulary, mut tallies) = (self.reference.config.vocabulary_size(), Vec::new());
+        for (index, window) in self.windows.iter().enumerate() {
+            let all = model.step(0, window, Logits::All).await?;
+            let logits = async |_, positions: Range<usize>, tokens: Range<usize>| {
+                Ok(positions.flat_map(|position| &all[position * vocabulary..][tokens.clone()]).copied().collect())
+            };
+            tallies.extend(self.compare(&loader, &reference, index..index + 1, logits).await?);
+            (self.on_progress)((index + 1) as f32 / self.windows.len() as f32);
+        }
+        self.conclude(&tallies)
+    }
+
+    fn loader(&self) -> Result<Loader<'_>> {
+        ensure!(
+            self.reference.config == self.artifact.plan.config,
+            Input,
+            "{} is not the model that {} was made from: their configurations differ. Give that model as the reference.",
+            self.reference.folder.name(),
+            self.artifact.name()
+        );
+        Ok(Loader::new(&*self.backend, self.reference, self.artifact.manifest.provenance.seed))
+    }
+
+    fn conclude(&self, tallies: &[Tally]) -> Result<Quality> {
+        let quality = Tally::quality(tallies);
+        ensure!(quality.kl.is_finite(), Input, "{}: the model's logits are not finite", self.reference.folder.name());
+        Ok(quality)
+    }
+
+    /// The reference is not rotated, so that a fault in rotation would show as error.
+    async fn start_reference(&self, loader: &Loader<'_>) -> Result<Pass> {
+        let graph = Rc::new(self.reference.config.float_graph());
+        let (interpreter, mut frames) = (Interpreter::float(self.backend.clone(), graph.clone()), Vec::new());
+        for window in self.windows {
+            frames.push(interpreter.start(0, loader.embed(&graph.weights[graph.embedding_weight()], window).await?));
+        }
+        Ok(Pass { interpreter, frames })
+    }
+
+    async fn advance_reference(&self, loader: &Loader<'_>, pass: &mut Pass, block: &Range<usize>) -> Result<()> {
+        pass.interpreter.load_float(loader, block.clone()).await?;
+        pass.advance(block, None);
+        Ok(())
+    }
+
+    async fn start_simulation(&self) -> Result<Pass> {
+        let (graph, encodings) = (self.artifact.plan.graph.clone(), self.artifact.encodings.clone());
+        let table = self.artifact.weight(graph.embedding_weight()).await?;
+        let interpreter = Interpreter::simulating(self.backend.clone(), graph, encodings, self.windows[0].len());
+        let embed = |window: &Vec<u32>| {
+            self.backend.upload(table.decode(window.iter().map(|&token| token as usize)), table.inputs())
+        };
+        Ok(Pass {
+            frames: self.windows.iter().map(|window| interpreter.start(0, embed(window))).collect(),
+            interpreter,
+        })
+    }
+
+    /// Tallies the reference's logits against those that `logits` gives for a window, positions and tokens.
+    async fn compare(
+        &self,
+        loader: &Loader<'_>,
+        reference: &Pass,
+        windows: Range<usize>,
+        mut logits: impl AsyncFnMut(usize, Range<usize>, Range<usize>) -> Result<Vec<f32>>,
+    ) -> Result<Vec<Tally>> {
+        let (graph, len) = (&reference.interpreter.graph, self.windows[0].len());
+        let head = &graph.weights[graph.head_weight()];
+        let mut tallies: Vec<_> = self.windows[windows.clone()].iter().map(|window| Tally::new(window)).collect();
+        for tokens in head.slices() {
+            let slice = loader.slice(head, tokens.clone()).await?;
+            for (window, tally) in windows.clone().zip(&mut tallies) {
+                for positions in (0..len).step_by(CHUNK).map(|start| start..len.min(start + CHUNK)) {
+                    let expected =
+                        self.backend.product(reference.output(window).view().rows(positions.clone()), slice.view());
+                    let found = logits(window, positions.clone(), tokens.clone()).await?;
+                    tally.add(positions, tokens.clone(), &self.backend.read(&expected).await?, &found);
+                }
+            }
+        }
+        Ok(tallies)
+    }
+
+    /// On the first window, which is enough to see where error enters.
+    async fn layer_error(&self, loader: &Loader<'_>, reference: &Pass, simulated: &Pass) -> Result<f32> {
+        let (backend, graph) = (&*self.backend, &self.artifact.plan.graph);
+        let basis = graph.weights[graph.embedding_weight()].input_basis;
+        let expected = loader.rotate(backend.copy(reference.output(0).view()), basis);
+        Ok(backend.relative_error(simulated.output(0), &expected).await?.sqrt().min(f32::MAX))
+    }
+
+    async fn note_clipping(&self, monitor: Monitor, edges: &[EdgeId], clipping: &mut Clipping) -> Result<()> {
+        let observations = monitor.finish(&*self.backend).await?;
+        for edge in edges.iter().filter(|&&edge| self.artifact.plan.graph.edges[edge].bounds != Bounds::Unit) {
+            let Encoding::Affine(grid) = self.artifact.encodings.edge(*edge) else { continue };
+            let ((lowest, highest), slack) = (grid.range(), grid.scale());
+            let ratio = observations[edge]
+                .range()
+                .map_or(f32::MAX, |(low, high)| (low / (lowest - slack)).max(high / (highest + slack)));
+            clipping.edges += 1;
+            clipping.clipped_edges += usize::from(ratio > 1.0);
+            if ratio > clipping.worst_ratio {
+                clipping.worst_ratio = ratio.min(f32::MAX);
+                clipping.worst_edge = Some(self.artifact.plan.graph.edges[*edge].name.clone());
+            }
+        }
+        Ok(())
+    }
+}
