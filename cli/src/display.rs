@@ -1,6 +1,8 @@
 //! Figures and progress, as people read them.
 
+use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::sync::OnceLock;
 
 use hexquant_core::artifact::Provenance;
 use hexquant_core::backend::DeviceInfo;
@@ -14,8 +16,20 @@ pub fn harmless(text: &str) -> String {
     text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
 }
 
+/// The real stdout, once [`reserve_stdout`] has run.
+static STDOUT: OnceLock<File> = OnceLock::new();
+
+/// Sends whatever libraries print to stderr. The emulator chatters on stdout, which would spoil `--json`.
+#[cfg(unix)]
+pub fn reserve_stdout() {
+    if let Ok(real) = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdout(), 3) {
+        _ = STDOUT.set(real.into());
+        _ = rustix::stdio::dup2_stdout(rustix::stdio::stderr());
+    }
+}
+
 pub fn print(text: &str) -> Result<()> {
-    let mut stdout = std::io::stdout();
+    let mut stdout: Box<dyn Write> = match STDOUT.get() { Some(real) => Box::new(real), None => Box::new(std::io::stdout()) };
     match stdout.write_all(harmless(text).as_bytes()).and_then(|()| stdout.flush()) {
         // Whoever was reading, such as `head`, has what it wanted.
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
