@@ -29,7 +29,10 @@ pub fn reserve_stdout() {
 }
 
 pub fn print(text: &str) -> Result<()> {
-    let mut stdout: Box<dyn Write> = match STDOUT.get() { Some(real) => Box::new(real), None => Box::new(std::io::stdout()) };
+    let mut stdout: Box<dyn Write> = match STDOUT.get() {
+        Some(real) => Box::new(real),
+        None => Box::new(std::io::stdout()),
+    };
     match stdout.write_all(harmless(text).as_bytes()).and_then(|()| stdout.flush()) {
         // Whoever was reading, such as `head`, has what it wanted.
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => std::process::exit(0),

@@ -28,7 +28,9 @@ fn main() -> ExitCode {
     #[cfg(target_os = "linux")]
     if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
         #[expect(unsafe_code, reason = "no other thread exists yet to read the environment")]
-        unsafe { std::env::set_var("NODEVICE_SELECT", "1"); }
+        unsafe {
+            std::env::set_var("NODEVICE_SELECT", "1");
+        }
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, Into::into)).stack_size(16 << 20).build();
     // The command runs inside the pool, so that its own thread takes a share of every parallel loop.

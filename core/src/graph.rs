@@ -57,7 +57,9 @@ pub enum Op {
     /// Looks rows up on the host, because the HTP's Gather refuses per-row scales.
     Embed(WeightId),
     Linear(WeightId),
-    /// Has no gain: gains are folded into the weights that follow.
+    /// Multiplies each channel by its entry in a weight of one row.
+    Gain(WeightId),
+    /// A norm's gain is a node of its own, or is folded into the weights that follow.
     RmsNorm {
         epsilon: f32,
     },
@@ -117,7 +119,7 @@ pub struct Weight {
     pub name: String,
     pub outputs: usize,
     pub inputs: usize,
-    /// The checkpoint's tensor, or `None` for the identity.
+    /// The checkpoint's tensor. With none, a square weight starts as the identity and a single row as ones.
     pub source: Option<String>,
     /// A norm's gain, folded into the columns.
     pub gain: Option<String>,
@@ -158,7 +160,7 @@ impl Weight {
 impl Node {
     pub fn weight(&self) -> Option<WeightId> {
         match self.op {
-            Op::Embed(weight) | Op::Linear(weight) => Some(weight),
+            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) => Some(weight),
             _ => None,
         }
     }
@@ -239,7 +241,7 @@ impl Graph {
             Op::Linear(_) if node.output == self.head().output => OpKind::Head,
             Op::Linear(weight) if self.weights[weight].source.is_some() => OpKind::Linear,
             Op::Linear(_) | Op::Hadamard { .. } => OpKind::Rotation,
-            Op::RmsNorm { .. } => OpKind::Norm,
+            Op::RmsNorm { .. } | Op::Gain(_) => OpKind::Norm,
             Op::Add => OpKind::Add,
             Op::Mul => OpKind::Mul,
             Op::Sigmoid => OpKind::Sigmoid,

@@ -19,8 +19,9 @@ pub struct GraphAudit {
 
 #[derive(Deserialize)]
 struct Dump {
- /// The provider writes a log of tensors beside each graph, which has none.
- graph: Option<Graph>, }
+    /// The provider writes a log of tensors beside each graph, which has none.
+    graph: Option<Graph>,
+}
 
 #[derive(Deserialize)]
 struct Graph {
@@ -45,7 +46,12 @@ impl GraphAudit {
         for entry in folder.read_dir().map_err(|cause| unreadable(&cause))? {
             let json = entry.and_then(|entry| std::fs::read(entry.path())).map_err(|cause| unreadable(&cause))?;
             let dump: Dump = serde_json::from_slice(&json).map_err(|cause| unreadable(&cause))?;
-            for encoding in dump.graph.iter().flat_map(|graph| graph.tensors.values()).filter_map(|tensor| tensor.quant_params.as_ref()?.encoding) {
+            for encoding in dump
+                .graph
+                .iter()
+                .flat_map(|graph| graph.tensors.values())
+                .filter_map(|tensor| tensor.quant_params.as_ref()?.encoding)
+            {
                 audit.lpbq_tensors += usize::from(encoding == LPBQ);
                 audit.fp16_block_tensors += usize::from(encoding == FLOAT_BLOCKS);
             }

@@ -1,1 +1,13 @@
+//! The WebAssembly half of the npm package. It runs in a worker; `ts/` is the shell around it.
 
+mod blob;
+mod convert;
+mod model;
+mod quantize;
+
+use wasm_bindgen::prelude::*;
+
+#[wasm_bindgen(start)]
+fn start() {
+    std::panic::set_hook(Box::new(|panic| gloo_console::error!(panic.to_string())));
+}

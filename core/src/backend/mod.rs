@@ -141,8 +141,9 @@ pub trait Backend {
     fn sigmoid(&self, matrix: &mut Matrix);
     /// Divides each row of `matrix` by the root mean square of the same row of `by`.
     fn normalize(&self, matrix: &Matrix, by: &Matrix, epsilon: f32) -> Matrix;
-    /// Multiplies each head by its position's row of `table`, after swapping the head's halves if asked.
-    fn rotary(&self, matrix: &Matrix, table: &Matrix, swap_halves: bool) -> Matrix;
+    /// Multiplies each run of columns by its row of `table`, or by the only row, after swapping the run's
+    /// halves if asked. The table is dense, and its width is even.
+    fn scale_runs(&self, matrix: &Matrix, table: View, swap_halves: bool) -> Matrix;
     /// Also widens a row of `extremes`, as [`Backend::observe`] does, to hold the scores that are not masked.
     fn attention(&self, attention: Attention, extremes: Option<(&mut Matrix, usize)>) -> Matrix;
 

@@ -3,6 +3,7 @@
 //! Every layer is fitted to the inputs that the quantized layers before it really make. With drift
 //! correction, the float model runs alongside, and each layer also aims to undo the error so far.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -27,6 +28,8 @@ pub struct Calibrator<'a> {
     quantized: Interpreter,
     float: Interpreter,
     windows: Vec<Window>,
+/// The tokens that tell us something new: those whose last few words have not come before.
+distinct_tokens: usize,
     pub encodings: StoredEncodings,
 }
 
@@ -50,8 +53,10 @@ pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
     for index in block.clone().filter(|&index| matches!(graph.nodes[index].op, Op::Linear(_))) {
         let node = &graph.nodes[index];
         let landing = (index..block.end).filter(|&add| graph.nodes[add].op == Op::Add).find_map(|add| {
-            let [stream, update] = [0, 1].map(|input| graph.unconverted(graph.nodes[add].inputs[input]));
-            (update == node.output).then_some((add, stream))
+            let [stream, update] = [0, 1].map(|input| graph.nodes[add].inputs[input]);
+            // A conversion of the stream may have yet to run when the layer does.
+            let pending = graph.nodes[index..add].iter().any(|later| later.output == stream);
+            (graph.unconverted(update) == node.output).then(|| (add, if pending { graph.unconverted(stream) } else { stream }))
         });
         match groups.last_mut() {
             Some(last)
@@ -88,12 +93,12 @@ impl<'a> Calibrator<'a> {
             windows.push(Window { quantized: frame, float, fitted });
         }
         let encodings = ranges::choose(backend, plan, 0..1, monitor).await?;
-        Ok(Self { backend, plan, loader, method, quantized, float, windows, encodings })
+        let distinct_tokens = fitted.iter().flat_map(|window| window.windows(3)).collect::<HashSet<_>>().len().max(1);
+Ok(Self { distinct_tokens, backend, plan, loader, method, quantized, float, windows, encodings })
     }
 
-    /// Rounds an embedding table that the head does not share. A lookup has no Hessian to follow.
-    pub async fn solve_embedding(&self) -> Result<PackedWeight> {
-        let id = self.plan.graph.embedding_weight();
+    /// Rounds a weight that has no Hessian to follow: a gain, or an embedding table that the head does not share.
+    pub async fn round(&self, id: WeightId) -> Result<PackedWeight> {
         let factor = Factor::identity(
             self.backend,
             self.plan.graph.weights[id].inputs,
@@ -107,6 +112,12 @@ impl<'a> Calibrator<'a> {
         self.float.load_float(self.loader, block.clone()).await?;
         let mut monitor = ranges::monitor(backend, self.plan, block.clone(), self.windows.len());
         let mut solved = Vec::new();
+        for node in &graph.nodes[block.clone()] {
+            if let Op::Gain(id) = node.op {
+                let packed = self.round(id).await?;
+                self.keep(id, packed, &mut solved);
+            }
+        }
         for group in groups(graph, block.clone()) {
             let mut statistics = Statistics::new(backend, graph.edges[group.input].width);
             for (pass, window) in self.windows.iter_mut().enumerate() {
@@ -119,8 +130,7 @@ impl<'a> Calibrator<'a> {
             for id in graph.nodes[group.nodes].iter().filter_map(|node| node.weight()) {
                 let factor = self.factor(id, &statistics, &mut factor).await?;
                 let packed = self.solve(id, factor, Some(&statistics)).await?;
-                self.quantized.weights.insert(id, Resident::unpacked(backend, &graph.weights[id], &packed));
-                solved.push((id, packed));
+                self.keep(id, packed, &mut solved);
             }
         }
         for (pass, window) in self.windows.iter_mut().enumerate() {
@@ -132,8 +142,15 @@ impl<'a> Calibrator<'a> {
         }
         self.quantized.unload();
         self.float.unload();
-        self.encodings.extend(ranges::choose(backend, self.plan, block, monitor).await?);
+        self.encodings.extend(ranges::choose(backend, self.plan, block.clone(), monitor).await?);
+        solved.sort_by_key(|&(id, _)| graph.nodes[block.clone()].iter().position(|node| node.weight() == Some(id)));
         Ok(solved)
+    }
+
+    /// Lets the layers that follow see this weight as it will be in the file.
+    fn keep(&mut self, id: WeightId, packed: PackedWeight, solved: &mut Vec<(WeightId, PackedWeight)>) {
+        self.quantized.weights.insert(id, Resident::unpacked(self.backend, &self.plan.graph.weights[id], &packed));
+        solved.push((id, packed));
     }
 
     /// The head is read and solved in slices. It gets no drift correction, which would spoil a table that also embeds.
@@ -174,7 +191,7 @@ impl<'a> Calibrator<'a> {
         let (weight, block) = (&self.plan.graph.weights[id], self.plan.format(id).block().unwrap_or(1));
         if last.as_ref().is_none_or(|factor| factor.block() != block) {
             *last = None;
-            let damping = self.method.damping(weight.inputs, statistics.tokens);
+            let damping = self.method.damping(weight.inputs, self.distinct_tokens);
             let factor = Factor::new(self.backend, &statistics.hessian, block, damping).await;
             *last = Some(factor.map_err(|error| error.at(&weight.name))?);
         }

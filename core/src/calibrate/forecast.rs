@@ -10,6 +10,9 @@ use crate::graph::Node;
 use crate::recipe::{Budget, Plan, Summary};
 use crate::text::{DEFAULT_WINDOW_LEN, Tokenizer};
 
+/// The most that a measured format adds to the header and trailer: a rule, and a tensor of multipliers.
+const CHOICE_BYTES: u64 = 320;
+
 #[derive(Debug, Serialize)]
 pub struct Forecast {
     #[serde(flatten)]
@@ -33,6 +36,10 @@ pub async fn forecast(checkpoint: &Checkpoint, options: &Options) -> Result<Fore
         for total in [&mut summary.file_bytes, &mut summary.bytes_per_token, &mut summary.device_memory_bytes] {
             *total = *total - planned + allowed;
         }
+        summary.file_bytes = match budget {
+            Budget::Bytes(bytes) => bytes,
+            Budget::BitsPerWeight(_) => summary.file_bytes + CHOICE_BYTES * summary.tensors.len() as u64,
+        };
         summary.bits_per_weight = 8.0 * allowed as f64 / count as f64;
     }
     let quantize_memory_bytes = 40 * definition.len() as u64 + working_memory(&plan, options, summary.file_bytes);

@@ -5,7 +5,8 @@ mod assess;
 mod calibrator;
 mod forecast;
 mod ranges;
-mod solver;
+mod sensitivity;
+pub mod solver;
 mod statistics;
 
 use std::rc::Rc;
@@ -71,15 +72,37 @@ struct Method {
     default_windows: usize,
     /// How much of the error so far each layer tries to undo. At zero the float model is not run.
     drift_correction: f32,
+    /// The short windows on which a budget measures each layer.
+    probe_windows: usize,
+    /// Whether that follows each block's error to the logits, or takes all blocks to matter alike.
+    probe_to_logits: bool,
     report_windows: usize,
 }
 
 impl Effort {
     fn method(self) -> Method {
         match self {
-            Self::Fast => Method { default_windows: 4, drift_correction: knob("DRIFT", 0.0), report_windows: 2 },
-            Self::Standard => Method { default_windows: 32, drift_correction: knob("DRIFT", 0.5), report_windows: 4 },
-            Self::Max => Method { default_windows: 128, drift_correction: knob("DRIFT", 0.5), report_windows: 8 },
+            Self::Fast => Method {
+                default_windows: 4,
+                drift_correction: knob("DRIFT", 0.0),
+                probe_windows: 1,
+                probe_to_logits: false,
+                report_windows: 2,
+            },
+            Self::Standard => Method {
+                default_windows: 32,
+                drift_correction: knob("DRIFT", 0.5),
+                probe_windows: 2,
+                probe_to_logits: knob("GLOBAL", 1.0) > 0.0,
+                report_windows: 4,
+            },
+            Self::Max => Method {
+                default_windows: 128,
+                drift_correction: knob("DRIFT", 0.5),
+                probe_windows: 8,
+                probe_to_logits: true,
+                report_windows: 8,
+            },
         }
     }
 }
@@ -142,9 +165,9 @@ pub async fn quantize(
 
     let loader = Loader::new(&*backend, checkpoint, options.seed);
     if let Some(budget) = plan.recipe.budget {
-        plan =
-            allocate::allocate(&backend, &plan, budget, &extras, &loader, method, &windows, &progress(Stage::Measure))
-                .await?;
+        allocate::linear_allowance(&plan, budget, &extras)?;
+        let costs = sensitivity::measure(&backend, &plan, &loader, method, &windows, &progress(Stage::Measure)).await?;
+        plan = allocate::allocate(&plan, budget, &extras, &costs)?;
     }
 
     progress(Stage::Quantize)(0.0);
@@ -152,7 +175,7 @@ pub async fn quantize(
     let mut writer = Writer::start(store, &plan, extras).await?;
     let mut calibrator = Calibrator::start(&backend, &plan, &loader, method, &windows, &range_only).await?;
     if graph.embedding_weight() != graph.head_weight() {
-        writer.add_weight(graph.embedding_weight(), &calibrator.solve_embedding().await?).await?;
+        writer.add_weight(graph.embedding_weight(), &calibrator.round(graph.embedding_weight()).await?).await?;
     }
     for (index, block) in blocks.iter().enumerate() {
         for (id, packed) in calibrator.solve_block(block.clone()).await? {

@@ -1,9 +1,9 @@
 //! A float32 checkpoint that `transformers` loads, so that anyone can score our weights with their own tools.
 //!
-//! It stays in the rotated basis, with gains of one. What the graph does at run time and `transformers`
-//! does not, a Hadamard or the final gain, is folded into the weight that follows it.
+//! Hadamards, which the graph applies at run time and `transformers` does not, are undone. Rotations that
+//! are folded into weights on both sides stay, and a gain that was folded in becomes ones.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde_json::json;
@@ -12,7 +12,7 @@ use crate::Result;
 use crate::artifact::Artifact;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Matrix};
-use crate::graph::{Basis, Node, Op};
+use crate::graph::{Basis, Graph, Node, Op};
 use crate::interpreter::rotation::basis_matrix;
 use crate::io::Sink;
 use crate::safetensors::Header;
@@ -37,48 +37,63 @@ pub async fn export(artifact: &Artifact, create: &dyn Fn(&str) -> Result<Rc<dyn 
 
 async fn write_weights(artifact: &Artifact, sink: &dyn Sink) -> Result<()> {
     let (backend, graph): (&dyn Backend, _) = (&Cpu, &artifact.plan.graph);
-    let trained = || {
-        graph
-            .nodes
-            .iter()
-            .filter_map(|node| Some((node, node.weight()?)))
-            .filter(|&(_, id)| graph.weights[id].source.is_some())
-    };
-    let gains: BTreeSet<_> =
-        graph.weights.iter().filter_map(|weight| Some((weight.gain.clone()?, weight.inputs))).collect();
+    let weighted = graph.nodes.iter().filter_map(|node| Some((node, node.weight()?)));
+    let trained: Vec<_> = weighted.filter(|&(_, id)| graph.weights[id].source.is_some()).collect();
+    let gains = gains(artifact).await?;
     let mut header = Header { metadata: [("format".into(), "pt".into())].into(), ..Header::default() };
-    for (node, id) in trained() {
+    for &(node, id) in &trained {
         header.push(format!("{}.weight", node.path), "F32", &[graph.weights[id].outputs, graph.weights[id].inputs]);
     }
-    gains.iter().for_each(|(name, width)| header.push(name.clone(), "F32", &[*width]));
+    gains.iter().for_each(|(name, gain)| header.push(name.clone(), "F32", &[gain.len()]));
     sink.append(&header.to_bytes()).await?;
 
-    for (node, id) in trained() {
-        let (weight, packed, before) =
-            (&graph.weights[id], artifact.weight(id).await?, mixing_before(artifact, node).await?);
+    for (node, id) in trained {
+        let (weight, packed) = (&graph.weights[id], artifact.weight(id).await?);
+        let before = match gain_matrix_before(graph, node) {
+            Some(id) => Some(backend.upload(artifact.weight(id).await?.decode(0..weight.inputs), weight.inputs)),
+            None => hadamard(weight.input_basis),
+        };
         for rows in weight.slices() {
             let values = packed.decode(rows).into_iter().map(|value| value / weight.factor).collect();
-            let values = backend.upload(values, weight.inputs);
-            let values = if let Some(square) = &before { backend.mix_runs(&values, square.view()) } else { values };
+            let mut values = backend.upload(values, weight.inputs);
+            if let Some(square) = &before {
+                values = backend.mix_runs(&values, square.view());
+            }
+            if let Some(square) = hadamard(weight.output_basis) {
+                let by_input = backend.mix_runs(&backend.copy(values.view().transposed()), square.view());
+                values = backend.copy(by_input.view().transposed());
+            }
             sink.append(bytemuck::cast_slice(&backend.read(&values).await?)).await?;
         }
     }
-    for (_, width) in gains {
-        sink.append(bytemuck::cast_slice(&vec![1.0_f32; width])).await?;
+    for gain in gains.values() {
+        sink.append(bytemuck::cast_slice(gain)).await?;
     }
     Ok(())
 }
 
-/// The square matrix that the graph applies to this node's input, and the original model does not.
-async fn mixing_before(artifact: &Artifact, node: &Node) -> Result<Option<Matrix>> {
-    let graph = &artifact.plan.graph;
-    let (values, size) = match node.inputs.first().map(|&input| graph.producer(graph.unconverted(input)).op) {
-        Some(Op::Hadamard { size }) => basis_matrix(Basis::Hadamard { size }, 0),
-        Some(Op::Linear(id)) if graph.weights[id].source.is_none() => {
-            let packed = artifact.weight(id).await?;
-            (packed.decode(0..packed.outputs()), packed.inputs())
-        }
-        _ => return Ok(None),
-    };
-    Ok(Some(Cpu.upload(values, size)))
+/// Each norm's gain, by its name in the checkpoint.
+async fn gains(artifact: &Artifact) -> Result<BTreeMap<String, Vec<f32>>> {
+    let (graph, mut gains) = (&artifact.plan.graph, BTreeMap::new());
+    for (id, node, _) in artifact.plan.weights() {
+        let gain = match node.op {
+            Op::Gain(_) => artifact.weight(id).await?.decode(0..1),
+            _ => vec![1.0; graph.weights[id].inputs],
+        };
+        gains.extend(graph.weights[id].gain.clone().map(|name| (name, gain)));
+    }
+    Ok(gains)
+}
+
+/// The matrix that stands for the last gain before a shared table, when gains are folded.
+fn gain_matrix_before(graph: &Graph, node: &Node) -> Option<usize> {
+    match graph.producer(graph.unconverted(*node.inputs.first()?)).op {
+        Op::Linear(id) if graph.weights[id].source.is_none() => Some(id),
+        _ => None,
+    }
+}
+
+fn hadamard(basis: Option<Basis>) -> Option<Matrix> {
+    let (values, size) = basis_matrix(basis.filter(|basis| matches!(basis, Basis::Hadamard { .. }))?, 0);
+    Some(Cpu.upload(values, size))
 }

@@ -35,7 +35,9 @@ impl<'a> Loader<'a> {
     pub async fn slice(&self, weight: &Weight, rows: Range<usize>) -> Result<Matrix> {
         let mut values = match &weight.source {
             Some(tensor) => self.checkpoint.read_rows(tensor, rows).await?,
-            None => rows.flat_map(|row| (0..weight.inputs).map(move |col| f32::from(row == col))).collect(),
+            None => rows
+                .flat_map(|row| (0..weight.inputs).map(move |col| f32::from(row == col || weight.outputs == 1)))
+                .collect(),
         };
         let gain = match &weight.gain {
             Some(tensor) => self.checkpoint.read_rows(tensor, 0..weight.inputs).await?,

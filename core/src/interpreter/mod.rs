@@ -174,6 +174,14 @@ impl Interpreter {
         match node.op {
             Op::Embed(_) => unreachable!("frames start after the embedding"),
             Op::Linear(weight) => self.linear(weight, frame.value(input)),
+            Op::Gain(weight) => {
+                let scale =
+                    |gain: &Matrix| backend.scale_runs(frame.value(input), gain.view_as(gain.elements()), false);
+                match &self.weights[&weight] {
+                    Resident::Float(slices) => scale(&slices[0]),
+                    Resident::Packed(slices) => scale(&backend.unpack(&slices[0])),
+                }
+            }
             Op::RmsNorm { epsilon } => backend.normalize(frame.value(input), frame.value(input), epsilon),
             Op::Add | Op::Mul => {
                 let mut output = self.owned(frame, input);
@@ -189,7 +197,11 @@ impl Interpreter {
             Op::Rotary(phase) => {
                 let positions = frame.first_position..frame.first_position + frame.value(input).rows;
                 let precision = self.encoding(node.output).map(Encoding::precision);
-                backend.rotary(frame.value(input), self.rotary_table(phase, precision, positions), phase == Phase::Sine)
+                backend.scale_runs(
+                    frame.value(input),
+                    self.rotary_table(phase, precision, positions).view(),
+                    phase == Phase::Sine,
+                )
             }
             Op::Hadamard { size } => {
                 let upload = || backend.upload(rotation::basis_matrix(Basis::Hadamard { size }, 0).0, size);

@@ -13,6 +13,8 @@ const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
 /// Wide enough to spread an outlier, and small beside the projection that follows it.
 const MAX_HADAMARD: usize = 64;
+/// A narrower one spreads too little, so a width with fewer factors of two gets a dense rotation and folded gains.
+const MIN_RESIDUAL_HADAMARD: usize = 16;
 
 /// Field names follow Hugging Face's `config.json`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,7 +149,10 @@ impl Llama {
 
     pub(super) fn graph(&self, transforms: Transforms) -> Graph {
         let graph = Graph { rotary_frequencies: self.rotary_frequencies(), ..Graph::default() };
-        let residual = transforms.rotate_residual.then_some(Basis::Random { id: 0, size: self.hidden_size });
+        let residual = transforms.rotate_residual.then_some(match hadamard_size(self.hidden_size) {
+            size @ MIN_RESIDUAL_HADAMARD.. if transforms.separate_gains => Basis::Hadamard { size },
+            _ => Basis::Random { id: 0, size: self.hidden_size },
+        });
         let mut builder = Builder { config: self, transforms, residual, graph, block: 0, prefix: String::new() };
         builder.model();
         builder.graph
@@ -178,7 +183,10 @@ impl Builder<'_> {
         (self.block, self.prefix) = (num_hidden_layers, String::new());
         let normed = self.norm("model.norm", stream);
         let head = self.reader(HEAD, "model.norm", vocab_size);
-        if tie_word_embeddings && self.transforms.share_table {
+        let shared = tie_word_embeddings && self.transforms.share_table;
+        if shared && head.gain.is_none() {
+            self.node(HEAD, Op::Linear(table_id), &[normed]);
+        } else if shared {
             // The gain can't be folded into a table that also embeds, so it becomes a small matrix of its own.
             let gain = self.reader("model.norm_gain", "model.norm", hidden_size);
             let gained = self.linear(Weight { source: None, output_basis: self.residual, ..gain }, normed);
@@ -246,7 +254,8 @@ impl Builder<'_> {
     /// A weight that reads the residual stream through the norm at `norm`.
     fn reader(&self, path: &str, norm: &str, outputs: usize) -> Weight {
         let stored = Weight::stored(&format!("{}{path}", self.prefix), outputs, self.config.hidden_size);
-        Weight { gain: Some(format!("{}{norm}.weight", self.prefix)), input_basis: self.residual, ..stored }
+        let gain = self.gain_hadamard().is_none().then(|| format!("{}{norm}.weight", self.prefix));
+        Weight { gain, input_basis: self.residual, ..stored }
     }
 
     fn linear(&mut self, weight: Weight, input: EdgeId) -> EdgeId {
@@ -256,7 +265,22 @@ impl Builder<'_> {
     }
 
     fn norm(&mut self, path: &str, input: EdgeId) -> EdgeId {
-        self.node(path, Op::RmsNorm { epsilon: self.config.rms_norm_eps as f32 }, &[input])
+        let normed = self.node(path, Op::RmsNorm { epsilon: self.config.rms_norm_eps as f32 }, &[input]);
+        let Some(hadamard) = self.gain_hadamard() else { return normed };
+        // The gain belongs to the original basis, and a Hadamard is its own inverse.
+        let original = self.node(&format!("{path}.unrotate"), hadamard, &[normed]);
+        let gain = Weight::stored(&format!("{}{path}", self.prefix), 1, self.config.hidden_size);
+        let gain = self.graph.add_weight(Weight { source: None, gain: gain.source.clone(), ..gain });
+        let gained = self.node(&format!("{path}.gain"), Op::Gain(gain), &[original]);
+        self.node(&format!("{path}.rotate"), hadamard, &[gained])
+    }
+
+    /// What leads in and out of the residual stream's basis, unless gains are folded.
+    fn gain_hadamard(&self) -> Option<Op> {
+        match self.residual {
+            Some(Basis::Hadamard { size }) => Some(Op::Hadamard { size }),
+            _ => None,
+        }
     }
 
     fn node(&mut self, path: &str, op: Op, inputs: &[EdgeId]) -> EdgeId {

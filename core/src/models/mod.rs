@@ -21,6 +21,9 @@ pub enum ModelConfig {
 pub struct Transforms {
     /// Rotate the residual stream, and each head's values. Both fold into the weights.
     pub rotate_residual: bool,
+    /// Apply the norms' gains at run time, between two Hadamards. Folding them in is free at run time, but
+    /// makes some of a weight's columns far larger than others, and so coarsens the grid for all.
+    pub separate_gains: bool,
     /// A Hadamard before the last projection of each feed-forward network.
     pub rotate_feed_forward: bool,
     /// A Hadamard on queries and keys, which spreads the keys' outliers before they are cached.

@@ -42,6 +42,8 @@ pub struct Rotation {
     pub feed_forward: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keys: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fold_gains: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +180,7 @@ impl Recipe {
                 residual: own.residual.or(inherited.residual),
                 feed_forward: own.feed_forward.or(inherited.feed_forward),
                 keys: own.keys.or(inherited.keys),
+                fold_gains: own.fold_gains.or(inherited.fold_gains),
             },
             default: self.default.over(&base.default),
             rules: [base.rules, self.rules].concat(),

@@ -45,6 +45,7 @@ impl Plan {
             rotate_residual: recipe.rotation.residual.unwrap_or(true),
             rotate_feed_forward: recipe.rotation.feed_forward.unwrap_or(true),
             rotate_keys: recipe.rotation.keys.unwrap_or(keys_gain),
+            separate_gains: !recipe.rotation.fold_gains.unwrap_or(false),
             share_table: true,
         };
         let mut plan = Self::resolve(config, recipe, config.graph(transforms))?;
@@ -223,11 +224,11 @@ fn choose(graph: &Graph, node: &Node, default: &Rule, rules: &[&Rule]) -> Result
         choice.origin = rule.map_or(&default.origin, |rule| &rule.origin).clone();
     }
     if let Some(weight) = node.weight() {
-        choice.format = Some(match (kind, choice.precision) {
-            // Rotation's own matrices are small, and as precise as the activations allow.
-            (OpKind::Rotation, Precision::Uint8) => WeightFormat::PerChannel(WeightBits::Eight),
-            (OpKind::Rotation, Precision::Uint16) => WeightFormat::PerChannel(WeightBits::Sixteen),
-            (OpKind::Rotation, Precision::Fp16) => WeightFormat::Half,
+        choice.format = Some(match (is_trained(graph, node), choice.precision) {
+            // Gains and rotations are small, and as precise as the activations allow.
+            (false, Precision::Uint8) => WeightFormat::PerChannel(WeightBits::Eight),
+            (false, Precision::Uint16) => WeightFormat::PerChannel(WeightBits::Sixteen),
+            (false, Precision::Fp16) => WeightFormat::Half,
             _ => (settings.weight_format(quant_type, graph.weights[weight].inputs))
                 .map_err(|error| error.at(&node.path).at(&settings.origin))?,
         });

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 pub use evaluate::{Diagnostics, Evaluation};
 pub use generate::{Generation, GenerationOptions, StopReason};
 pub use simulator::Simulator;
+pub use tally::Tally;
 
 use crate::Result;
 

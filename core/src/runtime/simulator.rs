@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{Logits, Step};
 use crate::artifact::Artifact;
 use crate::backend::Backend;
-use crate::graph::Op;
+use crate::graph::Node;
 use crate::interpreter::{Frame, Interpreter, Resident};
 use crate::quant::PackedWeight;
 use crate::{Result, ensure};
@@ -26,11 +26,9 @@ impl Simulator {
         let graph = artifact.plan.graph.clone();
         let mut interpreter =
             Interpreter::simulating(backend.clone(), graph.clone(), artifact.encodings.clone(), context);
-        for node in &graph.nodes {
-            if let Op::Linear(id) = node.op {
-                let packed = artifact.weight(id).await?;
-                interpreter.weights.insert(id, Resident::packed(&*backend, &graph.weights[id], &packed));
-            }
+        for id in graph.nodes[1..].iter().filter_map(Node::weight) {
+            let packed = artifact.weight(id).await?;
+            interpreter.weights.insert(id, Resident::packed(&*backend, &graph.weights[id], &packed));
         }
         Ok(Self { interpreter, table: artifact.weight(graph.embedding_weight()).await?, context })
     }

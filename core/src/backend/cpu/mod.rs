@@ -225,8 +225,9 @@ impl Backend for Cpu {
         )
     }
 
-    fn rotary(&self, matrix: &Matrix, table: &Matrix, swap_halves: bool) -> Matrix {
-        let (values, half, table) = (matrix.host(), table.cols / 2, table.host());
+    fn scale_runs(&self, matrix: &Matrix, table: View, swap_halves: bool) -> Matrix {
+        let (values, half, table_rows, table) =
+            (matrix.host(), table.layout.cols / 2, table.layout.rows, table.buffer.host());
         self.build(
             matrix.rows,
             matrix.cols,
@@ -234,8 +235,10 @@ impl Backend for Cpu {
             |row, output| {
                 let values = &values[row * output.len()..];
                 for (index, output) in output.chunks_mut(half).enumerate() {
-                    let (values, factors) =
-                        (&values[(index ^ usize::from(swap_halves)) * half..], &table[(2 * row + index % 2) * half..]);
+                    let (values, factors) = (
+                        &values[(index ^ usize::from(swap_halves)) * half..],
+                        &table[(2 * (row % table_rows) + index % 2) * half..],
+                    );
                     output
                         .iter_mut()
                         .zip(values)

@@ -223,11 +223,11 @@ impl Backend for Gpu {
         output
     }
 
-    fn rotary(&self, matrix: &Matrix, table: &Matrix, swap_halves: bool) -> Matrix {
+    fn scale_runs(&self, matrix: &Matrix, table: View, swap_halves: bool) -> Matrix {
         let output = self.allocate(matrix.rows, matrix.cols);
-        let shift = if swap_halves { table.cols / 2 } else { 0 };
-        let params = params().integers([matrix.elements(), matrix.cols, table.cols, shift]);
-        self.run(shaders::ROTARY, params, &[&matrix.buffer, &table.buffer, &output.buffer], matrix.elements());
+        let shift = if swap_halves { table.layout.cols / 2 } else { 0 };
+        let params = params().integers([matrix.elements(), matrix.cols, table.layout.rows, table.layout.cols, shift]);
+        self.run(shaders::SCALE_RUNS, params, &[&matrix.buffer, table.buffer, &output.buffer], matrix.elements());
         output
     }
 

@@ -28,8 +28,8 @@ shaders! {
     NORMALIZE = "normalize";
     OBSERVE = "observe";
     PACK = "pack";
-    ROTARY = "rotary";
     ROUND_TO = "round_to";
+    SCALE_RUNS = "scale_runs";
     SEARCH_SCALES = "search_scales";
     SIGMOID = "sigmoid";
     SOFTMAX = "softmax";

@@ -122,6 +122,12 @@ impl Lowering<'_> {
         let output = match node.op {
             Op::Embed(_) => builder.input("embeddings".into(), Role::Embeddings, &shape, encoding),
             Op::Linear(weight) => builder.linear(input(0), &self.artifact.weight(weight).await?, encoding),
+            Op::Gain(weight) => {
+                let gain = self.artifact.weight(weight).await?;
+                let grid = |max_code: u16| Affine::symmetric(gain.scales()[0] * f32::from(max_code / 2), max_code);
+                let gain = builder.constant(&gain.decode(0..1), encoding.precision().encoding(grid));
+                builder.binary("Mul", input(0), &gain, encoding)
+            }
             Op::RmsNorm { epsilon } => {
                 let gain = encoding.precision().encoding(|max_code| Affine::spanning(0.0, 1.0, max_code));
                 let gain = builder.constant(&vec![1.0; shape[2]], gain);

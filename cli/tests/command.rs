@@ -1,0 +1,185 @@
+//! The command, as a user runs it.
+#![cfg(feature = "host")]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const QUANTIZE: &str = "quantize model -o a.hexq --recipe 16a4w-block --windows 4 --window-len 64 --device cpu";
+const EVAL: &str = "eval a.hexq --reference model --data text.jsonl --windows 2 --window-len 64 --json";
+
+/// A folder that holds a tiny `model` and `text.jsonl`.
+struct Workspace(TempDir);
+
+impl Workspace {
+    fn new() -> Self {
+        let (workspace, core) =
+            (Self(tempfile::tempdir().unwrap()), Path::new(env!("CARGO_MANIFEST_DIR")).join("../core"));
+        fs::create_dir(workspace.path("model")).unwrap();
+        for file in core.join("tests/fixtures/tied").read_dir().unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), workspace.path("model").join(file.file_name())).unwrap();
+        }
+        fs::copy(core.join("data/held-out.jsonl"), workspace.path("text.jsonl")).unwrap();
+        workspace
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn edit(&self, name: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = fs::read(self.path(name)).unwrap();
+        edit(&mut bytes);
+        fs::write(self.path(name), bytes).unwrap();
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hexquant"));
+        command.args(line.split(' ')).current_dir(self.0.path());
+        command
+    }
+
+    #[track_caller]
+    fn succeeds(&self, line: &str) -> String {
+        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8(stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.succeeds(line)).unwrap()
+    }
+
+    /// The command must fail with a message, and leave no file behind.
+    #[track_caller]
+    fn fails(&self, command: &mut Command, phrases: &[&str]) {
+        let before = self.0.path().read_dir().unwrap().count();
+        let output = command.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{message}");
+        assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks one of {phrases:?}");
+        assert_eq!(self.0.path().read_dir().unwrap().count(), before, "it left a file behind");
+    }
+
+    #[track_caller]
+    fn refuses(&self, line: &str, phrases: &[&str]) {
+        self.fails(&mut self.command(line), phrases);
+    }
+}
+
+#[test]
+fn from_a_model_to_a_reply() {
+    let workspace = Workspace::new();
+    assert!(workspace.succeeds("plan model").contains("at most"));
+    assert!(workspace.succeeds(QUANTIZE).contains("Top-1 agreement"));
+    let inspected = workspace.json("inspect a.hexq --json");
+    assert_eq!(inspected["file_bytes"], fs::metadata(workspace.path("a.hexq")).unwrap().len());
+    assert!(inspected["report"]["kl"].as_f64().unwrap() < 0.05);
+    assert!(workspace.succeeds("inspect a.hexq").contains("int4 block 32"));
+
+    fs::write(workspace.path("again.toml"), workspace.succeeds("inspect a.hexq --recipe")).unwrap();
+    workspace.succeeds(&QUANTIZE.replace("a.hexq", "b.hexq").replace("16a4w-block", "again.toml"));
+    assert!(fs::read(workspace.path("a.hexq")).unwrap() == fs::read(workspace.path("b.hexq")).unwrap());
+
+    workspace.succeeds("setup");
+    let [cpu, gpu, htp] = ["cpu", "gpu", "htp"].map(|device| workspace.json(&format!("{EVAL} --device {device}")));
+    assert!(["kl", "kl_se", "ppl", "ref_ppl", "top1"].iter().all(|key| cpu[key].is_f64()));
+    assert!(
+        [&gpu, &htp].iter().all(|other| (other["kl"].as_f64().unwrap() - cpu["kl"].as_f64().unwrap()).abs() < 1e-3)
+    );
+    assert!(htp["device"].as_str().unwrap().contains("emulator"));
+    let [cpu, htp] = ["cpu", "htp"]
+        .map(|device| workspace.succeeds(&format!("run a.hexq --raw --prompt The --max-tokens 3 --device {device}")));
+    assert!(cpu.len() > 3 && cpu == htp, "{cpu:?} and {htp:?}");
+
+    workspace.succeeds("export a.hexq --to hf -o hf");
+    workspace.succeeds("plan hf");
+    workspace.succeeds("export a.hexq --to onnx -o onnx");
+    assert!(
+        ["prefill.onnx", "decode.onnx", "interface.json"]
+            .iter()
+            .all(|file| workspace.path("onnx").join(file).is_file())
+    );
+    workspace.refuses("export a.hexq --to hf -o model", &["model already holds something"]);
+}
+
+#[test]
+fn a_missing_file_is_named() {
+    let workspace = Workspace::new();
+    workspace.refuses("quantize nowhere -o a.hexq", &["nowhere is not a folder"]);
+    workspace.refuses(&format!("{QUANTIZE} --calib nowhere.txt"), &["nowhere.txt can't be read"]);
+    workspace.refuses("quantize model -o nowhere/a.hexq", &["nowhere/a.hexq can't be written"]);
+    workspace.refuses("run nowhere.hexq --prompt Hello", &["nowhere.hexq can't be read"]);
+    fs::remove_file(workspace.path("model/tokenizer.json")).unwrap();
+    workspace.refuses(QUANTIZE, &["tokenizer.json is missing"]);
+}
+
+#[test]
+fn a_truncated_checkpoint_and_an_unsupported_architecture_are_named() {
+    let workspace = Workspace::new();
+    workspace.edit("model/model.safetensors", |bytes| bytes.truncate(200_000));
+    workspace.refuses(QUANTIZE, &["model.safetensors", "truncated", "Download the file again"]);
+    fs::write(workspace.path("model/config.json"), r#"{"model_type": "mamba"}"#).unwrap();
+    workspace.refuses(QUANTIZE, &["config.json", "\"mamba\" architecture is not supported"]);
+}
+
+#[test]
+fn a_failure_midway_keeps_the_earlier_artifact() {
+    let workspace = Workspace::new();
+    workspace.succeeds(QUANTIZE);
+    let earlier = fs::read(workspace.path("a.hexq")).unwrap();
+    // The last tensor is the final norm, which is read after every layer has been written.
+    workspace.edit("model/model.safetensors", |bytes| bytes.last_chunk_mut::<2>().unwrap().fill(0xff));
+    workspace.refuses(QUANTIZE, &["NaN"]);
+    assert!(fs::read(workspace.path("a.hexq")).unwrap() == earlier);
+    workspace.refuses("quantize model -o text.jsonl", &["exists and is not a .hexq file"]);
+}
+
+#[test]
+fn a_damaged_artifact_is_named_by_every_command() {
+    let workspace = Workspace::new();
+    workspace.succeeds(QUANTIZE);
+    let damages: [fn(&mut Vec<u8>); 2] = [|bytes| bytes[50_000] ^= 1, |bytes| bytes.truncate(90_000)];
+    for damage in damages {
+        workspace.edit("a.hexq", damage);
+        for line in [
+            "inspect a.hexq",
+            "run a.hexq --prompt Hello",
+            EVAL,
+            "export a.hexq --to hf -o out",
+            "export a.hexq --to onnx -o out",
+        ] {
+            workspace.refuses(line, &["a.hexq is damaged"]);
+        }
+    }
+}
+
+#[test]
+fn a_ruined_model_is_saved_but_the_command_fails() {
+    let workspace = Workspace::new();
+    // The first value of the first tensor, the embedding table, becomes 4096 in bf16.
+    workspace.edit("model/model.safetensors", |bytes| {
+        let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+        bytes[start..start + 2].copy_from_slice(&[0x80, 0x45]);
+    });
+    fs::write(workspace.path("harsh.toml"), "default.type = '8a8w'").unwrap();
+    let output = workspace.command(&QUANTIZE.replace("16a4w-block", "harsh.toml")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("Ruined"));
+    assert_eq!(workspace.json("inspect a.hexq --json")["report"]["grade"], "ruined");
+}
+
+#[test]
+fn a_missing_or_tampered_runtime_is_explained() {
+    let (workspace, cache) = (Workspace::new(), tempfile::tempdir().unwrap());
+    workspace.succeeds(QUANTIZE);
+    let fails = |line, phrase| workspace.fails(workspace.command(line).env("HEXQUANT_CACHE", cache.path()), &[phrase]);
+    fails("run a.hexq --prompt Hello --device htp", "Run `hexquant setup`");
+    fs::write(workspace.path("onnxruntime-1.32.0-cp312-cp312-manylinux_2_28_x86_64.whl"), "not the real one").unwrap();
+    fails("setup --from .", "SHA-256");
+    assert_eq!(cache.path().read_dir().unwrap().count(), 0);
+}

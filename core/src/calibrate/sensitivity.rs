@@ -1,0 +1,186 @@
+//! Measures what each format would cost each linear layer, for a budget to choose among.
+//!
+//! A layer's weights are rounded to a fixed coarseness, and the error is measured where its block ends.
+//! What a block's error does to the logits is measured once for the block, since that takes the rest of the model.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::Method;
+use super::allocate::{Costs, candidates};
+use crate::Result;
+use crate::backend::{Backend, Matrix};
+use crate::graph::WeightId;
+use crate::interpreter::{Frame, Interpreter, Loader, Resident};
+use crate::quant::WeightFormat;
+use crate::recipe::Plan;
+use crate::runtime::Tally;
+
+const PROBE_LEN: usize = 128;
+/// The probe's step, as a share of a channel's root mean square. It is about that of 4-bit blocks.
+const PROBE_STEP: f32 = 0.25;
+/// The channels from which each format's rounding error is estimated.
+const SAMPLED_CHANNELS: usize = 16;
+
+/// The probe text with one block rounded, and the size of the error that this made.
+struct Trial {
+    frames: Vec<Frame>,
+    block_error: f32,
+    weights: Vec<WeightId>,
+}
+
+pub async fn measure(
+    backend: &Rc<dyn Backend>,
+    plan: &Plan,
+    loader: &Loader<'_>,
+    method: Method,
+    windows: &[Vec<u32>],
+    on_progress: &dyn Fn(f32),
+) -> Result<Costs> {
+    let (graph, blocks) = (&plan.graph, plan.graph.blocks());
+    let mut interpreter = Interpreter::float(backend.clone(), graph.clone());
+    let probes = windows.iter().step_by(windows.len().div_ceil(method.probe_windows));
+    let probes: Vec<_> = probes.map(|window| &window[..window.len().min(PROBE_LEN)]).collect();
+    let mut float = Vec::new();
+    for tokens in &probes {
+        float.push(interpreter.start(0, loader.embed(&graph.weights[graph.embedding_weight()], tokens).await?));
+    }
+    let (mut costs, mut trials) = (Costs::new(), Vec::<Trial>::new());
+    for (index, block) in blocks.iter().enumerate() {
+        interpreter.load_float(loader, block.clone()).await?;
+        trials.iter_mut().flat_map(|trial| &mut trial.frames).for_each(|frame| interpreter.run(frame, block.end, None));
+        let trial = probe_block(&mut interpreter, plan, block, &mut float, &mut costs).await?;
+        trials.extend((method.probe_to_logits && !trial.weights.is_empty()).then_some(trial));
+        interpreter.unload();
+        on_progress(((index + 1) as f32 / (blocks.len() + 1) as f32).powi(2));
+    }
+    for (trial, kl) in trials.iter().zip(final_kls(&**backend, plan, loader, &probes, &float, &trials).await?) {
+        for (_, cost) in costs.iter_mut().filter(|(id, _)| trial.weights.contains(id)).flat_map(|(_, formats)| formats)
+        {
+            *cost *= kl.max(0.0) / trial.block_error.max(f32::MIN_POSITIVE);
+        }
+    }
+    Ok(costs)
+}
+
+/// Takes `float` through a block, and notes the error that each of its open weights would leave at the end.
+async fn probe_block(
+    interpreter: &mut Interpreter,
+    plan: &Plan,
+    block: &Range<usize>,
+    float: &mut [Frame],
+    costs: &mut Costs,
+) -> Result<Trial> {
+    let (backend, graph) = (&*interpreter.backend.clone(), &plan.graph);
+    let finished = |interpreter: &mut Interpreter, frames: &[Frame]| -> Vec<Frame> {
+        let mut frames: Vec<_> = frames.iter().map(|frame| frame.duplicate(backend)).collect();
+        frames.iter_mut().for_each(|frame| interpreter.run(frame, block.end, None));
+        frames
+    };
+    let start: Vec<_> = float.iter().map(|frame| frame.duplicate(backend)).collect();
+    let (mut rounded, mut alone) = (HashMap::new(), Vec::new());
+    for node in block.clone().filter(|&node| plan.choices[node].open) {
+        let id = graph.nodes[node].weight().expect("an open node is linear");
+        float.iter_mut().for_each(|frame| interpreter.run(frame, node, None));
+        let (coarse, errors) = coarsen(backend, &interpreter.weights[&id], &candidates(plan, id)).await?;
+        let exact = interpreter.weights.insert(id, coarse).expect("it was loaded");
+        alone.push((id, errors, finished(interpreter, float)));
+        rounded.extend(interpreter.weights.insert(id, exact).map(|coarse| (id, coarse)));
+    }
+    float.iter_mut().for_each(|frame| interpreter.run(frame, block.end, None));
+    let error_of = async |frames: &[Frame]| -> Result<f32> {
+        let mut total = 0.0;
+        for (found, expected) in frames.iter().zip(&*float) {
+            total += backend.relative_error(found.output(graph), expected.output(graph)).await?;
+        }
+        Ok(total)
+    };
+    for (id, errors, frames) in &alone {
+        let error = error_of(frames).await?;
+        costs.insert(*id, errors.iter().map(|&(format, share)| (format, share * error)).collect());
+    }
+    interpreter.weights.extend(rounded);
+    let frames = finished(interpreter, &start);
+    Ok(Trial { block_error: error_of(&frames).await?, frames, weights: alone.iter().map(|(id, ..)| *id).collect() })
+}
+
+/// The weight rounded to [`PROBE_STEP`], and each format's squared error as a multiple of that rounding's.
+async fn coarsen(
+    backend: &dyn Backend,
+    weight: &Resident,
+    formats: &[WeightFormat],
+) -> Result<(Resident, Vec<(WeightFormat, f32)>)> {
+    let Resident::Float(slices) = weight else { unreachable!("it was loaded as floats") };
+    let (mut coarse, mut sampled) = (Vec::new(), Vec::<Vec<f32>>::new());
+    for slice in slices {
+        let (mut values, mut steps) = (backend.read(slice).await?, vec![0.0; slice.cols]);
+        values
+            .chunks(slice.cols)
+            .for_each(|row| steps.iter_mut().zip(row).for_each(|(sum, value)| *sum += value * value));
+        steps.iter_mut().for_each(|step| *step = (PROBE_STEP * (*step / slice.rows as f32).sqrt()).max(1e-20));
+        let channels = (0..slice.cols).step_by(slice.cols.div_ceil(SAMPLED_CHANNELS));
+        sampled.extend(
+            channels.map(|col| values[col..].iter().step_by(slice.cols).map(|value| value / steps[col]).collect()),
+        );
+        crate::backend::cpu::simd::vectorized(
+            #[inline(always)]
+            || {
+                for row in values.chunks_mut(slice.cols) {
+                    row.iter_mut()
+                        .zip(&steps)
+                        .for_each(|(value, step)| *value = (*value / step).round_ties_even() * step);
+                }
+            },
+        );
+        coarse.push(backend.upload(values, slice.cols));
+    }
+    // Rounding to whole steps leaves a mean squared error of a twelfth.
+    let count: usize = sampled.iter().map(Vec::len).sum();
+    let error =
+        |format| 12.0 * sampled.iter().map(|channel| rounding_error(channel, format)).sum::<f32>() / count as f32;
+    Ok((Resident::Float(coarse), formats.iter().map(|&format| (format, error(format))).collect()))
+}
+
+/// The squared error of rounding a channel, with the best of a few scales for each block.
+fn rounding_error(channel: &[f32], format: WeightFormat) -> f32 {
+    let (lowest, highest) = format.code_range();
+    let block_error = |block: &[f32]| {
+        let cover = block.iter().fold(1e-12_f32, |cover, value| cover.max(value / highest).max(value / lowest));
+        let error = |step: f32| {
+            block.iter().map(|value| (value - (value / step).round().clamp(lowest, highest) * step).powi(2)).sum()
+        };
+        [0.6, 0.7, 0.8, 0.9, 1.0].map(|share| error(cover * share)).into_iter().fold(f32::INFINITY, f32::min)
+    };
+    channel.chunks(format.block().unwrap_or(channel.len())).map(block_error).sum()
+}
+
+/// Each trial's KL from the float model.
+async fn final_kls(
+    backend: &dyn Backend,
+    plan: &Plan,
+    loader: &Loader<'_>,
+    probes: &[&[u32]],
+    float: &[Frame],
+    trials: &[Trial],
+) -> Result<Vec<f32>> {
+    let (graph, head) = (&plan.graph, &plan.graph.weights[plan.graph.head_weight()]);
+    let mut tallies: Vec<Vec<Tally>> = vec![probes.iter().map(|tokens| Tally::new(tokens)).collect(); trials.len()];
+    for tokens in head.slices().take_while(|_| !trials.is_empty()) {
+        let slice: Matrix = loader.slice(head, tokens.clone()).await?;
+        let logits =
+            async |frame: &Frame| backend.read(&backend.product(frame.output(graph).view(), slice.view())).await;
+        for (probe, frame) in float.iter().enumerate() {
+            let expected = logits(frame).await?;
+            for (trial, tallies) in trials.iter().zip(&mut tallies) {
+                tallies[probe].add(
+                    0..probes[probe].len(),
+                    tokens.clone(),
+                    &expected,
+                    &logits(&trial.frames[probe]).await?,
+                );
+            }
+        }
+    }
+    Ok(tallies.iter().map(|tallies| tallies.iter().map(Tally::kl).sum::<f64>() as f32).collect())
+}

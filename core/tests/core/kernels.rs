@@ -1,0 +1,278 @@
+//! Every GPU kernel against its CPU twin, at sizes below, on and past the edges of tiles.
+
+use hexquant_core::backend::gpu::Tiling;
+use hexquant_core::backend::{Attention, Backend, Combine, HISTOGRAM_BINS, Matrix, Sweep, TILE, Update};
+use hexquant_core::quant::{
+    Affine, BlockSize, CacheEncoding, Encoding, KvFormat, PackedWeight, WeightBits, WeightFormat,
+};
+use pollster::block_on;
+
+use crate::support::*;
+
+const SHAPES: [(usize, usize); 5] = [(1, 1), (3, 7), (64, 64), (65, 130), (200, 33)];
+pub const FORMATS: [WeightFormat; 6] = [
+    WeightFormat::Lpbq(BlockSize::B16),
+    WeightFormat::Lpbq(BlockSize::B32),
+    WeightFormat::Lpbq(BlockSize::B64),
+    WeightFormat::PerChannel(WeightBits::Four),
+    WeightFormat::PerChannel(WeightBits::Eight),
+    WeightFormat::PerChannel(WeightBits::Sixteen),
+];
+
+fn matrix(backend: &dyn Backend, seed: u64, rows: usize, cols: usize) -> Matrix {
+    backend.upload(noise(seed, rows * cols), cols)
+}
+
+/// What `kernel` returns on the CPU, and on the GPU.
+fn twins(kernel: impl Fn(&dyn Backend) -> Vec<Matrix>) -> impl Iterator<Item = (usize, Vec<f32>, Vec<f32>)> {
+    let [cpu, gpu] = [cpu(), gpu(Tiling::Registers)].map(|backend| {
+        let results: Vec<_> = kernel(&*backend).iter().map(|result| block_on(backend.read(result)).unwrap()).collect();
+        assert_eq!(backend.dispatches() > 0, backend.info().backend == "gpu");
+        results
+    });
+    cpu.into_iter().zip(gpu).enumerate().map(|(case, (cpu, gpu))| (case, cpu, gpu))
+}
+
+#[track_caller]
+fn assert_close(tolerance: f32, kernel: impl Fn(&dyn Backend) -> Vec<Matrix>) {
+    for (case, cpu, gpu) in twins(kernel) {
+        let difference = largest_difference(&cpu, &gpu);
+        assert!(difference <= tolerance, "case {case} differs by {difference}");
+    }
+}
+
+#[track_caller]
+fn assert_same_bits(kernel: impl Fn(&dyn Backend) -> Vec<Matrix>) {
+    for (case, cpu, gpu) in twins(kernel) {
+        assert_eq!(bytemuck::cast_slice::<_, u32>(&cpu), bytemuck::cast_slice::<_, u32>(&gpu), "case {case}");
+    }
+}
+
+fn each_shape(kernel: impl Fn(&dyn Backend, Matrix) -> Matrix) -> impl Fn(&dyn Backend) -> Vec<Matrix> {
+    move |backend| SHAPES.map(|(rows, cols)| kernel(backend, matrix(backend, 1, rows, cols))).into()
+}
+
+#[test]
+fn every_gemm_matches_a_naive_product() {
+    let sizes =
+        [(1, 1, 1), (1, 70, 9), (5, 3, 17), (6, 16, 16), (64, 64, 64), (49, 401, 193), (130, 17, 130), (200, 800, 200)];
+    for backend in [cpu(), gpu(Tiling::Registers), gpu(Tiling::Workgroup)] {
+        for ((rows, depth, cols), variant) in
+            sizes.into_iter().flat_map(|size| (0..12).map(move |variant| (size, variant)))
+        {
+            let (flip_left, flip_right) = (variant & 1 != 0, variant & 2 != 0);
+            let update = [Update::Set, Update::Add(-0.5), Update::AddUpper(2.0)][variant / 4];
+            // Each operand is a window of a larger matrix, so offsets and strides are tested too.
+            let side = rows.max(depth).max(cols) + 3;
+            let [a, b, c] = [1, 2, 3].map(|seed| noise(seed, side * side));
+            let [left, right, mut output] = [&a, &b, &c].map(|values| backend.upload(values.clone(), side));
+            let left = if flip_left { left.view().transposed() } else { left.view() }.part(1..1 + rows, 2..2 + depth);
+            let right = if flip_right { right.view().transposed() } else { right.view() }.part(3..3 + depth, 0..cols);
+            backend.gemm(output.part_mut(2..2 + rows, 1..1 + cols), update, left, right);
+            for (index, found) in block_on(backend.read(&output)).unwrap().into_iter().enumerate() {
+                let (row, col) = ((index / side).wrapping_sub(2), (index % side).wrapping_sub(1));
+                let product =
+                    || (0..depth).map(|k| a[left.layout.index(row, k)] * b[right.layout.index(k, col)]).sum::<f32>();
+                let expected = match update {
+                    _ if row >= rows || col >= cols => c[index],
+                    Update::Set => product(),
+                    Update::AddUpper(_) if col < row => continue,
+                    Update::Add(factor) | Update::AddUpper(factor) => c[index] + factor * product(),
+                };
+                assert!((found - expected).abs() < 2e-3, "{rows}x{depth}x{cols}, variant {variant}, at {row}, {col}");
+            }
+        }
+    }
+}
+
+#[test]
+fn copies_and_gathers() {
+    assert_same_bits(each_shape(|backend, x| backend.copy(x.view().transposed())));
+    assert_same_bits(each_shape(|backend, x| backend.copy(x.view().part(x.rows / 2..x.rows, x.cols / 3..x.cols))));
+    assert_same_bits(each_shape(|backend, x| {
+        backend.gather_rows(x.view(), &[x.rows as u32 - 1, 0, x.rows as u32 / 2, 0])
+    }));
+    assert_same_bits(each_shape(|backend, x| {
+        let mut square = matrix(backend, 2, x.rows, x.rows);
+        backend.mirror_upper(&mut square);
+        square
+    }));
+}
+
+#[test]
+fn a_dispatch_too_long_for_one_dimension_reaches_every_element() {
+    assert_same_bits(|backend| vec![backend.copy(matrix(backend, 1, 2051, 2053).view().transposed())]);
+}
+
+#[test]
+fn element_wise_kernels() {
+    for how in [Combine::Add(1.0), Combine::Add(-0.5), Combine::Multiply] {
+        assert_close(
+            1e-6,
+            each_shape(|backend, mut x| {
+                let other = matrix(backend, 2, x.rows, x.cols);
+                backend.combine(&mut x, how, &other);
+                x
+            }),
+        );
+    }
+    assert_close(1e-6, |backend| {
+        let mut x = backend.upload([noise(1, 100), vec![-1e30, -100.0, -20.0, 0.0, 20.0, 100.0, 1e30]].concat(), 1);
+        backend.sigmoid(&mut x);
+        vec![x]
+    });
+    assert_close(1e-5, each_shape(|backend, x| backend.normalize(&x, &matrix(backend, 2, x.rows, 77), 1e-5)));
+    assert_close(1e-6, |backend| {
+        let rotary = |(rows, table_rows, heads, size, swap)| {
+            backend.scale_runs(
+                &matrix(backend, 1, rows, heads * size),
+                matrix(backend, 2, table_rows, size).view(),
+                swap,
+            )
+        };
+        [(1, 1, 1, 4, true), (67, 67, 3, 12, true), (67, 67, 3, 12, false), (5, 1, 1, 96, false)].map(rotary).into()
+    });
+}
+
+#[test]
+fn rounding_and_observing() {
+    let grids = [Affine::spanning(-1.0, 2.0, 255), Affine::symmetric(2.5, u16::MAX), Affine::unit(u16::MAX)];
+    for encoding in grids.map(Encoding::Affine).into_iter().chain([Encoding::Half]) {
+        assert_close(0.0, |backend| {
+            let mut x = backend.upload([noise(1, 999), vec![0.0, 1e-9, 3e-6, -7e-5, 65519.0, -1e9]].concat(), 5);
+            backend.round_to(&mut x, encoding);
+            vec![x]
+        });
+    }
+    assert_same_bits(each_shape(|backend, x| {
+        let mut extremes = backend.upload(vec![0.0, 0.0, 0.5, 0.5], 2);
+        backend.observe(&x, &mut extremes, 1);
+        backend.observe(&backend.upload(vec![1.0, f32::INFINITY, -2.0], 3), &mut extremes, 0);
+        extremes
+    }));
+    assert_same_bits(each_shape(|backend, x| {
+        let mut counts = backend.zeros(2, HISTOGRAM_BINS);
+        backend.histogram(&x, &mut counts, 1);
+        counts
+    }));
+}
+
+#[test]
+fn attention() {
+    let rounded = (Encoding::Affine(Affine::spanning(-60.0, 40.0, u16::MAX)), Encoding::Affine(Affine::unit(u16::MAX)));
+    for (encodings, tolerance) in [(None, 5e-5), (Some(rounded), 3e-3)] {
+        assert_close(tolerance, |backend| {
+            let cases =
+                [(1, 0, 1, 1, 4), (1, 70, 6, 2, 16), (33, 5, 3, 3, 12), (130, 0, 9, 3, 64), (129, 200, 4, 1, 8)];
+            let case = |(tokens, past, heads, key_heads, head_size)| {
+                let [keys, values] = &[2, 3].map(|seed| matrix(backend, seed, past + tokens, key_heads * head_size));
+                let (queries, mut extremes) = (&matrix(backend, 1, tokens, heads * head_size), backend.zeros(2, 2));
+                [
+                    backend
+                        .attention(Attention { queries, keys, values, head_size, encodings }, Some((&mut extremes, 1))),
+                    extremes,
+                ]
+            };
+            cases.into_iter().flat_map(case).collect()
+        });
+    }
+}
+
+#[test]
+fn caches() {
+    for format in [KvFormat::Int8, KvFormat::Int8PerToken, KvFormat::Int16] {
+        let encoding =
+            CacheEncoding::new(format, Affine::symmetric(2.0, format.precision().max_code().unwrap())).unwrap();
+        assert_close(0.0, |backend| {
+            let case = |(heads, head_size)| {
+                let mut cache = backend.new_cache(encoding, 80, heads * head_size, head_size);
+                backend.cache_store(&mut cache, 0, &matrix(backend, 1, 70, heads * head_size));
+                backend.cache_store(&mut cache, 66, &matrix(backend, 2, 1, heads * head_size));
+                backend.cache_load(&cache, 67)
+            };
+            [(1, 4), (3, 12), (5, 64)].map(case).into()
+        });
+    }
+}
+
+/// A well-conditioned matrix whose upper half serves as a Cholesky factor.
+fn factor(backend: &dyn Backend, size: usize) -> Matrix {
+    let element = |(index, value): (usize, f32)| if index % (size + 1) == 0 { 4.0 + value } else { value / 8.0 };
+    backend.upload(noise(9, size * size).into_iter().enumerate().map(element).collect(), size)
+}
+
+#[test]
+fn cholesky_kernels() {
+    assert_close(1e-5, |backend| {
+        let case = |size| {
+            let (mut square, mut panel) = (factor(backend, size + 5), matrix(backend, 1, size + 2, 100));
+            backend.factor_tile(&mut square, 3..3 + size, 0.1);
+            backend.solve_panel(panel.part_mut(1..1 + size, 7..98), &factor(backend, size));
+            [square, panel]
+        };
+        [1, 7, TILE].into_iter().flat_map(case).collect()
+    });
+}
+
+#[test]
+fn scale_search_and_sweep() {
+    for (format, channels) in FORMATS.into_iter().zip([1, 17, 70, 64, 33, 130]) {
+        let (inputs, step) = format.block().map_or((77, TILE), |block| (192, block));
+        let results = twins(|backend| {
+            let (weights, factor) = (matrix(backend, 1, inputs, channels), factor(backend, inputs));
+            let searched = backend.search_scales(&weights, &factor, format);
+            // Both sweeps start from the CPU's scales, so that a near tie in the search can't part them.
+            let scales =
+                cpu().search_scales(&matrix(&*cpu(), 1, inputs, channels), &self::factor(&*cpu(), inputs), format);
+            let scales = backend.upload(block_on(cpu().read(&scales)).unwrap(), channels);
+            let (carry, multipliers) =
+                (matrix(backend, 2, inputs, channels), backend.zeros(inputs.div_ceil(step), channels));
+            let mut sweep = Sweep { format, weights, carry, scales, multipliers };
+            for start in (0..inputs).step_by(step).rev() {
+                backend.sweep_panel(&mut sweep, &factor, start..inputs.min(start + step));
+            }
+            vec![searched, sweep.weights, sweep.scales, sweep.multipliers]
+        });
+        for (case, cpu, gpu) in results {
+            // A value within rounding error of a tie may go either way, and takes the rest of its panel along.
+            let differing = cpu.iter().zip(&gpu).filter(|(a, b)| (*a - *b).abs() > 2e-4).count();
+            assert!(differing * 200 <= cpu.len(), "{format}, result {case}: {differing} of {} differ", cpu.len());
+        }
+    }
+}
+
+#[test]
+fn packing_and_unpacking() {
+    for format in FORMATS.into_iter().chain([WeightFormat::Half]) {
+        let (inputs, outputs) = (if format.block().is_some() { 192 } else { 77 }, 19);
+        let (lowest, highest) = format.code_range();
+        let codes: Vec<f32> =
+            noise(1, inputs * outputs).iter().map(|value| (value * highest).round().clamp(lowest, highest)).collect();
+        let order: Vec<u32> = (0..inputs as u32).rev().collect();
+        let pack = |backend: &dyn Backend| backend.pack(&backend.upload(codes.clone(), outputs), &order, format.bits());
+        assert_same_bits(|backend| vec![pack(backend)]);
+
+        let words = bytemuck::cast_slice(&block_on(cpu().read(&pack(&*cpu()))).unwrap()).to_vec();
+        let multipliers = (0..4 * outputs * format.row_words(inputs).1).map(|index| (index * 16) as u8 | 15).collect();
+        let packed = match format {
+            WeightFormat::Half => PackedWeight::from_floats(inputs, &noise(1, inputs * outputs)),
+            _ => PackedWeight::new(
+                format,
+                inputs,
+                words,
+                multipliers,
+                (1..=outputs).map(|row| row as f32 / highest / 99.0).collect(),
+            ),
+        };
+        let packed = packed.unwrap();
+        assert_close(2e-4, |backend| {
+            let rows = backend.upload_packed(&packed, 2..outputs);
+            let project = |tokens| {
+                let mut output = backend.zeros(tokens, outputs);
+                backend.project(output.part_mut(0..tokens, 2..outputs), &matrix(backend, 3, tokens, inputs), &rows);
+                output
+            };
+            vec![backend.unpack(&rows), project(1), project(5)]
+        });
+    }
+}

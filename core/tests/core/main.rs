@@ -1,0 +1,12 @@
+//! One test binary, since each links wgpu.
+
+mod artifact;
+mod checkpoint;
+mod kernels;
+mod kv_cache;
+mod pipeline;
+mod recipes;
+mod reference;
+mod solver;
+mod support;
+mod text;

@@ -1,0 +1,4 @@
+import { buildWeb, installTools } from "./steps.mjs";
+
+installTools();
+buildWeb();

@@ -1,0 +1,42 @@
+// The steps that `npm start`, `npm run build` and `npm test` share. Each installs what it lacks.
+
+import { spawnSync } from "node:child_process";
+import { statSync } from "node:fs";
+import { join, resolve } from "node:path";
+
+export const root = resolve(import.meta.dirname, "..");
+export const target = resolve(root, process.env.CARGO_TARGET_DIR ?? "target");
+export const WASM = "wasm32-unknown-unknown";
+
+/** Runs a command in the project's root, and ends this process if it fails. */
+export function run(command, ...args) {
+  console.log(`\n$ ${command} ${args.join(" ")}`);
+  // On Windows, npm and npx are batch files.
+  const shell = process.platform === "win32" && command.startsWith("np");
+  const { status, error } = spawnSync(command, args, { cwd: root, stdio: "inherit", shell });
+  if (error) console.error(`${command} could not be started (${error.message}). Install it; the README lists what is needed.`);
+  if (status !== 0) process.exit(status ?? 1);
+}
+
+export function output(command, ...args) {
+  return spawnSync(command, args, { encoding: "utf8" }).stdout ?? "";
+}
+
+export function installTools() {
+  const modified = (file) => statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
+  if (modified("node_modules/.package-lock.json") < modified("package-lock.json")) run("npm", "ci", "--include=dev");
+  if (!output("rustup", "target", "list", "--installed").includes(WASM)) run("rustup", "target", "add", WASM);
+}
+
+export function buildCommand() {
+  run("cargo", "build", "--locked", "--release");
+}
+
+/** Builds the npm package, then the page from it. `tsc` is strict on both. */
+export function buildWeb() {
+  run("cargo", "build", "--locked", "--release", "--package", "hexquant-web", "--target", WASM);
+  run("cargo", "run", "--locked", "--package", "hexquant-bindgen", join(target, WASM, "release/hexquant_web.wasm"), "web/wasm");
+  run("npx", "tsc", "--project", "web");
+  run("npx", "tsc", "--project", "www");
+  run("npx", "vite", "build", "www");
+}

@@ -1,0 +1,148 @@
+// Objects that come from the core keep its snake_case keys, the same as the command's `--json`.
+
+export type Device = "auto" | "cpu" | "gpu";
+export type Effort = "fast" | "standard" | "max";
+export type KvFormat = "int8" | "int8-per-token" | "int16";
+export type StopReason = "end" | "max-tokens" | "context-full";
+export type OpKind =
+  | "embedding"
+  | "linear"
+  | "head"
+  | "rotation"
+  | "norm"
+  | "add"
+  | "mul"
+  | "sigmoid"
+  | "rope"
+  | "attention"
+  | "kv-cache";
+
+/** A model's files, or the folder that holds them. */
+export type Source = Iterable<File> | FileSystemDirectoryHandle;
+
+export interface Settings {
+  type?: "16a16w" | "16a8w" | "16a4w" | "8a8w" | "8a4w" | "fp16";
+  granularity?: "tensor" | "channel" | "block";
+  block?: 16 | 32 | 64;
+  observer?: "min-max" | "moving-average" | "mse";
+  symmetric?: boolean;
+  kv?: KvFormat;
+  note?: string;
+}
+
+export interface Rule extends Settings {
+  op?: OpKind | OpKind[];
+  /** An unanchored regular expression. */
+  path?: string;
+  priority?: number;
+}
+
+/** The structure of a recipe file. */
+export interface Recipe {
+  extends?: string;
+  budget?: string;
+  rotation?: { residual?: boolean; feed_forward?: boolean; keys?: boolean; fold_gains?: boolean };
+  default?: Settings;
+  rule?: Rule[];
+}
+
+export interface PlanOptions {
+  /** A preset's name, the text of a recipe file, or the same as an object. The default is `auto`. */
+  recipe?: string | Recipe;
+  /** The most that the file may take: bytes, or a size such as `"91.7MB"`. */
+  budget?: number | string;
+  kv?: KvFormat;
+  effort?: Effort;
+  windows?: number;
+  windowLength?: number;
+}
+
+export interface QuantizeOptions extends PlanOptions {
+  /** A .txt or .jsonl file, or plain text, in place of the built-in text. */
+  calibration?: File | string;
+  device?: Device;
+  seed?: number;
+  /** Whether to score the result. The default is true. */
+  report?: boolean;
+  signal?: AbortSignal;
+  onProgress?: (progress: Progress) => void;
+}
+
+export interface GenerateOptions {
+  maxTokens?: number;
+  /** The default, zero, always takes the likeliest token. */
+  temperature?: number;
+  seed?: number;
+  /** Continue a string as it is, without the chat template. */
+  raw?: boolean;
+  device?: Device;
+}
+
+export interface Message {
+  role: string;
+  content: string;
+}
+
+export interface DeviceInfo {
+  backend: "cpu" | "gpu";
+  name: string;
+  software: boolean;
+}
+
+export interface Progress {
+  stage: "measure" | "quantize" | "report";
+  /** The share of this stage that is done. */
+  fraction: number;
+  device: DeviceInfo;
+}
+
+/** How an artifact was just made. */
+export interface Run {
+  device: DeviceInfo;
+  /** The shaders that ran: zero on the CPU. */
+  dispatches: number;
+  /** Why there is no report, if one was asked for. */
+  report_failure: string | null;
+}
+
+export interface Summary {
+  tensors: {
+    name: string;
+    shape: [number, number];
+    format: string;
+    activations: "uint8" | "uint16" | "fp16";
+    bytes: number;
+    bits_per_weight: number;
+    rule: string;
+  }[];
+  bits_per_weight: number;
+  file_bytes: number;
+  bytes_per_token: number;
+  kv_formats: KvFormat[];
+  kv_bytes_per_position: number;
+  context: number;
+  device_memory_bytes: number;
+}
+
+export interface Plan extends Summary {
+  /** If there is one, the sizes are ceilings. */
+  budget: string | null;
+  quantize_memory_bytes: number;
+}
+
+export interface Report {
+  kl: number;
+  kl_se: number | null;
+  ppl: number;
+  ref_ppl: number;
+  top1: number;
+  windows: number;
+  window_len: number;
+  by_position: { start: number; end: number; kl: number }[];
+  layer_errors: number[];
+  clipping: { edges: number; clipped_edges: number; worst_edge: string | null; worst_ratio: number };
+  sample: { prompt: string; answer: string };
+  grade: "excellent" | "good" | "degraded" | "ruined";
+  verdict: string;
+  file_bytes: number;
+}
