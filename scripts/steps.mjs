@@ -22,8 +22,9 @@ export function output(command, ...args) {
   return spawnSync(command, args, { encoding: "utf8" }).stdout ?? "";
 }
 
+const modified = (file) => statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
+
 export function installTools() {
-  const modified = (file) => statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
   if (modified("node_modules/.package-lock.json") < modified("package-lock.json")) run("npm", "ci", "--include=dev");
   if (!output("rustup", "target", "list", "--installed").includes(WASM)) run("rustup", "target", "add", WASM);
 }

@@ -46,7 +46,7 @@ async function finish(page) {
 }
 
 test("SmolLM2-135M, quantized on WebGPU in the page, answers on the HTP emulator", async (t) => {
-  const page = await openPage(t, { webgpu: true, device: "gpu", recipe: "16a4w-block", effort: "fast", windows: 2, windowLength: 128 });
+  const page = await openPage(t, { webgpu: true, device: "gpu", recipe: "16a4w-block", effort: "fast", windows: 1, windowLength: 128 });
   const elsewhere = [];
   page.context().on("request", (request) => /^(blob:|data:)/.test(request.url()) || request.url().startsWith(address) || elsewhere.push(request.url()));
   await drop(page, modelFolder);

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use hexquant_core::artifact::Provenance;
 use hexquant_core::backend::DeviceInfo;
 use hexquant_core::recipe::Summary;
-use hexquant_core::report::{Quality, Report};
+use hexquant_core::report::{Diagnostics, Quality, Report};
 use hexquant_core::{Result, error};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -132,8 +132,7 @@ pub fn quality(quality: &Quality) -> String {
     )
 }
 
-pub fn report(report: &Report) -> String {
-    let Report { layer_errors, clipping, sample, verdict, .. } = report;
+pub fn diagnostics(Diagnostics { layer_errors, clipping }: &Diagnostics) -> String {
     let layers = Vec::from_iter(layer_errors.iter().map(|error| format!("{:.0}", 100.0 * error))).join(" ");
     let worst = match &clipping.worst_edge {
         Some(edge) if clipping.clipped_edges > 0 => {
@@ -141,12 +140,11 @@ pub fn report(report: &Report) -> String {
         }
         _ => String::new(),
     };
-    format!(
-        "{}Error by layer, % {layers}\nClipped ranges    {} of {}{worst}\nSample            {:?} -> {:?}\n\n{verdict}\n",
-        quality(&report.quality),
-        clipping.clipped_edges,
-        clipping.edges,
-        sample.prompt,
-        sample.answer
-    )
+    format!("Error by layer, % {layers}\nClipped ranges    {} of {}{worst}\n", clipping.clipped_edges, clipping.edges)
+}
+
+pub fn report(report: &Report) -> String {
+    let (figures, Report { sample, verdict, .. }) =
+        (quality(&report.quality) + &diagnostics(&report.diagnostics), report);
+    format!("{figures}Sample            {:?} -> {:?}\n\n{verdict}\n", sample.prompt, sample.answer)
 }

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use hexquant_core::backend::{self, DeviceChoice};
+use hexquant_core::report::Diagnostics;
 use hexquant_core::runtime::{Evaluation, Generation, GenerationOptions, Simulator, Step, StopReason};
 use hexquant_core::text::{Corpus, Message};
 use hexquant_core::{Result, ensure, error};
@@ -88,22 +89,26 @@ pub async fn eval(arguments: EvalArguments) -> Result<()> {
     eprintln!("Scoring on {device}");
     let on_progress = &|fraction| bar.show("Scoring", fraction);
     let evaluation = Evaluation { backend, artifact: &artifact, reference: &reference, windows: &windows, on_progress };
+    let mut diagnostics = Diagnostics::default();
     let (quality, audit) = match htp {
         Some(soc) => {
             let mut model = Htp::new(&artifact, soc, windows[0].len()).await?;
             (evaluation.run_on(&mut model).await?, model.audits().next())
         }
-        None => (evaluation.simulate(None).await?, None),
+        None => (evaluation.simulate(Some(&mut diagnostics)).await?, None),
     };
     drop(bar);
     if !json {
-        return print(&display::quality(&quality));
+        let diagnostics = if htp.is_none() { display::diagnostics(&diagnostics) } else { String::new() };
+        return print(&(display::quality(&quality) + &diagnostics));
     }
     let mut object = json!(quality);
     object["device"] = device.into();
     if let Some(audit) = audit {
         object["qnn_graph"] =
             json!({ "lpbq_tensors": audit.lpbq_tensors, "fp16_block_tensors": audit.fp16_block_tensors });
+    } else {
+        (object["layer_errors"], object["clipping"]) = (json!(diagnostics.layer_errors), json!(diagnostics.clipping));
     }
     print(&format!("{object}\n"))
 }

@@ -27,6 +27,14 @@ pub struct PositionError {
     pub kl: f64,
 }
 
+/// Where the error arises.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Diagnostics {
+    /// After each layer, the error of the residual stream as a share of its size, averaged over positions.
+    pub layer_errors: Vec<f32>,
+    pub clipping: Clipping,
+}
+
 /// The activations that passed their static range.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Clipping {
@@ -56,9 +64,8 @@ pub enum Grade {
 pub struct Report {
     #[serde(flatten)]
     pub quality: Quality,
-    /// After each layer, the error of the residual stream as a share of its size, averaged over positions.
-    pub layer_errors: Vec<f32>,
-    pub clipping: Clipping,
+    #[serde(flatten)]
+    pub diagnostics: Diagnostics,
     pub sample: Sample,
     pub grade: Grade,
     /// The grade in plain words, with the likely cause and a remedy if it is poor.

@@ -22,7 +22,7 @@ use crate::quant::{CacheEncoding, Encoding, KvFormat, PackedWeight, WeightFormat
 pub const TILE: usize = 32;
 /// A histogram bins a float by its top twelve bits: sign, exponent and three bits of mantissa.
 pub const HISTOGRAM_BINS: usize = 1 << 12;
-/// How many channel scales the scale search compares.
+/// How many channel scales the scale search compares. The shader holds them in one 4 x 4 matrix.
 pub const SCALE_CANDIDATES: usize = 16;
 /// How many multipliers the sweep tries for each block, from just above the one that clips nothing.
 pub const MULTIPLIER_CANDIDATES: usize = 6;
@@ -174,10 +174,11 @@ pub trait Backend {
     fn pack(&self, codes: &Matrix, order: &[u32], bits: usize) -> Matrix;
 }
 
+pub(crate) fn knob(name: &str, default: f32) -> f32 { std::env::var(name).map_or(default, |v| v.parse().unwrap()) }
 /// The smallest and largest scale to try, as shares of the scale that clips nothing.
 pub fn scale_search_range(format: WeightFormat) -> (f32, f32) {
     match (format.block(), format.bits()) {
-        (Some(_), _) => (0.9, 1.0),
+        (Some(_), _) => (knob("LO",0.9), knob("HI",1.0)),
         (None, 4) => (0.4, 1.0),
         // Room for what error feedback adds to the largest weight.
         (None, _) => (0.95, 1.05),

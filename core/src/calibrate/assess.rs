@@ -3,8 +3,8 @@
 use crate::Result;
 use crate::quant::Precision;
 use crate::recipe::Plan;
-use crate::report::{Grade, Report, Sample};
-use crate::runtime::{Diagnostics, Evaluation, Generation, GenerationOptions, Simulator};
+use crate::report::{Diagnostics, Grade, Report, Sample};
+use crate::runtime::{Evaluation, Generation, GenerationOptions, Simulator};
 use crate::text::{Message, Tokenizer};
 
 const SAMPLE_PROMPT: &str = "What is the largest planet in the solar system?";
@@ -31,8 +31,8 @@ pub async fn assess(evaluation: Evaluation<'_>, tokenizer: &Tokenizer) -> Result
         Grade::Degraded => format!("Degraded: it is noticeably worse than the original. {advice}"),
         Grade::Ruined => format!("Ruined: expect nonsense from it. {advice}"),
     };
-    let Diagnostics { layer_errors, clipping } = diagnostics;
-    Ok(Report { quality, layer_errors, clipping, sample: sample(&evaluation, tokenizer).await?, grade, verdict })
+
+    Ok(Report { quality, diagnostics, sample: sample(&evaluation, tokenizer).await?, grade, verdict })
 }
 
 /// The likeliest cause of a poor grade, and what to try.

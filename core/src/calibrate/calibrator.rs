@@ -28,8 +28,8 @@ pub struct Calibrator<'a> {
     quantized: Interpreter,
     float: Interpreter,
     windows: Vec<Window>,
-/// The tokens that tell us something new: those whose last few words have not come before.
-distinct_tokens: usize,
+    /// The tokens that tell us something new: those whose last few words have not come before.
+    distinct_tokens: usize,
     pub encodings: StoredEncodings,
 }
 
@@ -56,7 +56,8 @@ pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
             let [stream, update] = [0, 1].map(|input| graph.nodes[add].inputs[input]);
             // A conversion of the stream may have yet to run when the layer does.
             let pending = graph.nodes[index..add].iter().any(|later| later.output == stream);
-            (graph.unconverted(update) == node.output).then(|| (add, if pending { graph.unconverted(stream) } else { stream }))
+            (graph.unconverted(update) == node.output)
+                .then(|| (add, if pending { graph.unconverted(stream) } else { stream }))
         });
         match groups.last_mut() {
             Some(last)
@@ -94,7 +95,7 @@ impl<'a> Calibrator<'a> {
         }
         let encodings = ranges::choose(backend, plan, 0..1, monitor).await?;
         let distinct_tokens = fitted.iter().flat_map(|window| window.windows(3)).collect::<HashSet<_>>().len().max(1);
-Ok(Self { distinct_tokens, backend, plan, loader, method, quantized, float, windows, encodings })
+        Ok(Self { distinct_tokens, backend, plan, loader, method, quantized, float, windows, encodings })
     }
 
     /// Rounds a weight that has no Hessian to follow: a gain, or an embedding table that the head does not share.

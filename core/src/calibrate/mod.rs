@@ -190,7 +190,7 @@ pub async fn quantize(
     progress(Stage::Quantize)(1.0);
 
     let report = async {
-        let windows = &few(&Corpus::held_out(), method.report_windows.min(windows.len().max(2)))?;
+        let windows = &few(&Corpus::held_out(), method.report_windows.min(windows.len()))?;
         let (backend, on_progress) = (backend.clone(), &progress(Stage::Report));
         assess::assess(
             Evaluation { backend, artifact: &artifact, reference: checkpoint, windows, on_progress },

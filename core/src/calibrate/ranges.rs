@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::backend::{Backend, HISTOGRAM_BINS};
-use crate::graph::{Bounds, EdgeId};
+use crate::graph::{Bounds, EdgeId, Op};
 use crate::interpreter::{Monitor, Observation};
 use crate::quant::{Affine, Precision, StoredEncodings};
 use crate::recipe::{Choice, Observer, Plan};
@@ -11,9 +11,12 @@ use crate::{Result, error};
 
 /// Sixteen bits can spare half a bit for prompts unlike the calibration text. It also covers RoPE, which
 /// at later positions may turn a pair of values into one that is up to the square root of two larger.
-fn headroom() -> f32 {
-    super::knob("HEADROOM", 1.5)
-}
+const HEADROOM: f32 = 1.5;
+/// A residual stream is rounded again at every layer, so its step matters most. It gets the headroom that
+/// keeps its range within this many median magnitudes. That is the least where the first token's outliers
+/// set the range; they vary little, and a norm hardly notices if they are clipped.
+const STREAM_MEDIANS: f32 = 300.0;
+const STREAM_HEADROOM: (f32, f32) = (1.1, 2.0);
 /// Masked scores are pushed to the bottom of the range, which must be so far down that they get no weight.
 const MASK_DEPTH: f32 = 20.0;
 /// The share of the moving average that each window contributes, once there are enough of them.
@@ -32,10 +35,14 @@ fn calibrated(plan: &Plan, nodes: Range<usize>) -> impl Iterator<Item = (EdgeId,
     })
 }
 
+fn is_stream(plan: &Plan, edge: EdgeId) -> bool {
+    plan.graph.nodes.iter().any(|node| matches!(node.op, Op::RmsNorm { .. }) && node.inputs[0] == edge)
+}
+
 pub fn monitor(backend: &dyn Backend, plan: &Plan, nodes: Range<usize>, passes: usize) -> Monitor {
     let edges: Vec<_> = calibrated(plan, nodes.clone()).map(|(edge, ..)| edge).collect();
-    let by_error = calibrated(plan, nodes).filter(|(.., observer)| *observer == Observer::Mse);
-    Monitor::new(backend, &edges, &Vec::from_iter(by_error.map(|(edge, ..)| edge)), passes)
+    let counted = calibrated(plan, nodes).filter(|&(edge, _, observer)| observer == Observer::Mse || is_stream(plan, edge));
+    Monitor::new(backend, &edges, &Vec::from_iter(counted.map(|(edge, ..)| edge)), passes)
 }
 
 pub async fn choose(
@@ -61,11 +68,28 @@ pub async fn choose(
             Observer::MovingAverage => moving_average(observation),
             Observer::Mse => least_error_range(observation, extremes, grid),
         };
-        let headroom = if choice.precision == Precision::Uint16 { headroom() } else { 1.0 };
+        
+        let headroom = match (choice.precision, is_stream(plan, id)) {
+            (Precision::Uint16, true) => (STREAM_MEDIANS * median_magnitude(observation) / high.max(-low)).max(STREAM_HEADROOM.0).min(STREAM_HEADROOM.1),
+            (Precision::Uint16, false) => HEADROOM,
+            _ => 1.0,
+        };
         let grid = grid((low * headroom, high * headroom));
         Ok((edge.name.clone(), (grid.scale(), grid.zero_point())))
     };
     calibrated(plan, nodes).map(encoding).collect()
+}
+
+fn bin_middle(bin: usize) -> f32 {
+    f32::from_bits((bin as u32) << 20 | 1 << 19)
+}
+
+fn median_magnitude(observation: &Observation) -> f32 {
+    let (positive, negative) = observation.histogram.split_at(HISTOGRAM_BINS / 2);
+    let mut counts = positive.iter().zip(negative).map(|(&a, &b)| i64::from(a) + i64::from(b));
+    let mut remaining = counts.clone().sum::<i64>() / 2;
+    let median = counts.position(|count| { remaining -= count; remaining <= 0 });
+    bin_middle(median.unwrap_or(0))
 }
 
 /// A plain mean at first, so that the first of a few dozen windows does not decide the range.
@@ -82,9 +106,9 @@ fn least_error_range(
     (low, high): (f32, f32),
     grid: impl Fn((f32, f32)) -> Affine,
 ) -> (f32, f32) {
-    let middle = |bin: usize| f32::from_bits((bin as u32) << 20 | 1 << 19).clamp(low, high);
+    
     let filled = (0..HISTOGRAM_BINS).filter(|&bin| observation.histogram[bin] > 0);
-    let bins: Vec<(f32, f64)> = filled.map(|bin| (middle(bin), observation.histogram[bin].into())).collect();
+    let bins: Vec<(f32, f64)> = filled.map(|bin| (bin_middle(bin).clamp(low, high), observation.histogram[bin].into())).collect();
     let error = |range| {
         let grid = grid(range);
         let ((lowest, highest), rounding) = (grid.range(), f64::from(grid.scale()).powi(2) / 12.0);

@@ -12,7 +12,6 @@ pub struct Statistics {
     /// `X'X`
     pub hessian: Matrix,
     drift: Option<Drift>,
-    
 }
 
 /// How far the quantized model has strayed from the float one, in whichever form is cheaper to sum.
@@ -25,12 +24,12 @@ enum Drift {
 
 impl Statistics {
     pub fn new(backend: &dyn Backend, inputs: usize) -> Self {
-        Self { hessian: backend.zeros(inputs, inputs), drift: None}
+        Self { hessian: backend.zeros(inputs, inputs), drift: None }
     }
 
     pub fn add(&mut self, backend: &dyn Backend, inputs: &Matrix, float_inputs: Option<&Matrix>) {
         backend.gemm(self.hessian.view_mut(), Update::AddUpper(1.0), inputs.view().transposed(), inputs.view());
-        
+
         if let Some(float_inputs) = float_inputs {
             let difference = backend.difference(float_inputs, inputs);
             self.add_drift(backend, Drift::Inputs, inputs, &difference);

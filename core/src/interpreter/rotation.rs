@@ -19,10 +19,42 @@ pub fn basis_matrix(basis: Basis, seed: u64) -> (Vec<f32>, usize) {
     }
 }
 
-/// An element of Sylvester's Hadamard matrix, normalised. It is symmetric, and so its own inverse.
+/// Paley's second construction gives a symmetric Hadamard matrix of order `2 (q + 1)` for each of these.
+const PALEY_PRIMES: [usize; 4] = [5, 13, 17, 29];
+
+/// The prime whose Paley matrix, times a power of two, has this size.
+fn paley_prime(size: usize) -> Option<usize> {
+    PALEY_PRIMES
+        .into_iter()
+        .find(|prime| size.is_multiple_of(2 * prime + 2) && (size / (2 * prime + 2)).is_power_of_two())
+}
+
+/// The largest Hadamard matrix that we can make whose size divides `width` and is at most `limit`.
+pub fn hadamard_size(width: usize, limit: usize) -> usize {
+    (1..=limit)
+        .rfind(|&size| width.is_multiple_of(size) && (size.is_power_of_two() || paley_prime(size).is_some()))
+        .unwrap_or(1)
+}
+
+/// An element of a normalised Hadamard matrix: Sylvester's, times Paley's unless the size is a power of two.
+/// Both are symmetric, so it is its own inverse.
 fn hadamard(row: usize, col: usize, size: usize) -> f32 {
-    let sign = if (row & col).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
-    sign / (size as f32).sqrt()
+    let prime = paley_prime(size);
+    let power = prime.map_or(size, |prime| size / (2 * prime + 2));
+    let sylvester = ((row % power) & (col % power)).count_ones() % 2 == 1;
+    let negative = sylvester ^ prime.is_some_and(|prime| paley_is_negative(row / power, col / power, prime));
+    (if negative { -1.0 } else { 1.0 }) / (size as f32).sqrt()
+}
+
+/// Each entry of a conference matrix becomes two by two: `[[1, 1], [1, -1]]` times the entry or, for the
+/// zeros on its diagonal, `[[1, -1], [-1, -1]]`.
+fn paley_is_negative(row: usize, col: usize, prime: usize) -> bool {
+    let (outer_row, outer_col) = (row / 2, col / 2);
+    if outer_row == outer_col {
+        return (row | col) & 1 == 1;
+    }
+    let is_square = (1..prime).any(|root| root * root % prime == outer_row.abs_diff(outer_col));
+    (outer_row > 0 && outer_col > 0 && !is_square) ^ (row & col & 1 == 1)
 }
 
 /// Random signs, times the Kronecker product of a Hadamard and a random rotation of the odd factor.

@@ -7,12 +7,15 @@ use serde_json::{Value, json};
 
 use super::Transforms;
 use crate::graph::{Basis, Bounds, EdgeId, Graph, Op, Phase, Weight};
+use crate::interpreter::rotation::hadamard_size;
 use crate::{Result, ensure, error};
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
 /// Wide enough to spread an outlier, and small beside the projection that follows it.
 const MAX_HADAMARD: usize = 64;
+/// The first token's residual has outliers thousands of times the usual size, and they set its 16-bit step.
+const MAX_RESIDUAL_HADAMARD: usize = 256;
 /// A narrower one spreads too little, so a width with fewer factors of two gets a dense rotation and folded gains.
 const MIN_RESIDUAL_HADAMARD: usize = 16;
 
@@ -149,10 +152,11 @@ impl Llama {
 
     pub(super) fn graph(&self, transforms: Transforms) -> Graph {
         let graph = Graph { rotary_frequencies: self.rotary_frequencies(), ..Graph::default() };
-        let residual = transforms.rotate_residual.then_some(match hadamard_size(self.hidden_size) {
-            size @ MIN_RESIDUAL_HADAMARD.. if transforms.separate_gains => Basis::Hadamard { size },
-            _ => Basis::Random { id: 0, size: self.hidden_size },
-        });
+        let residual =
+            transforms.rotate_residual.then_some(match hadamard_size(self.hidden_size, MAX_RESIDUAL_HADAMARD) {
+                size @ MIN_RESIDUAL_HADAMARD.. if transforms.separate_gains => Basis::Hadamard { size },
+                _ => Basis::Random { id: 0, size: self.hidden_size },
+            });
         let mut builder = Builder { config: self, transforms, residual, graph, block: 0, prefix: String::new() };
         builder.model();
         builder.graph
@@ -226,7 +230,7 @@ impl Builder<'_> {
         let cosine = self.node(&format!("{path}.cos"), Op::Rotary(Phase::Cosine), &[input]);
         let sine = self.node(&format!("{path}.sin"), Op::Rotary(Phase::Sine), &[input]);
         let sum = self.node(&format!("{path}.sum"), Op::Add, &[cosine, sine]);
-        let size = hadamard_size(self.config.head_dim);
+        let size = hadamard_size(self.config.head_dim, MAX_HADAMARD);
         match self.transforms.rotate_keys {
             true => self.node(&format!("{path}.hadamard"), Op::Hadamard { size }, &[sum]),
             false => sum,
@@ -242,7 +246,7 @@ impl Builder<'_> {
         let silu = self.node("mlp.silu", Op::Mul, &[gate, sigmoid]);
         let mut hidden = self.node("mlp.product", Op::Mul, &[silu, up]);
         let mut down = Weight::stored(&format!("{}mlp.down_proj", self.prefix), hidden_size, intermediate_size);
-        let size = hadamard_size(intermediate_size);
+        let size = hadamard_size(intermediate_size, MAX_HADAMARD);
         if self.transforms.rotate_feed_forward && size > 1 {
             hidden = self.node("mlp.hadamard", Op::Hadamard { size }, &[hidden]);
             down.input_basis = Some(Basis::Hadamard { size });
@@ -254,8 +258,12 @@ impl Builder<'_> {
     /// A weight that reads the residual stream through the norm at `norm`.
     fn reader(&self, path: &str, norm: &str, outputs: usize) -> Weight {
         let stored = Weight::stored(&format!("{}{path}", self.prefix), outputs, self.config.hidden_size);
-        let gain = self.gain_hadamard().is_none().then(|| format!("{}{norm}.weight", self.prefix));
-        Weight { gain, input_basis: self.residual, ..stored }
+        match self.hadamards() {
+            Some((_, size)) => Weight { input_basis: Some(Basis::Hadamard { size }), ..stored },
+            None => {
+                Weight { gain: Some(format!("{}{norm}.weight", self.prefix)), input_basis: self.residual, ..stored }
+            }
+        }
     }
 
     fn linear(&mut self, weight: Weight, input: EdgeId) -> EdgeId {
@@ -266,28 +274,26 @@ impl Builder<'_> {
 
     fn norm(&mut self, path: &str, input: EdgeId) -> EdgeId {
         let normed = self.node(path, Op::RmsNorm { epsilon: self.config.rms_norm_eps as f32 }, &[input]);
-        let Some(hadamard) = self.gain_hadamard() else { return normed };
+        let Some((before, after)) = self.hadamards() else { return normed };
         // The gain belongs to the original basis, and a Hadamard is its own inverse.
-        let original = self.node(&format!("{path}.unrotate"), hadamard, &[normed]);
+        let original = self.node(&format!("{path}.unrotate"), Op::Hadamard { size: before }, &[normed]);
         let gain = Weight::stored(&format!("{}{path}", self.prefix), 1, self.config.hidden_size);
         let gain = self.graph.add_weight(Weight { source: None, gain: gain.source.clone(), ..gain });
         let gained = self.node(&format!("{path}.gain"), Op::Gain(gain), &[original]);
-        self.node(&format!("{path}.rotate"), hadamard, &[gained])
+        // Here one outlier channel sets the range, and late layers cancel it so nearly that it may take either sign.
+        [original, gained].into_iter().for_each(|edge| self.graph.edges[edge].bounds = Bounds::Symmetric);
+        self.node(&format!("{path}.rotate"), Op::Hadamard { size: after }, &[gained])
     }
 
-    /// What leads in and out of the residual stream's basis, unless gains are folded.
-    fn gain_hadamard(&self) -> Option<Op> {
-        match self.residual {
-            Some(Basis::Hadamard { size }) => Some(Op::Hadamard { size }),
-            _ => None,
-        }
+    /// The sizes of the Hadamards before and after a gain, unless gains are folded.
+    fn hadamards(&self) -> Option<(usize, usize)> {
+        let Some(Basis::Hadamard { size }) = self.residual else { return None };
+        // The head may share the embedding's table, and so must share its basis.
+        let before_head = self.block == self.config.num_hidden_layers;
+        Some((size, if before_head { size } else { hadamard_size(self.config.hidden_size, MAX_HADAMARD) }))
     }
 
     fn node(&mut self, path: &str, op: Op, inputs: &[EdgeId]) -> EdgeId {
         self.graph.add_node(self.block, format!("{}{path}", self.prefix), op, inputs)
     }
-}
-
-fn hadamard_size(width: usize) -> usize {
-    (1 << width.trailing_zeros()).min(MAX_HADAMARD)
 }

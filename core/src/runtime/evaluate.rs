@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::graph::{Bounds, EdgeId, Node};
 use crate::interpreter::{Frame, Interpreter, Loader, Monitor, Resident};
 use crate::quant::Encoding;
-use crate::report::{Clipping, Quality};
+use crate::report::{Clipping, Diagnostics, Quality};
 use crate::{Result, ensure};
 
 /// Positions whose logits are compared at once.
@@ -25,13 +25,6 @@ pub struct Evaluation<'a> {
     pub windows: &'a [Vec<u32>],
     /// Told the share of the work that is done.
     pub on_progress: &'a dyn Fn(f32),
-}
-
-/// Where the error arises.
-#[derive(Default)]
-pub struct Diagnostics {
-    pub layer_errors: Vec<f32>,
-    pub clipping: Clipping,
 }
 
 /// All the windows, on their way through one model.

@@ -8,7 +8,7 @@ mod tally;
 
 use async_trait::async_trait;
 
-pub use evaluate::{Diagnostics, Evaluation};
+pub use evaluate::Evaluation;
 pub use generate::{Generation, GenerationOptions, StopReason};
 pub use simulator::Simulator;
 pub use tally::Tally;

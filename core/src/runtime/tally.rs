@@ -103,10 +103,10 @@ impl Tally {
         };
         let (kl, count, window_len) = (mean(windows.iter().map(Self::kl)), windows.len(), windows[0].0.len());
         let variance = mean(windows.iter().map(|window| (window.kl() - kl).powi(2)));
-        // Each span is twice as long as the one before.
-        let starts = [0].into_iter().chain((4..).map(|power| 1 << power)).take_while(|&start| start < window_len);
+        // The first position stands alone, since its outliers make it unlike any other. From 16, spans double.
+        let starts = [0, 1].into_iter().chain((4..).map(|power| 1 << power)).take_while(|&start| start < window_len);
         let by_position = starts.map(|start: usize| {
-            let end = (2 * start).max(16).min(window_len);
+            let end = if start == 0 { 1 } else { (2 * start).max(16).min(window_len) };
             PositionError {
                 start,
                 end,

@@ -73,8 +73,15 @@ fn the_report_grades_a_sound_model_and_a_ruined_one() {
     let report = |checkpoint, recipe| quantized(checkpoint, &Options { report: true, ..quick(recipe) }).report.unwrap();
     let checkpoint = tiny("tied");
     let sound = report(&checkpoint, "16a8w");
-    assert_eq!((sound.grade, sound.layer_errors.len(), sound.quality.window_len), (Grade::Excellent, 2, 128));
-    assert!(!sound.sample.answer.is_empty() && sound.clipping.edges > 40 && sound.clipping.worst_ratio < 1.5);
+    assert_eq!(
+        (sound.grade, sound.diagnostics.layer_errors.len(), sound.quality.window_len),
+        (Grade::Excellent, 2, 128)
+    );
+    assert!(
+        !sound.sample.answer.is_empty()
+            && sound.diagnostics.clipping.edges > 40
+            && sound.diagnostics.clipping.worst_ratio < 1.5
+    );
 
     // A few embeddings far larger than the rest leave no 8-bit steps for the others.
     let mut files = read_files(&fixture("tied"));

@@ -3,6 +3,8 @@
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::calibrate::solver::Factor;
+use hexquant_core::graph::Basis;
+use hexquant_core::interpreter::rotation::{basis_matrix, hadamard_size};
 use hexquant_core::quant::{BlockSize, PackedWeight, WeightBits, WeightFormat};
 use pollster::block_on;
 
@@ -115,6 +117,22 @@ fn a_singular_hessian_dead_inputs_and_zero_weights_give_sound_results() {
             assert!(sqnr(&weights, &decoded) > 15.0, "{} dB", sqnr(&weights, &decoded));
             assert!(decoded[..INPUTS].iter().all(|weight| weight.abs() < 1e-9));
         }
+    }
+}
+
+#[test]
+fn every_basis_is_orthogonal_and_hadamards_are_symmetric() {
+    let hadamards = [576, 960, 896, 2048, 72, 30].map(|width| Basis::Hadamard { size: hadamard_size(width, 256) });
+    for basis in hadamards.into_iter().chain([1, 30, 96].map(|size| Basis::Random { id: 1, size })) {
+        let (backend, (values, size)) = (cpu(), basis_matrix(basis, 0));
+        let matrix = backend.upload(values, size);
+        let inverse = if hadamards.contains(&basis) { matrix.view() } else { matrix.view().transposed() };
+        let identity = Vec::from_iter((0..size * size).map(|index| f32::from(index % (size + 1) == 0)));
+        assert!(
+            largest_difference(&block_on(backend.read(&backend.product(matrix.view(), inverse))).unwrap(), &identity)
+                < 1e-5,
+            "{basis:?}"
+        );
     }
 }
 

@@ -152,8 +152,9 @@ impl Device {
         self.submit();
         let (sender, receiver) = futures_channel::oneshot::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result));
-        // Blocks natively, and does nothing in a browser, whose event loop completes the mapping.
-        let mapped = self.device.poll(wgpu::PollType::wait_indefinitely()).is_ok() && receiver.await == Ok(Ok(()));
+        // A browser can't block, and its event loop completes the mapping.
+        let waited = cfg!(target_arch = "wasm32") || self.device.poll(wgpu::PollType::wait_indefinitely()).is_ok();
+        let mapped = waited && receiver.await == Ok(Ok(()));
         let values = mapped.then(|| staging.get_mapped_range(..).ok()).flatten();
         let values = values.map(|bytes| bytemuck::pod_collect_to_vec(&bytes));
         staging.destroy();

@@ -11,8 +11,8 @@ use self::device::Device;
 pub use self::device::DeviceBuffer;
 use self::shaders::Shader;
 use super::{
-    Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Layout, Matrix, PackedRows,
-    SCALE_CANDIDATES, Sweep, Update, View, ViewMut, scale_search_range,
+    Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Layout, Matrix, PackedRows, Sweep,
+    Update, View, ViewMut, scale_search_range,
 };
 use crate::Result;
 use crate::quant::{Affine, Encoding, KvFormat, MAX_MULTIPLIER, WeightFormat, words_for};
@@ -322,7 +322,7 @@ impl Backend for Gpu {
         let params = params().floats(format.code_range().into()).floats(scale_search_range(format).into());
         let params = params.integers([weights.rows, weights.cols, block]).floats([top.into()]);
         let buffers = [&weights.buffer, &factor.buffer, &scales.buffer];
-        self.run(shaders::SEARCH_SCALES, params, &buffers, weights.cols * SCALE_CANDIDATES);
+        self.run(shaders::SEARCH_SCALES, params, &buffers, weights.cols);
         scales
     }
 

@@ -1,6 +1,6 @@
 //! The shaders' sources. Each file opens with its parameters and bindings, in the order that a dispatch gives them.
 
-use crate::backend::{MULTIPLIER_CANDIDATES, SCALE_CANDIDATES, TILE};
+use crate::backend::{MULTIPLIER_CANDIDATES, TILE};
 
 #[derive(Clone, Copy)]
 pub struct Shader {
@@ -42,7 +42,7 @@ impl Shader {
     /// The shader, after the constants that it shares with its CPU twin and the common helpers.
     pub fn source(self) -> String {
         format!(
-            "const TILE = {TILE}u;\nconst SCALE_CANDIDATES = {SCALE_CANDIDATES}u;\n\
+            "const TILE = {TILE}u;\n\
              const MULTIPLIER_CANDIDATES = {MULTIPLIER_CANDIDATES}u;\n{}{}",
             include_str!("shaders/common.wgsl"),
             self.parts.concat()
