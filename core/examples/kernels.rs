@@ -1,0 +1,61 @@
+//! Times the heaviest kernels at a small model's sizes: `cargo run --release --example kernels`.
+
+use std::time::Instant;
+
+use hexquant_core::backend::cpu::Cpu;
+use hexquant_core::backend::gpu::{Gpu, Tiling};
+use hexquant_core::backend::{Attention, Backend, Matrix, Sweep};
+use hexquant_core::quant::{BlockSize, WeightFormat};
+use pollster::block_on;
+
+const TOKENS: usize = 512;
+const NARROW: usize = 576;
+const WIDE: usize = 1536;
+
+fn main() -> hexquant_core::Result<()> {
+    measure("CPU", &Cpu)?;
+    for tiling in [Tiling::Registers, Tiling::Workgroup] {
+        let gpu = block_on(Gpu::open(Some(tiling)))?;
+        measure(&format!("{}, {tiling:?}", gpu.info().name), &gpu)?;
+    }
+    Ok(())
+}
+
+fn measure(title: &str, backend: &dyn Backend) -> hexquant_core::Result<()> {
+    let matrix = |rows: usize, cols| backend.upload((0..rows * cols).map(|index| (index as f32).sin()).collect(), cols);
+    let (inputs, weights, keys, small) =
+        (matrix(TOKENS, NARROW), matrix(NARROW, WIDE), matrix(TOKENS, 192), matrix(1, 1));
+    let (factor, format) = (backend.upload(vec![1.0; NARROW * NARROW], NARROW), WeightFormat::Lpbq(BlockSize::B32));
+    let sweep = || {
+        let (weights, carry, multipliers) =
+            (backend.copy(weights.view()), backend.zeros(NARROW, WIDE), backend.zeros(NARROW / 32, WIDE));
+        let mut sweep =
+            Sweep { format, weights, carry, scales: backend.upload(vec![0.01; 2 * WIDE], WIDE), multipliers };
+        (0..NARROW).step_by(32).for_each(|start| backend.sweep_panel(&mut sweep, &factor, start..start + 32));
+        sweep.carry
+    };
+    let attention = || Attention { queries: &inputs, keys: &keys, values: &keys, head_size: 64, encodings: None };
+    let kernels: [(&str, usize, &dyn Fn() -> Matrix); 7] = [
+        ("linear", 2 * TOKENS * NARROW * WIDE, &|| backend.product(inputs.view(), weights.view())),
+        ("Hessian", 2 * TOKENS * NARROW * NARROW, &|| backend.product(inputs.view().transposed(), inputs.view())),
+        ("attention", 2 * TOKENS * TOKENS * NARROW, &|| backend.attention(attention(), None)),
+        ("norm", 0, &|| backend.normalize(&inputs, &inputs, 1e-5)),
+        ("transpose", 0, &|| backend.copy(weights.view().transposed())),
+        ("scale search", 0, &|| backend.search_scales(&weights, &factor, format)),
+        ("sweep", 0, &sweep),
+    ];
+    println!("{title}");
+    for (name, flops, kernel) in kernels {
+        let once = || {
+            let start = Instant::now();
+            kernel();
+            // Reading anything waits for all the work before it.
+            block_on(backend.read(&small)).map(|_| start.elapsed().as_secs_f64())
+        };
+        // The first run compiles the shader.
+        let seconds = once().and_then(|_| Ok(once()?.min(once()?)))?;
+        let rate = if flops > 0 { format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9) } else { String::new() };
+        println!("  {name:13}{:9.2} ms {rate}", 1e3 * seconds);
+    }
+    Ok(())
+}
