@@ -112,7 +112,8 @@ pub struct Sweep {
     pub weights: Matrix,
     /// For rows still to come, the error that they must make up for. For rows done, their codes.
     pub carry: Matrix,
-    /// Two rows: each channel's scale, and the block that must take multiplier 16, or -1 once one has.
+    /// Three rows: each channel's scale; the block that must take multiplier 16, or -1 once one has; and
+    /// the cost of its errors so far.
     pub scales: Matrix,
     /// One row a block: its multipliers, less one.
     pub multipliers: Matrix,
@@ -174,11 +175,10 @@ pub trait Backend {
     fn pack(&self, codes: &Matrix, order: &[u32], bits: usize) -> Matrix;
 }
 
-pub(crate) fn knob(name: &str, default: f32) -> f32 { std::env::var(name).map_or(default, |v| v.parse().unwrap()) }
 /// The smallest and largest scale to try, as shares of the scale that clips nothing.
 pub fn scale_search_range(format: WeightFormat) -> (f32, f32) {
     match (format.block(), format.bits()) {
-        (Some(_), _) => (knob("LO",0.9), knob("HI",1.0)),
+        (Some(_), _) => (0.9, 1.0),
         (None, 4) => (0.4, 1.0),
         // Room for what error feedback adds to the largest weight.
         (None, _) => (0.95, 1.05),

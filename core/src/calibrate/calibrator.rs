@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::solver::Factor;
+use super::solver::{Factor, Scaling};
 use super::statistics::Statistics;
 use super::{Method, ranges};
 use crate::Result;
@@ -192,7 +192,8 @@ impl<'a> Calibrator<'a> {
         let (weight, block) = (&self.plan.graph.weights[id], self.plan.format(id).block().unwrap_or(1));
         if last.as_ref().is_none_or(|factor| factor.block() != block) {
             *last = None;
-            let damping = self.method.damping(weight.inputs, self.distinct_tokens);
+            // This is how far sampling noise spreads the eigenvalues of a Hessian from so many tokens.
+            let damping = (weight.inputs as f32 / self.distinct_tokens as f32).sqrt();
             let factor = Factor::new(self.backend, &statistics.hessian, block, damping).await;
             *last = Some(factor.map_err(|error| error.at(&weight.name))?);
         }
@@ -214,12 +215,15 @@ impl<'a> Calibrator<'a> {
                 shared_scale = scales.into_iter().chain(shared_scale).reduce(f32::max);
             }
         }
+        // Beyond four bits, there is too little error to be worth another attempt.
+        let attempts = if format.bits() == 4 { self.method.attempts } else { 1 };
+        let scaling = shared_scale.map_or(Scaling::Searched { attempts }, Scaling::Shared);
         let mut packed = Vec::new();
         for (index, rows) in weight.slices().enumerate() {
             let weights = slice(index, rows.clone()).await?;
             let pull =
                 drift.and_then(|statistics| statistics.pull(backend, &weights, rows, self.method.drift_correction));
-            let solved = factor.solve(backend, &weights, pull, format, shared_scale).await;
+            let solved = factor.solve(backend, &weights, pull, format, scaling).await;
             packed.push(solved.map_err(|error| error.at(&weight.name))?);
         }
         PackedWeight::concatenate(packed)

@@ -26,10 +26,6 @@ use crate::runtime::Evaluation;
 use crate::text::{Corpus, Tokenizer, Windows};
 use crate::{Error, Result};
 
-pub(crate) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Effort {
@@ -72,6 +68,8 @@ struct Method {
     default_windows: usize,
     /// How much of the error so far each layer tries to undo. At zero the float model is not run.
     drift_correction: f32,
+    /// How many times each 4-bit matrix is rounded. See [`solver::Scaling`].
+    attempts: usize,
     /// The short windows on which a budget measures each layer.
     probe_windows: usize,
     /// Whether that follows each block's error to the logits, or takes all blocks to matter alike.
@@ -84,33 +82,29 @@ impl Effort {
         match self {
             Self::Fast => Method {
                 default_windows: 4,
-                drift_correction: knob("DRIFT", 0.0),
+                drift_correction: 0.0,
+                attempts: 1,
                 probe_windows: 1,
                 probe_to_logits: false,
                 report_windows: 2,
             },
             Self::Standard => Method {
                 default_windows: 32,
-                drift_correction: knob("DRIFT", 0.5),
+                drift_correction: 0.5,
+                attempts: 4,
                 probe_windows: 2,
-                probe_to_logits: knob("GLOBAL", 1.0) > 0.0,
+                probe_to_logits: true,
                 report_windows: 4,
             },
             Self::Max => Method {
                 default_windows: 128,
-                drift_correction: knob("DRIFT", 0.5),
+                drift_correction: 0.5,
+                attempts: 16,
                 probe_windows: 8,
                 probe_to_logits: true,
                 report_windows: 8,
             },
         }
-    }
-}
-
-impl Method {
-    /// The fewer tokens there are for each input, the less the Hessian is to be trusted.
-    fn damping(self, inputs: usize, tokens: usize) -> f32 {
-        knob("DAMP", 0.5) * (inputs as f32 / tokens as f32).sqrt()
     }
 }
 

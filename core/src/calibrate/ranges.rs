@@ -41,7 +41,8 @@ fn is_stream(plan: &Plan, edge: EdgeId) -> bool {
 
 pub fn monitor(backend: &dyn Backend, plan: &Plan, nodes: Range<usize>, passes: usize) -> Monitor {
     let edges: Vec<_> = calibrated(plan, nodes.clone()).map(|(edge, ..)| edge).collect();
-    let counted = calibrated(plan, nodes).filter(|&(edge, _, observer)| observer == Observer::Mse || is_stream(plan, edge));
+    let counted =
+        calibrated(plan, nodes).filter(|&(edge, _, observer)| observer == Observer::Mse || is_stream(plan, edge));
     Monitor::new(backend, &edges, &Vec::from_iter(counted.map(|(edge, ..)| edge)), passes)
 }
 
@@ -68,9 +69,11 @@ pub async fn choose(
             Observer::MovingAverage => moving_average(observation),
             Observer::Mse => least_error_range(observation, extremes, grid),
         };
-        
+
         let headroom = match (choice.precision, is_stream(plan, id)) {
-            (Precision::Uint16, true) => (STREAM_MEDIANS * median_magnitude(observation) / high.max(-low)).max(STREAM_HEADROOM.0).min(STREAM_HEADROOM.1),
+            (Precision::Uint16, true) => (STREAM_MEDIANS * median_magnitude(observation) / high.max(-low))
+                .max(STREAM_HEADROOM.0)
+                .min(STREAM_HEADROOM.1),
             (Precision::Uint16, false) => HEADROOM,
             _ => 1.0,
         };
@@ -88,7 +91,10 @@ fn median_magnitude(observation: &Observation) -> f32 {
     let (positive, negative) = observation.histogram.split_at(HISTOGRAM_BINS / 2);
     let mut counts = positive.iter().zip(negative).map(|(&a, &b)| i64::from(a) + i64::from(b));
     let mut remaining = counts.clone().sum::<i64>() / 2;
-    let median = counts.position(|count| { remaining -= count; remaining <= 0 });
+    let median = counts.position(|count| {
+        remaining -= count;
+        remaining <= 0
+    });
     bin_middle(median.unwrap_or(0))
 }
 
@@ -106,9 +112,9 @@ fn least_error_range(
     (low, high): (f32, f32),
     grid: impl Fn((f32, f32)) -> Affine,
 ) -> (f32, f32) {
-    
     let filled = (0..HISTOGRAM_BINS).filter(|&bin| observation.histogram[bin] > 0);
-    let bins: Vec<(f32, f64)> = filled.map(|bin| (bin_middle(bin).clamp(low, high), observation.histogram[bin].into())).collect();
+    let bins: Vec<(f32, f64)> =
+        filled.map(|bin| (bin_middle(bin).clamp(low, high), observation.histogram[bin].into())).collect();
     let error = |range| {
         let grid = grid(range);
         let ((lowest, highest), rounding) = (grid.range(), f64::from(grid.scale()).powi(2) / 12.0);

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::backend::{Backend, Matrix, Sweep, TILE, Update};
+use crate::backend::{Backend, Combine, Matrix, Sweep, TILE, Update};
 use crate::quant::{PackedWeight, WeightFormat};
 use crate::{Result, ensure};
 
@@ -18,6 +18,17 @@ pub struct Factor {
     places: Vec<u32>,
     block: usize,
     upper: Matrix,
+}
+
+/// Where a matrix's channel scales come from.
+#[derive(Clone, Copy)]
+pub enum Scaling {
+    /// How well a channel rounds is partly luck. So the sweep may be repeated with scales a little off
+    /// the searched ones, and each channel keeps its best attempt.
+    Searched {
+        attempts: usize,
+    },
+    Shared(f32),
 }
 
 fn tiles(size: usize, step: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
@@ -77,30 +88,49 @@ impl Factor {
     }
 
     /// Quantizes `weights`, which has a column for each output, aiming at `weights + H^-1 pull`.
-    /// All channels take `shared_scale` if there is one.
     pub async fn solve(
         &self,
         backend: &dyn Backend,
         weights: &Matrix,
         pull: Option<Matrix>,
         format: WeightFormat,
-        shared_scale: Option<f32>,
+        scaling: Scaling,
     ) -> Result<PackedWeight> {
         let (inputs, outputs) = (weights.rows, weights.cols);
         if format == WeightFormat::Half {
             return PackedWeight::from_floats(inputs, &backend.read(&backend.copy(weights.view().transposed())).await?);
         }
         let weights = backend.gather_rows(weights.view(), &self.order);
-        let mut sweep = Sweep {
-            format,
-            carry: pull.map_or_else(|| backend.zeros(inputs, outputs), |pull| self.substitute(backend, &pull)),
-            scales: match shared_scale {
-                Some(scale) => backend.upload(vec![scale; 2 * outputs], outputs),
-                None => backend.search_scales(&weights, &self.upper, format),
-            },
-            multipliers: backend.zeros(format.block().map_or(1, |block| inputs / block), outputs),
-            weights,
+        let carry = pull.map_or_else(|| backend.zeros(inputs, outputs), |pull| self.substitute(backend, &pull));
+        let (scales, attempts) = match scaling {
+            Scaling::Shared(scale) => (backend.upload(vec![scale; 3 * outputs], outputs), 1),
+            Scaling::Searched { attempts } => (backend.search_scales(&weights, &self.upper, format), attempts),
         };
+        let attempt = async |number: usize| {
+            // Spread evenly, however many there are, from 5% under the searched scale to 4% over it.
+            let share = if number == 0 { 1.0 } else { 0.95 + 0.09 * (0.25 + (number - 1) as f32 * 0.618).fract() };
+            let mut shares = backend.upload([vec![share; outputs], vec![1.0; 2 * outputs]].concat(), outputs);
+            backend.combine(&mut shares, Combine::Multiply, &scales);
+            let multipliers = backend.zeros(format.block().map_or(1, |block| inputs / block), outputs);
+            let (weights, carry) = (backend.copy(weights.view()), backend.copy(carry.view()));
+            self.sweep(backend, Sweep { format, weights, carry, scales: shares, multipliers }).await
+        };
+        let (mut best, mut best_costs) = attempt(0).await?;
+        for number in 1..attempts {
+            let (other, costs) = attempt(number).await?;
+            for (row, (best_cost, cost)) in
+                best_costs.iter_mut().zip(costs).enumerate().filter(|(_, (best, cost))| cost < best)
+            {
+                *best_cost = cost;
+                best.take_row(&other, row);
+            }
+        }
+        Ok(best)
+    }
+
+    /// Rounds every input, and returns the result with each channel's cost.
+    async fn sweep(&self, backend: &dyn Backend, mut sweep: Sweep) -> Result<(PackedWeight, Vec<f32>)> {
+        let (format, inputs) = (sweep.format, sweep.weights.rows);
         // Errors are passed on to the rest of the matrix in batches, since a deeper product is a faster one.
         for batch in tiles(inputs, 4 * TILE).rev() {
             for panel in tiles(batch.len(), format.block().unwrap_or(TILE)).rev() {
@@ -133,7 +163,7 @@ impl Factor {
         solved
     }
 
-    async fn pack(&self, backend: &dyn Backend, sweep: &Sweep) -> Result<PackedWeight> {
+    async fn pack(&self, backend: &dyn Backend, sweep: &Sweep) -> Result<(PackedWeight, Vec<f32>)> {
         let bytes = async |matrix: Matrix| Ok(bytemuck::cast_slice(&backend.read(&matrix).await?).to_vec());
         let codes = bytes(backend.pack(&sweep.carry, &self.places, sweep.format.bits())).await?;
         let multipliers = match sweep.format.block() {
@@ -143,8 +173,10 @@ impl Factor {
             }
             None => Vec::new(),
         };
-        let scales = backend.read(&sweep.scales).await?[..sweep.weights.cols].to_vec();
-        PackedWeight::new(sweep.format, sweep.weights.rows, codes, multipliers, scales)
+        let (scales, outputs) = (backend.read(&sweep.scales).await?, sweep.weights.cols);
+        let packed =
+            PackedWeight::new(sweep.format, sweep.weights.rows, codes, multipliers, scales[..outputs].to_vec())?;
+        Ok((packed, scales[2 * outputs..].to_vec()))
     }
 }
 

@@ -191,6 +191,15 @@ impl PackedWeight {
         Self::new(format, inputs, codes, multipliers, scales)
     }
 
+    /// Replaces a channel with that of another quantization of the same matrix, in the same format.
+    pub fn take_row(&mut self, other: &Self, row: usize) {
+        assert!(self.format == other.format && !matches!(self.format, WeightFormat::PerTensor(_)));
+        let (codes, multipliers) = (other.code_bytes(row..row + 1), other.multiplier_bytes(row..row + 1));
+        self.codes[row * codes.len()..][..codes.len()].copy_from_slice(codes);
+        self.multipliers[row * multipliers.len()..][..multipliers.len()].copy_from_slice(multipliers);
+        self.scales[row] = other.scales[row];
+    }
+
     pub fn format(&self) -> WeightFormat {
         self.format
     }

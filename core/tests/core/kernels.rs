@@ -235,7 +235,7 @@ fn scale_search_and_sweep() {
         });
         for (case, cpu, gpu) in results {
             // A value within rounding error of a tie may go either way, and takes the rest of its panel along.
-            let differing = cpu.iter().zip(&gpu).filter(|(a, b)| (*a - *b).abs() > 2e-4).count();
+            let differing = cpu.iter().zip(&gpu).filter(|(a, b)| (*a - *b).abs() > 2e-4 * a.abs().max(1.0)).count();
             assert!(differing * 200 <= cpu.len(), "{format}, result {case}: {differing} of {} differ", cpu.len());
         }
     }

@@ -2,7 +2,7 @@
 
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Tiling;
-use hexquant_core::calibrate::solver::Factor;
+use hexquant_core::calibrate::solver::{Factor, Scaling};
 use hexquant_core::graph::Basis;
 use hexquant_core::interpreter::rotation::{basis_matrix, hadamard_size};
 use hexquant_core::quant::{BlockSize, PackedWeight, WeightBits, WeightFormat};
@@ -28,6 +28,16 @@ fn hessian(tokens: usize) -> Vec<f32> {
 
 /// `weights` has a row for each output.
 fn solve(backend: &dyn Backend, hessian: Option<&[f32]>, weights: &[f32], format: WeightFormat) -> PackedWeight {
+    solve_with(backend, hessian, weights, format, 1)
+}
+
+fn solve_with(
+    backend: &dyn Backend,
+    hessian: Option<&[f32]>,
+    weights: &[f32],
+    format: WeightFormat,
+    attempts: usize,
+) -> PackedWeight {
     let block = format.block().unwrap_or(1);
     let factor = match hessian {
         Some(hessian) => {
@@ -36,7 +46,7 @@ fn solve(backend: &dyn Backend, hessian: Option<&[f32]>, weights: &[f32], format
         None => Factor::identity(backend, INPUTS, block),
     };
     let weights = backend.copy(backend.upload(weights.to_vec(), INPUTS).view().transposed());
-    block_on(factor.solve(backend, &weights, None, format, None)).unwrap()
+    block_on(factor.solve(backend, &weights, None, format, Scaling::Searched { attempts })).unwrap()
 }
 
 fn cost(hessian: &[f32], weights: &[f32], packed: &PackedWeight) -> f32 {
@@ -97,6 +107,17 @@ fn every_format_beats_plain_rounding() {
         let [solved, rounded] =
             [Some(&hessian[..]), None].map(|known| cost(&hessian, &weights, &solve(&*cpu(), known, &weights, format)));
         assert!(solved < 0.6 * rounded, "{format}: {solved} against {rounded}");
+    }
+}
+
+#[test]
+fn more_attempts_leave_less_error() {
+    let (hessian, weights) = (hessian(1000), noise(2, INPUTS * OUTPUTS));
+    for (backend, format) in [(cpu(), FORMATS[3]), (cpu(), FORMATS[1]), (gpu(Tiling::Registers), FORMATS[1])] {
+        let [one, eight] = [1, 8].map(|attempts| {
+            cost(&hessian, &weights, &solve_with(&*backend, Some(&hessian), &weights, format, attempts))
+        });
+        assert!(eight < 0.96 * one, "{format}: {eight} against {one}");
     }
 }
 

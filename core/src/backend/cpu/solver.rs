@@ -114,8 +114,8 @@ pub fn search_scales(weights: &Matrix, factor: &Matrix, format: WeightFormat) ->
         )
     };
     let found: Vec<[Lanes; 2]> = (0..channels.div_ceil(LANES)).into_par_iter().map(search).collect();
-    let mut scales = vec![0.0; 2 * channels];
-    for (index, row) in scales.chunks_mut(channels).enumerate() {
+    let mut scales = vec![0.0; 3 * channels];
+    for (index, row) in scales.chunks_mut(channels).take(2).enumerate() {
         scatter(row, found.iter().map(|found| &found[index]));
     }
     scales
@@ -137,6 +137,7 @@ struct Rounded {
     errors: [Lanes; MAX_SPAN],
     multiplier: Lanes,
     pinned: Lanes,
+    cost: Lanes,
 }
 
 impl Panel<'_> {
@@ -202,11 +203,18 @@ pub fn sweep_panel(sweep: &mut Sweep, factor: &Matrix, span: Range<usize>) {
                 let (scale, pinned) =
                     (row_lanes(scales, channels, 0, task, 1.0), row_lanes(scales, channels, 1, task, -1.0));
                 let empty = [[0.0; LANES]; MAX_SPAN];
-                let mut rounded = Rounded { codes: empty, errors: empty, multiplier: [1.0; LANES], pinned };
+                let mut rounded = Rounded {
+                    codes: empty,
+                    errors: empty,
+                    multiplier: [1.0; LANES],
+                    pinned,
+                    cost: row_lanes(scales, channels, 2, task, 0.0),
+                };
                 if format.block().is_some() {
                     panel.choose_multiplier(scale, block as f32, &mut rounded);
                 }
-                panel.round(lanes(|lane| scale[lane] * rounded.multiplier[lane]), &mut rounded);
+                let cost = panel.round(lanes(|lane| scale[lane] * rounded.multiplier[lane]), &mut rounded);
+                rounded.cost = lanes(|lane| rounded.cost[lane] + cost[lane]);
                 rounded.multiplier = lanes(|lane| rounded.multiplier[lane] - 1.0);
                 rounded
             },
@@ -218,10 +226,11 @@ pub fn sweep_panel(sweep: &mut Sweep, factor: &Matrix, span: Range<usize>) {
         scatter(errors, rounded.iter().map(|task| &task.errors[row]));
         scatter(codes, rounded.iter().map(|task| &task.codes[row]));
     }
+    scatter(&mut sweep.scales.host_mut()[2 * channels..], rounded.iter().map(|task| &task.cost));
     if format.block().is_some() {
         let multipliers = &mut sweep.multipliers.host_mut()[block * channels..][..channels];
         scatter(multipliers, rounded.iter().map(|task| &task.multiplier));
-        scatter(&mut sweep.scales.host_mut()[channels..], rounded.iter().map(|task| &task.pinned));
+        scatter(&mut sweep.scales.host_mut()[channels..2 * channels], rounded.iter().map(|task| &task.pinned));
     }
 }
 

@@ -317,7 +317,7 @@ impl Backend for Gpu {
     }
 
     fn search_scales(&self, weights: &Matrix, factor: &Matrix, format: WeightFormat) -> Matrix {
-        let scales = self.allocate(2, weights.cols);
+        let scales = self.zeros(3, weights.cols);
         let (block, top) = format.block().map_or((weights.rows, 1), |block| (block, MAX_MULTIPLIER));
         let params = params().floats(format.code_range().into()).floats(scale_search_range(format).into());
         let params = params.integers([weights.rows, weights.cols, block]).floats([top.into()]);

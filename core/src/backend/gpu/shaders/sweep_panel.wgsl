@@ -73,5 +73,5 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
             scales[pinned] = -1.0;
         }
     }
-    round_panel(channel, scales[channel] * multiplier, true);
+    scales[2u * params.channels + channel] += round_panel(channel, scales[channel] * multiplier, true);
 }
