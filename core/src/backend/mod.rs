@@ -101,7 +101,8 @@ pub struct KvCache {
     pub width: usize,
     /// One row a position, of signed codes.
     pub codes: Matrix,
-    /// For a per-token cache, one row a position: an f32 scale for each head, then an int8 zero point for each.
+    /// For a per-token cache, a row for each four heads, counted across positions: their f32 scales, then a
+    /// word of their int8 zero points.
     pub token_scales: Matrix,
 }
 
@@ -218,9 +219,8 @@ impl dyn Backend + '_ {
     }
 
     pub fn new_cache(&self, encoding: CacheEncoding, positions: usize, width: usize, head_size: usize) -> KvCache {
-        let heads = width / head_size;
         let token_scales = match encoding.format() {
-            KvFormat::Int8PerToken => self.zeros(positions, heads + words_for(heads, 8)),
+            KvFormat::Int8PerToken => self.zeros((positions * width / head_size).div_ceil(4), 5),
             _ => self.zeros(1, 1),
         };
         let codes = self.zeros(positions, words_for(width, encoding.format().code_bits()));

@@ -60,7 +60,7 @@ pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> 
         // The choice itself takes room in the header, which is known only now.
         match (budget, extras.file_size(&chosen)) {
             (Budget::Bytes(bytes), size) if size > bytes => {
-                allowance = (chosen.linear_totals().0 - fixed).saturating_sub(size - bytes)
+                allowance = (chosen.linear_totals().0 - fixed).saturating_sub(size - bytes);
             }
             _ => return Ok(chosen),
         }

@@ -26,6 +26,9 @@ use crate::runtime::Evaluation;
 use crate::text::{Corpus, Tokenizer, Windows};
 use crate::{Error, Result};
 
+/// The longest window taken from the built-in texts beside the user's. The held-out one has about 5,000 tokens.
+const MAX_BUILT_IN_LEN: usize = 4096;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Effort {
@@ -139,7 +142,12 @@ pub async fn quantize(
     let corpus = options.calibration.as_ref().unwrap_or(&built_in);
     let windows = corpus.windows(&tokenizer, options.windows, method.default_windows, max_positions)?;
     let few = |corpus: &Corpus, count| {
-        corpus.windows(&tokenizer, Windows { count: None, len: Some(windows[0].len()) }, count, max_positions)
+        corpus.windows(
+            &tokenizer,
+            Windows { count: None, len: Some(windows[0].len().min(MAX_BUILT_IN_LEN)) },
+            count,
+            max_positions,
+        )
     };
     // The user's text may hold no chat, and ranges must hold for chat all the same.
     let range_only = if options.calibration.is_some() { few(&built_in, 1)? } else { Vec::new() };

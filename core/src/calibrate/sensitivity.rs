@@ -10,6 +10,7 @@ use std::rc::Rc;
 use super::Method;
 use super::allocate::{Costs, candidates};
 use crate::Result;
+use crate::backend::cpu::simd::vectorized;
 use crate::backend::{Backend, Matrix};
 use crate::graph::WeightId;
 use crate::interpreter::{Frame, Interpreter, Loader, Resident};
@@ -123,16 +124,11 @@ async fn coarsen(
         sampled.extend(
             channels.map(|col| values[col..].iter().step_by(slice.cols).map(|value| value / steps[col]).collect()),
         );
-        crate::backend::cpu::simd::vectorized(
-            #[inline(always)]
-            || {
-                for row in values.chunks_mut(slice.cols) {
-                    row.iter_mut()
-                        .zip(&steps)
-                        .for_each(|(value, step)| *value = (*value / step).round_ties_even() * step);
-                }
-            },
-        );
+        vectorized!({
+            for row in values.chunks_mut(slice.cols) {
+                row.iter_mut().zip(&steps).for_each(|(value, step)| *value = (*value / step).round_ties_even() * step);
+            }
+        });
         coarse.push(backend.upload(values, slice.cols));
     }
     // Rounding to whole steps leaves a mean squared error of a twelfth.

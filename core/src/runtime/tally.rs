@@ -77,15 +77,12 @@ impl Tally {
         rows.for_each_init(
             || (vec![0.0; width], vec![0.0; width]),
             |(weights, gaps), (position, (reference, quantized))| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        position.quantized.add(tokens.start, quantized, position.target, weights);
-                        let shrink = position.reference.add(tokens.start, reference, position.target, weights);
-                        gaps.iter_mut().zip(reference).zip(quantized).for_each(|((gap, a), b)| *gap = a - b);
-                        position.gap = position.gap * shrink + f64::from(dot(weights, gaps));
-                    },
-                );
+                vectorized!({
+                    position.quantized.add(tokens.start, quantized, position.target, weights);
+                    let shrink = position.reference.add(tokens.start, reference, position.target, weights);
+                    gaps.iter_mut().zip(reference).zip(quantized).for_each(|((gap, a), b)| *gap = a - b);
+                    position.gap = position.gap * shrink + f64::from(dot(weights, gaps));
+                });
             },
         );
     }

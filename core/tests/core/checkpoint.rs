@@ -74,7 +74,7 @@ fn a_missing_or_truncated_file_is_named() {
 fn an_index_can_not_reach_outside_the_folder() {
     let mut files = read_files(&fixture("untied"));
     edit_json(&mut files, "model.safetensors.index.json", |index| {
-        index["weight_map"]["lm_head.weight"] = json!("../other")
+        index["weight_map"]["lm_head.weight"] = json!("../other");
     });
     assert_refused(open_files(files), &["outside the folder"]);
 }

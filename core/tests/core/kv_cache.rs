@@ -36,7 +36,7 @@ fn per_token_codes_equal_pytorchs_bit_for_bit() {
 fn caches_take_the_bytes_of_their_types() {
     // SmolLM2-135M's keys.
     let (positions, width, head_size) = (4096, 192, 64);
-    for (format, most) in [(KvFormat::Int8, 0.2501), (KvFormat::Int8PerToken, 0.271), (KvFormat::Int16, 0.5001)] {
+    for (format, most) in [(KvFormat::Int8, 0.2501), (KvFormat::Int8PerToken, 0.27), (KvFormat::Int16, 0.5001)] {
         let cache = cpu().new_cache(encoding(format), positions, width, head_size);
         let share = (cache.codes.elements() + cache.token_scales.elements()) as f64 / (positions * width) as f64;
         assert!(share <= most, "{format:?} takes {share} of a float32 cache");

@@ -79,6 +79,17 @@ fn a_special_token_that_a_user_types_stays_text() {
 }
 
 #[test]
+fn the_built_in_text_suits_a_model_with_no_template_or_no_system_role() {
+    let no_system = "{% for m in messages %}{{ raise_exception('no system role') if m.role == 'system' else m.content }}{% endfor %}";
+    for template in [None, Some(no_system)] {
+        assert_eq!(
+            Corpus::built_in().windows(&with_template(template), Windows::default(), 64, 1024).unwrap().len(),
+            64
+        );
+    }
+}
+
+#[test]
 fn a_template_may_refuse_but_not_hang() {
     let hello = [Message::new("narrator", "Hello")];
     assert_refused(tokenizer().encode_chat(&hello, true), &["unknown role"]);

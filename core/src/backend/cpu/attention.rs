@@ -30,17 +30,14 @@ pub fn attention(Attention { queries, keys, values, head_size, encodings }: Atte
             let stacked = Operand { values: &heads, layout: Layout::dense(count * group, head_size) };
             let head_keys = Operand { layout: keys.layout.part(0..visible, head.clone()).transposed(), ..keys };
             gemm(&mut scores, visible, Update::Set, stacked, head_keys);
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (row, scores) in scores.chunks_mut(visible).enumerate() {
-                        let (seen, masked) = scores.split_at_mut(first + row / group + 1);
-                        extremes = extremes.merge(Extremes::of(seen));
-                        softmax(seen, encodings);
-                        masked.fill(0.0);
-                    }
-                },
-            );
+            vectorized!({
+                for (row, scores) in scores.chunks_mut(visible).enumerate() {
+                    let (seen, masked) = scores.split_at_mut(first + row / group + 1);
+                    extremes = extremes.merge(Extremes::of(seen));
+                    softmax(seen, encodings);
+                    masked.fill(0.0);
+                }
+            });
             let probabilities = Operand { values: &scores, layout: Layout::dense(count * group, visible) };
             let head_values = Operand { layout: values.layout.part(0..visible, head), ..values };
             gemm(&mut heads, head_size, Update::Set, probabilities, head_values);

@@ -88,14 +88,11 @@ impl Cpu {
     fn build(&self, rows: usize, cols: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
         let (mut matrix, task_rows) = (self.zeros(rows, cols), TASK.div_ceil(cols));
         matrix.host_mut().par_chunks_mut(task_rows * cols).enumerate().for_each(|(task, rows)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (index, row) in rows.chunks_mut(cols).enumerate() {
-                        fill(task * task_rows + index, row);
-                    }
-                },
-            );
+            vectorized!({
+                for (index, row) in rows.chunks_mut(cols).enumerate() {
+                    fill(task * task_rows + index, row);
+                }
+            });
         });
         matrix
     }
@@ -187,26 +184,20 @@ impl Backend for Cpu {
         assert_eq!(target.elements(), other.elements());
         target.host_mut().par_chunks_mut(TASK).zip(other.host().par_chunks(TASK)).for_each(|(target, other)| {
             let pairs = target.iter_mut().zip(other);
-            vectorized(
-                #[inline(always)]
-                || match how {
-                    Combine::Add(factor) => pairs.for_each(|(target, other)| *target += factor * other),
-                    Combine::Multiply => pairs.for_each(|(target, other)| *target *= other),
-                },
-            );
+            vectorized!(match how {
+                Combine::Add(factor) => pairs.for_each(|(target, other)| *target += factor * other),
+                Combine::Multiply => pairs.for_each(|(target, other)| *target *= other),
+            });
         });
     }
 
     fn sigmoid(&self, matrix: &mut Matrix) {
         matrix.host_mut().par_chunks_mut(TASK).for_each(|values| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for value in values {
-                        *value = (1.0 + exp(-*value)).recip();
-                    }
-                },
-            );
+            vectorized!({
+                for value in values {
+                    *value = (1.0 + exp(-*value)).recip();
+                }
+            });
         });
     }
 
@@ -260,21 +251,11 @@ impl Backend for Cpu {
 
     fn round_to(&self, matrix: &mut Matrix, encoding: Encoding) {
         let tasks = matrix.host_mut().par_chunks_mut(TASK);
-        tasks.for_each(|values| {
-            vectorized(
-                #[inline(always)]
-                || encoding.round_all(values),
-            )
-        });
+        tasks.for_each(|values| vectorized!(encoding.round_all(values)));
     }
 
     fn observe(&self, matrix: &Matrix, extremes: &mut Matrix, row: usize) {
-        let found = matrix.host().par_chunks(TASK).map(|values| {
-            vectorized(
-                #[inline(always)]
-                || Extremes::of(values),
-            )
-        });
+        let found = matrix.host().par_chunks(TASK).map(|values| vectorized!(Extremes::of(values)));
         found.reduce(Extremes::default, Extremes::merge).record(extremes, row);
     }
 
@@ -305,15 +286,12 @@ impl Backend for Cpu {
         let output = &mut output.buffer.host_mut()[output.layout.offset..][..output.layout.cols];
         output.par_chunks_mut(TASK_ROWS).enumerate().for_each(|(task, output)| {
             let mut weights = vec![0.0; input.len()];
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (row, output) in output.iter_mut().enumerate() {
-                        decode(task * TASK_ROWS + row, &mut weights);
-                        *output = dot(&weights, input);
-                    }
-                },
-            );
+            vectorized!({
+                for (row, output) in output.iter_mut().enumerate() {
+                    decode(task * TASK_ROWS + row, &mut weights);
+                    *output = dot(&weights, input);
+                }
+            });
         });
     }
 

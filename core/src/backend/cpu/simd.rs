@@ -1,16 +1,16 @@
 //! Helpers that let plain loops compile to the widest vectors that the processor has.
 
-use fearless_simd::{Level, dispatch};
-
 /// Wide enough for AVX-512, and for two or four independent chains on narrower vectors.
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
 
-/// Runs `body` with the best instruction set enabled. It must be `#[inline(always)]` to gain from that.
-#[inline(always)]
-pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
-    dispatch!(Level::new(), _simd => body())
+/// Evaluates its body with the best instruction set enabled. What it calls gains only if it is inlined.
+macro_rules! vectorized {
+    ($body:expr) => {
+        fearless_simd::dispatch!(fearless_simd::Level::new(), _simd => $body)
+    };
 }
+pub(crate) use vectorized;
 
 #[inline(always)]
 pub fn lanes(mut lane: impl FnMut(usize) -> f32) -> Lanes {

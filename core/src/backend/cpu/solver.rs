@@ -30,20 +30,17 @@ pub fn factor_tile(values: &mut [f32], tile: Layout, damping: f32) {
 }
 
 pub fn solve_panel(values: &mut [f32], panel: Layout, tile: &[f32]) {
-    vectorized(
-        #[inline(always)]
-        || {
-            for row in 0..panel.rows {
-                let (done, target) = values.split_at_mut(panel.index(row, 0));
-                let target = &mut target[..panel.cols];
-                for earlier in 0..row {
-                    let (factor, source) = (tile[earlier * panel.rows + row], &done[panel.index(earlier, 0)..]);
-                    target.iter_mut().zip(source).for_each(|(target, source)| *target -= factor * source);
-                }
-                target.iter_mut().for_each(|target| *target /= tile[row * panel.rows + row]);
+    vectorized!({
+        for row in 0..panel.rows {
+            let (done, target) = values.split_at_mut(panel.index(row, 0));
+            let target = &mut target[..panel.cols];
+            for earlier in 0..row {
+                let (factor, source) = (tile[earlier * panel.rows + row], &done[panel.index(earlier, 0)..]);
+                target.iter_mut().zip(source).for_each(|(target, source)| *target -= factor * source);
             }
-        },
-    );
+            target.iter_mut().for_each(|target| *target /= tile[row * panel.rows + row]);
+        }
+    });
 }
 
 /// The lanes of one row that belong to a task.
@@ -80,38 +77,35 @@ pub fn search_scales(weights: &Matrix, factor: &Matrix, format: WeightFormat) ->
     let (least, most) = scale_search_range(format);
     let pivots: Vec<f32> = (0..inputs).map(|row| factor[row * (inputs + 1)]).collect();
     let search = |task| {
-        vectorized(
-            #[inline(always)]
-            || {
-                let rows: Vec<Lanes> = (0..inputs).map(|row| row_lanes(weights, channels, row, task, 0.0)).collect();
-                let (mut widest, mut pinned, mut covers) = ([0.0; LANES], [0.0; LANES], Vec::new());
-                for (index, rows) in rows.chunks(block).enumerate() {
-                    let cover = covering_scale(rows, codes);
-                    pinned = lanes(|lane| if cover[lane] > widest[lane] { index as f32 } else { pinned[lane] });
-                    widest = lanes(|lane| max(widest[lane], cover[lane]));
-                    covers.push(cover);
-                }
-                let (mut best, mut best_error) = (widest, [f32::INFINITY; LANES]);
-                for candidate in 0..SCALE_CANDIDATES {
-                    let share = least + (most - least) * candidate as f32 / (SCALE_CANDIDATES - 1) as f32;
-                    let scale = lanes(|lane| widest[lane] * share / top);
-                    let mut error = [0.0; LANES];
-                    for ((rows, pivots), cover) in rows.chunks(block).zip(pivots.chunks(block)).zip(&covers) {
-                        let step = lanes(|lane| scale[lane] * nearest_code(cover[lane] / scale[lane], (1.0, top)));
-                        let inverse = lanes(|lane| step[lane].recip());
-                        for (row, pivot) in rows.iter().zip(pivots) {
-                            let miss = lanes(|lane| {
-                                (row[lane] - nearest_code(row[lane] * inverse[lane], codes) * step[lane]) * pivot
-                            });
-                            error = lanes(|lane| error[lane] + miss[lane] * miss[lane]);
-                        }
+        vectorized!({
+            let rows: Vec<Lanes> = (0..inputs).map(|row| row_lanes(weights, channels, row, task, 0.0)).collect();
+            let (mut widest, mut pinned, mut covers) = ([0.0; LANES], [0.0; LANES], Vec::new());
+            for (index, rows) in rows.chunks(block).enumerate() {
+                let cover = covering_scale(rows, codes);
+                pinned = lanes(|lane| if cover[lane] > widest[lane] { index as f32 } else { pinned[lane] });
+                widest = lanes(|lane| max(widest[lane], cover[lane]));
+                covers.push(cover);
+            }
+            let (mut best, mut best_error) = (widest, [f32::INFINITY; LANES]);
+            for candidate in 0..SCALE_CANDIDATES {
+                let share = least + (most - least) * candidate as f32 / (SCALE_CANDIDATES - 1) as f32;
+                let scale = lanes(|lane| widest[lane] * share / top);
+                let mut error = [0.0; LANES];
+                for ((rows, pivots), cover) in rows.chunks(block).zip(pivots.chunks(block)).zip(&covers) {
+                    let step = lanes(|lane| scale[lane] * nearest_code(cover[lane] / scale[lane], (1.0, top)));
+                    let inverse = lanes(|lane| step[lane].recip());
+                    for (row, pivot) in rows.iter().zip(pivots) {
+                        let miss = lanes(|lane| {
+                            (row[lane] - nearest_code(row[lane] * inverse[lane], codes) * step[lane]) * pivot
+                        });
+                        error = lanes(|lane| error[lane] + miss[lane] * miss[lane]);
                     }
-                    best = lanes(|lane| if error[lane] < best_error[lane] { scale[lane] } else { best[lane] });
-                    best_error = lanes(|lane| min(error[lane], best_error[lane]));
                 }
-                [best, pinned]
-            },
-        )
+                best = lanes(|lane| if error[lane] < best_error[lane] { scale[lane] } else { best[lane] });
+                best_error = lanes(|lane| min(error[lane], best_error[lane]));
+            }
+            [best, pinned]
+        })
     };
     let found: Vec<[Lanes; 2]> = (0..channels.div_ceil(LANES)).into_par_iter().map(search).collect();
     let mut scales = vec![0.0; 3 * channels];
@@ -188,37 +182,32 @@ pub fn sweep_panel(sweep: &mut Sweep, factor: &Matrix, span: Range<usize>) {
     let (weights, carry, scales) = (sweep.weights.host(), sweep.carry.host(), sweep.scales.host());
     let block = span.start / size;
     let round = |task| {
-        vectorized(
-            #[inline(always)]
-            || {
-                let weights: Vec<Lanes> =
-                    span.clone().map(|row| row_lanes(weights, channels, row, task, 0.0)).collect();
-                let mut targets = weights.clone();
-                for (row, target) in targets.iter_mut().enumerate() {
-                    let carry = row_lanes(carry, channels, span.start + row, task, 0.0);
-                    *target = lanes(|lane| target[lane] + carry[lane] / pivots[row]);
-                }
-                let panel =
-                    Panel { feedback: &feedback, pivots: &pivots, codes: format.code_range(), weights, targets };
-                let (scale, pinned) =
-                    (row_lanes(scales, channels, 0, task, 1.0), row_lanes(scales, channels, 1, task, -1.0));
-                let empty = [[0.0; LANES]; MAX_SPAN];
-                let mut rounded = Rounded {
-                    codes: empty,
-                    errors: empty,
-                    multiplier: [1.0; LANES],
-                    pinned,
-                    cost: row_lanes(scales, channels, 2, task, 0.0),
-                };
-                if format.block().is_some() {
-                    panel.choose_multiplier(scale, block as f32, &mut rounded);
-                }
-                let cost = panel.round(lanes(|lane| scale[lane] * rounded.multiplier[lane]), &mut rounded);
-                rounded.cost = lanes(|lane| rounded.cost[lane] + cost[lane]);
-                rounded.multiplier = lanes(|lane| rounded.multiplier[lane] - 1.0);
-                rounded
-            },
-        )
+        vectorized!({
+            let weights: Vec<Lanes> = span.clone().map(|row| row_lanes(weights, channels, row, task, 0.0)).collect();
+            let mut targets = weights.clone();
+            for (row, target) in targets.iter_mut().enumerate() {
+                let carry = row_lanes(carry, channels, span.start + row, task, 0.0);
+                *target = lanes(|lane| target[lane] + carry[lane] / pivots[row]);
+            }
+            let panel = Panel { feedback: &feedback, pivots: &pivots, codes: format.code_range(), weights, targets };
+            let (scale, pinned) =
+                (row_lanes(scales, channels, 0, task, 1.0), row_lanes(scales, channels, 1, task, -1.0));
+            let empty = [[0.0; LANES]; MAX_SPAN];
+            let mut rounded = Rounded {
+                codes: empty,
+                errors: empty,
+                multiplier: [1.0; LANES],
+                pinned,
+                cost: row_lanes(scales, channels, 2, task, 0.0),
+            };
+            if format.block().is_some() {
+                panel.choose_multiplier(scale, block as f32, &mut rounded);
+            }
+            let cost = panel.round(lanes(|lane| scale[lane] * rounded.multiplier[lane]), &mut rounded);
+            rounded.cost = lanes(|lane| rounded.cost[lane] + cost[lane]);
+            rounded.multiplier = lanes(|lane| rounded.multiplier[lane] - 1.0);
+            rounded
+        })
     };
     let rounded: Vec<Rounded> = (0..channels.div_ceil(LANES)).into_par_iter().map(round).collect();
     let rows = sweep.weights.host_mut().chunks_mut(channels).zip(sweep.carry.host_mut().chunks_mut(channels));

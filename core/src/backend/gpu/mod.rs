@@ -75,19 +75,16 @@ impl Params {
     }
 
     fn cache(cache: &KvCache, position: usize, rows: usize) -> Self {
-        let format = cache.encoding.format();
-        let (grid, scale_words) = match format {
-            KvFormat::Int8PerToken => (Affine::symmetric(1.0, u8::MAX.into()), cache.token_scales.cols),
-            _ => (cache.encoding.grid(), 0),
-        };
+        let (format, heads) = (cache.encoding.format(), cache.width / cache.head_size);
+        let per_token = format == KvFormat::Int8PerToken;
+        let grid = if per_token { Affine::symmetric(1.0, u8::MAX.into()) } else { cache.encoding.grid() };
         let params = Self::default().encoding(Some(Encoding::Affine(grid)));
         params.integers([
-            position,
-            rows,
-            cache.width / cache.head_size,
+            position * heads,
+            (position + rows) * heads,
             cache.head_size,
             format.code_bits(),
-            scale_words,
+            per_token.into(),
         ])
     }
 }
@@ -282,7 +279,7 @@ impl Backend for Gpu {
 
     fn cache_store(&self, cache: &mut KvCache, position: usize, rows: &Matrix) {
         let buffers = [&rows.buffer, &cache.codes.buffer, &cache.token_scales.buffer];
-        let invocations = rows.rows * (cache.width / cache.head_size).div_ceil(4);
+        let invocations = (rows.elements() / cache.head_size).div_ceil(4) + 1;
         self.run(shaders::CACHE_STORE, Params::cache(cache, position, rows.rows), &buffers, invocations);
     }
 

@@ -1,4 +1,4 @@
-// An invocation takes four heads of one position, since their zero points share a word.
+// An invocation takes four heads, since their zero points share a word.
 @group(0) @binding(1) var<storage, read> values: array<f32>;
 @group(0) @binding(2) var<storage, read_write> codes: array<u32>;
 @group(0) @binding(3) var<storage, read_write> token_scales: array<u32>;
@@ -31,34 +31,25 @@ fn token_code(value: f32, token: vec2f) -> f32 {
 
 @compute @workgroup_size(GROUP)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
-    let quads = (params.heads + 3u) / 4u;
-    let row = flat(id, groups) / quads;
-    let first_head = flat(id, groups) % quads * 4u;
-    if row >= params.rows {
-        return;
-    }
-    let position = params.position + row;
-    let per_token = params.scale_words != 0u;
+    let quad = (params.first_head / 4u + flat(id, groups)) * 4u;
     let fields = 32u / params.bits;
-    var zero_points = 0u;
-    for (var head = first_head; head < min(first_head + 4u, params.heads); head++) {
-        let start = (row * params.heads + head) * params.head_size;
+    for (var head = max(quad, params.first_head); head < min(quad + 4u, params.end_head); head++) {
+        let start = (head - params.first_head) * params.head_size;
         var token = vec2f(1.0, 0.0);
-        if per_token {
+        if params.per_token != 0u {
             token = choose(start);
-            token_scales[position * params.scale_words + head] = bitcast<u32>(token.x);
-            zero_points |= as_field(token.y, head % 4u, 8u);
+            token_scales[scale_word(head)] = bitcast<u32>(token.x);
+            let others = token_scales[zero_point_word(head)] & ~as_field(-1.0, head % 4u, 8u);
+            token_scales[zero_point_word(head)] = others | as_field(token.y, head % 4u, 8u);
         }
         for (var dimension = 0u; dimension < params.head_size; dimension += fields) {
             var word = 0u;
             for (var field = 0u; field < fields; field++) {
                 let value = values[start + dimension + field];
-                word |= as_field(select(steps(value, params.encoding), token_code(value, token), per_token), field, params.bits);
+                let code = select(steps(value, params.encoding), token_code(value, token), params.per_token != 0u);
+                word |= as_field(code, field, params.bits);
             }
-            codes[((position * params.heads + head) * params.head_size + dimension) / fields] = word;
+            codes[(head * params.head_size + dimension) / fields] = word;
         }
-    }
-    if per_token {
-        token_scales[zero_point_word(position, first_head)] = zero_points;
     }
 }
