@@ -8,6 +8,8 @@ installLinters();
 installSystemPackages();
 await downloadModel();
 process.env.HEXQUANT_TEST_MODEL = modelFolder;
+// Mesa's GPU chooser prints errors when there is no desktop session.
+process.env.NODEVICE_SELECT = "1";
 
 const clippy = (...args) => run("cargo", "clippy", "--locked", ...args, "--", "--deny", "warnings");
 run("cargo", "fmt", "--all", "--check");

@@ -64,7 +64,7 @@ fn append(builder: &mut Builder, shape: Shape, name: &str, new: Value, position_
     let mut past_shape = new.shape.clone();
     past_shape[position_axis] = shape.past;
     let past = builder.input(format!("{name}.past"), role, &past_shape, new.encoding);
-    builder.concat(&past, &new, position_axis)
+    builder.concat(&[&past, &new], position_axis)
 }
 
 /// [`crate::quant::TokenScale`] in 16-bit operators. Converting to 8 bits does the rounding.

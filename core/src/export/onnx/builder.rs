@@ -122,10 +122,10 @@ impl Builder {
         self.with_integers("Slice", value, &operands, &with_last(&value.shape, part.len()), value.encoding)
     }
 
-    pub fn concat(&mut self, first: &Value, second: &Value, axis: usize) -> Value {
-        let mut shape = first.shape.clone();
-        shape[axis] += second.shape[axis];
-        self.op("Concat", &[first, second], vec![Attribute::integer("axis", axis)], &shape, first.encoding)
+    pub fn concat(&mut self, parts: &[&Value], axis: usize) -> Value {
+        let mut shape = parts[0].shape.clone();
+        shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
+        self.op("Concat", parts, vec![Attribute::integer("axis", axis)], &shape, parts[0].encoding)
     }
 
     pub fn linear(&mut self, input: &Value, weight: &PackedWeight, encoding: Encoding) -> Value {

@@ -139,11 +139,7 @@ impl Lowering<'_> {
             Op::Sigmoid => builder.op("Sigmoid", &[input(0)], Vec::new(), &shape, encoding),
             Op::Convert => builder.convert(input(0), encoding),
             Op::Rotary(phase) => rotary(builder, input(0), phase, 2 * graph.rotary_frequencies.len(), encoding),
-            Op::Hadamard { size } => {
-                let runs = builder.reshape(input(0), &[1, shape[1] * shape[2] / size, size]);
-                let mixed = builder.linear(&runs, &hadamard(size, encoding.precision())?, encoding);
-                builder.reshape(&mixed, &shape)
-            }
+            Op::Hadamard { size } => mix_runs(builder, input(0), &hadamard(size, encoding.precision())?, encoding),
             Op::Cache { head_size } => {
                 let keys = graph
                     .nodes
@@ -176,12 +172,28 @@ fn rotary(builder: &mut Builder, input: &Value, phase: Phase, head_size: usize, 
     let mut heads = builder.reshape(input, &[1, tokens, input.shape[2] / head_size, head_size]);
     if phase == Phase::Sine {
         let [first, second] = [0..head_size / 2, head_size / 2..head_size].map(|half| builder.slice(&heads, half));
-        heads = builder.concat(&second, &first, 3);
+        heads = builder.concat(&[&second, &first], 3);
     }
     let name = format!("{phase:?}.{precision:?}").to_lowercase();
     let table = builder.input(name, Role::Rotary(phase), &[1, tokens, 1, head_size], precision.rotary_encoding());
     let product = builder.binary("Mul", &heads, &table, encoding);
     builder.reshape(&product, &input.shape)
+}
+
+fn mix_runs(builder: &mut Builder, input: &Value, square: &PackedWeight, encoding: Encoding) -> Value {
+    let (tokens, width, size) = (input.shape[1], input.shape[2], square.inputs());
+    if encoding == Encoding::Half && width > size {
+        // In fp16, QNN fails to compile the reshapes below between two linear layers.
+        let mix = |start| {
+            let run = builder.slice(input, start..start + size);
+            builder.linear(&run, square, encoding)
+        };
+        let mixed: Vec<_> = (0..width).step_by(size).map(mix).collect();
+        return builder.concat(&Vec::from_iter(&mixed), 2);
+    }
+    let runs = builder.reshape(input, &[1, tokens * width / size, size]);
+    let mixed = builder.linear(&runs, square, encoding);
+    builder.reshape(&mixed, &input.shape)
 }
 
 /// A Hadamard matrix has one magnitude, so int8 holds it exactly.
