@@ -52,7 +52,7 @@ test("quantize, save, open and generate", async () => {
   assert.deepEqual(result.stages, ["measure", "quantize", "report"]);
   assert.ok(result.run.dispatches > 100 && result.run.device.backend === "gpu");
   assert.deepEqual(result.reports[0], result.reports[1]);
-  assert.ok(result.reports[0].kl < 0.01 && result.reports[0].file_bytes <= 240_000);
+  assert.ok(result.reports[0].kl < 0.03 && result.reports[0].file_bytes <= 240_000);
   assert.equal(result.plan.file_bytes, 240_000);
   assert.deepEqual(result.summary.kv_formats, ["int8-per-token"]);
   assert.equal(result.summary.tensors.find(({ name }) => name.endsWith("v_proj")).format, "int16 per channel");

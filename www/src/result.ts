@@ -13,7 +13,7 @@ export function showResult({ blob, summary, report, run }: Artifact, folder = ""
   if (report) {
     figures.push(
       ["KL divergence", report.kl.toFixed(3)],
-      ["Perplexity", `${report.ref_ppl.toFixed(1)} → ${report.ppl.toFixed(1)}`],
+      [`Perplexity, was ${report.ref_ppl.toFixed(1)}`, report.ppl.toFixed(1)],
       ["Same top token", `${(100 * report.top1).toFixed(1)}%`],
     );
   }

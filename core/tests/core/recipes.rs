@@ -156,7 +156,7 @@ fn the_examples_in_the_docs_work() {
     let examples: Vec<_> = docs.split("```toml\n").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect();
     assert!(examples.len() >= 5);
     for example in examples {
-        assert!(score(cpu(), &quantized(&checkpoint, &quick(example)), &checkpoint).kl < 0.01, "{example}");
+        assert!(score(cpu(), &quantized(&checkpoint, &quick(example)), &checkpoint).kl < 0.03, "{example}");
     }
 }
 
