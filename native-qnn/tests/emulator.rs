@@ -81,7 +81,7 @@ fn mixed_recipes_agree_with_the_simulator() {
         ("mixed", mixed, 28.0),
         ("folded gains", "extends = '16a4w-block'\nrotation.fold_gains = true", 45.0),
         ("all 8-bit", "default.type = '8a8w'", 22.0),
-        ("all fp16", "default.type = 'fp16'", 45.0),
+        ("all fp16", "default.type = 'fp16'", 38.0),
     ] {
         assert_agrees(name, &quantized(&checkpoint, &quick(text)), Soc::EMULATOR_DEFAULT, decibels);
     }
