@@ -1,6 +1,8 @@
 //! One rule of a recipe: what it selects, and what it sets.
 
+use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 use crate::graph::OpKind;
 use crate::quant::{BlockSize, KvFormat, Precision, WeightBits, WeightFormat};
@@ -56,17 +58,17 @@ pub struct Rule {
     pub op: Vec<OpKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<Pattern>,
-    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "type", deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub quant_type: Option<QuantType>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub granularity: Option<Granularity>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub block: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub observer: Option<Observer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symmetric: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub kv: Option<KvFormat>,
     #[serde(skip_serializing_if = "is_zero")]
     pub priority: i32,
@@ -84,10 +86,20 @@ fn is_zero(priority: &i32) -> bool {
     *priority == 0
 }
 
+fn parse_name<T: DeserializeOwned, E: de::Error>(name: Value) -> std::result::Result<T, E> {
+    serde_json::from_value(name.as_str().map_or(name.clone(), |name| name.to_lowercase().into())).map_err(E::custom)
+}
+
+fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> std::result::Result<T, D::Error> {
+    parse_name(Value::deserialize(deserializer)?)
+}
+
 fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<OpKind>, D::Error> {
-    let value = serde_json::Value::deserialize(deserializer)?;
-    let list = if value.is_array() { value } else { serde_json::json!([value]) };
-    serde_json::from_value(list).map_err(serde::de::Error::custom)
+    match Value::deserialize(deserializer)? {
+        Value::Array(names) => names.into_iter().map(parse_name).collect(),
+        Value::Null => Ok(Vec::new()),
+        name => Ok(vec![parse_name(name)?]),
+    }
 }
 
 impl TryFrom<String> for Pattern {

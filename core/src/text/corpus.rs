@@ -12,7 +12,8 @@ pub const MAX_WINDOW_LEN: usize = 16_384;
 
 pub struct Corpus {
     name: String,
-    records: Vec<Record>,
+    /// Each with the line that it starts on.
+    records: Vec<(usize, Record)>,
 }
 
 enum Record {
@@ -35,7 +36,7 @@ impl Corpus {
         let (name, text) = (source.name(), read_text(source).await?);
         match name.to_ascii_lowercase().ends_with(".jsonl") {
             true => Self::from_json_lines(name, &text),
-            false => Ok(Self { name: name.into(), records: vec![Record::Plain(text)] }),
+            false => Ok(Self { name: name.into(), records: vec![(1, Record::Plain(text))] }),
         }
     }
 
@@ -59,8 +60,8 @@ impl Corpus {
         }
         let record = |(index, line): (usize, &str)| {
             let cause = match serde_json::from_str(line) {
-                Ok(Line { text: Some(text), messages: None }) => return Ok(Record::Document(text)),
-                Ok(Line { text: None, messages: Some(messages) }) => return Ok(Record::Chat(messages)),
+                Ok(Line { text: Some(text), messages: None }) => return Ok((index + 1, Record::Document(text))),
+                Ok(Line { text: None, messages: Some(messages) }) => return Ok((index + 1, Record::Chat(messages))),
                 Ok(_) => "it needs either \"text\" or \"messages\"".into(),
                 Err(cause) => cause.to_string().replace(" at line 1 ", " at "),
             };
@@ -85,11 +86,15 @@ impl Corpus {
         ensure!((2..=limit).contains(&len), Input, "a window must be from 2 to {limit} tokens long, not {len}");
         ensure!(count > 0, Input, "at least one window is needed");
         let (mut windows, mut pending) = (Vec::new(), Vec::new());
-        for record in &self.records {
+        for (line, record) in &self.records {
             if windows.len() >= count {
                 break;
             }
-            pending.extend(record.encode(tokenizer, count.saturating_mul(len)).map_err(|error| error.at(name))?);
+            pending.extend(
+                record
+                    .encode(tokenizer, count.saturating_mul(len))
+                    .map_err(|error| error.at(format!("{name}:{line}")))?,
+            );
             let whole = pending.chunks_exact(len);
             let (filled, rest) = (whole.len() > 0, whole.remainder().to_vec());
             windows.extend(whole.take(count - windows.len()).map(<[u32]>::to_vec));
@@ -121,7 +126,7 @@ impl Record {
             Self::Document(text) => tokenizer.encode_document(text),
             Self::Chat(messages) => tokenizer.encode_chat(messages, false).or_else(|refusal| match &messages[..] {
                 // Some templates have no system role, and their users put those words before the first question.
-                [system, first, rest @ ..] if system.role == "system" => {
+                [system, first, rest @ ..] if system.role.eq_ignore_ascii_case("system") => {
                     let merged = Message::new(&first.role, &format!("{}\n\n{}", system.content, first.content));
                     tokenizer.encode_chat(&[&[merged], rest].concat(), false)
                 }

@@ -73,8 +73,9 @@ impl Tokenizer {
     /// A conversation through the chat template, or as plain paragraphs for a model that has none.
     /// A special token inside a message stays text, so that nobody can type their way into another role.
     pub fn encode_chat(&self, messages: &[Message], prompt: bool) -> Result<Vec<u32>> {
-        let defused =
-            messages.iter().map(|message| Message::new(&self.defuse(&message.role), &self.defuse(&message.content)));
+        let defused = messages.iter().map(|message| {
+            Message::new(&self.defuse(&message.role.trim().to_lowercase()), &self.defuse(&message.content))
+        });
         let Some(text) = self.chat.render(&defused.collect::<Vec<_>>(), prompt)? else {
             let text = Vec::from_iter(messages.iter().map(|message| message.content.as_str())).join("\n\n");
             return self.encode_with(&text, EncodeOptions::default().with_encode_special_tokens(true));

@@ -54,7 +54,7 @@ fn higher_priority_wins_and_then_the_later_rule() {
 #[test]
 fn a_file_an_object_and_the_builder_say_the_same() {
     let file = recipe(
-        "extends = '16a4w'\nrule = [{ op = 'linear', path = 'mlp', type = '16a4w', granularity = 'block', block = 16, priority = 2 }]",
+        "extends = '16a4w'\nrule = [{ op = 'Linear', path = 'mlp', type = '16A4W', granularity = 'Block', block = 16, priority = 2 }]",
     );
     let rule =
         json!({ "op": "linear", "path": "mlp", "type": "16a4w", "granularity": "block", "block": 16, "priority": 2 });

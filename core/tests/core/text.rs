@@ -55,7 +55,7 @@ fn text_as_people_save_it_gives_the_same_windows() {
         r#"{"text": "One record of plain text, long enough for a window."}"#,
         r#"{"messages": [{"role": "user", "content": "Hello there"}]}"#,
     ];
-    let untidy = format!("\u{feff}\r\n{}\r\n  \r\n{}\r\n\r\n", lines[0], lines[1]);
+    let untidy = format!("\u{feff}\r\n{}\r\n  \r\n{}\r\n\r\n", lines[0], lines[1].replace("user", "User"));
     assert_eq!(windows("A.JSONL", untidy, None).unwrap(), windows("a.jsonl", lines.join("\n"), None).unwrap());
 }
 
