@@ -5,8 +5,7 @@ use hexquant_core::artifact::checksum;
 use hexquant_core::export::hugging_face;
 use hexquant_core::io::MemoryFile;
 use hexquant_core::models::Transforms;
-use hexquant_core::recipe::Plan;
-use hexquant_core::runtime::{CodecSimulator, Logits, Simulator, Step};
+use hexquant_core::runtime::{Logits, Simulator, Step};
 use hexquant_core::{ErrorKind, Result};
 use pollster::block_on;
 use rand::RngExt;
@@ -118,20 +117,4 @@ fn the_hugging_face_export_computes_what_the_artifact_does() {
         let agreement = sqnr(&simulated, &float_logits(cpu(), &exported, Transforms::default(), &tokens));
         assert!(agreement > 55.0, "{model}: {agreement} dB");
     }
-}
-
-#[test]
-fn files_of_format_version_1_open_whole_and_compute_what_they_did() {
-    let files = read_files(&fixture("version-1"));
-    let [language, codec] = ["language.hexq", "codec.hexq"].map(|name| open_artifact(files[name].clone()).unwrap());
-    for artifact in [&language, &codec] {
-        block_on(artifact.verify()).unwrap();
-        assert!(artifact.report.is_some());
-    }
-    let planned = Plan::new(&language.plan.config, &recipe(str::from_utf8(&files["recipe.toml"]).unwrap())).unwrap();
-    assert_eq!(planned.recipe.to_toml(), language.plan.recipe.to_toml());
-    let kl = score(cpu(), &language, &tiny("tied")).kl;
-    assert!(kl < 0.1, "{kl}");
-    block_on(language.probe.check_language(&mut block_on(Simulator::new(cpu(), &language, 16)).unwrap())).unwrap();
-    block_on(codec.probe.check_codec(&mut CodecSimulator::new(cpu(), &codec, None).unwrap())).unwrap();
 }

@@ -11,6 +11,7 @@ mod mimi;
 mod pipeline;
 mod recipes;
 mod reference;
+mod releases;
 mod resume;
 mod solver;
 mod support;

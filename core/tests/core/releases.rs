@@ -1,0 +1,71 @@
+//! Files that released versions saved must open whole, and compute what they did then.
+
+use std::collections::BTreeMap;
+
+use hexquant_core::artifact::Artifact;
+use hexquant_core::recipe::Plan;
+use hexquant_core::runtime::{CodecSimulator, CodecStep, Logits, Simulator, Step};
+use pollster::block_on;
+
+use crate::support::*;
+
+/// Another processor sums in another order, which tips a few roundings. A change to the graph leaves about 0 dB.
+const LEAST_DECIBELS: f64 = 45.0;
+const VALUES_KEPT: usize = 192;
+const TOKENS: [u32; 12] = [5, 9, 1, 20, 7, 7, 13, 2, 28, 11, 3, 17];
+const CODEC_FRAMES: u16 = 12;
+
+/// A language model's logits, or the waveform that a codec makes of fixed codes.
+fn outputs(artifact: &Artifact) -> Vec<f32> {
+    let all = if artifact.language().is_ok() {
+        let mut model = block_on(Simulator::new(cpu(), artifact, 16)).unwrap();
+        block_on(artifact.probe.check_language(&mut model)).unwrap();
+        block_on(model.step(0, &TOKENS, Logits::All)).unwrap()
+    } else {
+        let mut model = CodecSimulator::new(cpu(), artifact, None).unwrap();
+        block_on(artifact.probe.check_codec(&mut model)).unwrap();
+        let codes = Vec::from_iter((0..8 * CODEC_FRAMES).map(|index| index * 7 % 64));
+        block_on(model.decode(0, &codes)).unwrap()
+    };
+    // An odd step does not keep landing on the same few tokens.
+    let step = all.len().div_ceil(VALUES_KEPT) | 1;
+    all.into_iter().step_by(step).collect()
+}
+
+/// Holds each file of a folder to `outputs.json`. A new version's folder gets that file from its first, failing run.
+fn assert_computes_what_it_did(version: &str, count: usize) {
+    let files = read_files(&fixture(version));
+    let mut found = BTreeMap::new();
+    for (name, bytes) in files.iter().filter(|(name, _)| name.ends_with(".hexq")) {
+        let artifact = open_artifact(bytes.clone()).unwrap();
+        block_on(artifact.verify()).unwrap();
+        assert!(artifact.report.is_some(), "{name}");
+        found.insert(name.clone(), outputs(&artifact));
+    }
+    let Some(recorded) = files.get("outputs.json") else {
+        std::fs::write(fixture(version).join("outputs.json"), serde_json::to_vec(&found).unwrap()).unwrap();
+        panic!("{version} had no recorded outputs, and has them now");
+    };
+    let recorded: BTreeMap<String, Vec<f32>> = serde_json::from_slice(recorded).unwrap();
+    assert_eq!((recorded.len(), found.len()), (count, count));
+    for (name, expected) in recorded {
+        let agreement = sqnr(&expected, &found[&name]);
+        assert!(agreement > LEAST_DECIBELS, "{version}/{name}: {agreement:.0} dB");
+    }
+}
+
+#[test]
+fn files_of_version_1_compute_what_they_did() {
+    assert_computes_what_it_did("version-1", 5);
+}
+
+#[test]
+fn a_recipe_and_a_file_of_version_1_still_suit_their_model() {
+    let files = read_files(&fixture("version-1"));
+    let language = open_artifact(files["language.hexq"].clone()).unwrap();
+    let saved = recipe(str::from_utf8(&files["recipe.toml"]).unwrap());
+    let planned = Plan::new(&language.plan.config, &saved).unwrap();
+    assert_eq!(planned.recipe.to_toml(), language.plan.recipe.to_toml());
+    let kl = score(cpu(), &language, &tiny("tied")).kl;
+    assert!(kl < 0.1, "{kl}");
+}
