@@ -23,7 +23,7 @@ function timed(...command) {
 
 const hexquant = (threads, ...args) => timed(process.env.HEXQUANT ?? join(target, "release/hexquant"), ...args, "--device", "cpu", "--threads", threads);
 const quantize = (threads, effort) =>
-  hexquant(threads, "quantize", given.model, "-o", out(`${effort}.hexq`), "--calib", given.calib, "--budget", given.budget, "--effort", effort, "--no-report");
+  hexquant(threads, "quantize", given.model, "-o", out(`${effort}.hexq`), "--calib", given.calib, "--calib-only", "--budget", given.budget, "--effort", effort, "--no-report");
 const llama = (tool, ...args) => timed(join(given.llama, `llama-${tool}`), ...args);
 const python = (...args) => JSON.parse(timed(given.python, join(root, "scripts/peers.py"), ...args).stdout.trim().split("\n").at(-1));
 
@@ -42,10 +42,10 @@ const GROUPS = {
     row("Its memory, against llama.cpp's, MB", one.megabytes, matrix.megabytes, 450 / 550);
     row("On two threads, against one, s", quantize(2, "fast").wall, one.wall, 1 / 1.8);
     const script = `import { quantize } from "hexquant"; const [model, path, budget] = process.argv.slice(1);
-      (await quantize(model, { calibration: { path }, budget, effort: "fast", report: false })).dispose();`;
+      (await quantize(model, { calibration: { path }, calibrationOnly: true, budget, effort: "fast", report: false })).dispose();`;
     row("In Node, against native llama.cpp, s", timed(process.execPath, "--input-type=module", "-e", script, given.model, given.calib, given.budget).cpu, peer, 1.5);
     // Enough for its four windows, and short enough for an argument.
-    const options = { calibration: readFileSync(given.calib, "utf8").slice(0, 30_000), budget: given.budget, effort: "fast", device: "cpu", report: false };
+    const options = { calibration: readFileSync(given.calib, "utf8").slice(0, 30_000), calibrationOnly: true, budget: given.budget, effort: "fast", device: "cpu", report: false };
     const browser = timed(process.execPath, join(root, "scripts/in-browser.mjs"), given.model, out("browser.hexq"), JSON.stringify(options));
     row("In Chromium, s", Number(/(\d+) CPU s/.exec(browser.stdout)[1]), peer, 1.5);
   },

@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { cpSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer as createHttpServer } from "node:http";
 import { tmpdir } from "node:os";
 import { extname, join } from "node:path";
@@ -95,4 +95,32 @@ test("in Node, importing starts nothing, a cancelled run resumes, and failures h
     const codes = await Promise.all(attempts.map((attempt) => attempt().catch(({ code }) => code)));
     console.log(JSON.stringify([quiet, cancelled, seen.at(-1), codes]));`);
   assert.deepEqual(JSON.parse(result), [true, "AbortError", true, ["io", "bad-artifact", "io", "unsupported", "bad-input", "bad-input"]]);
+});
+
+test("in Node, saving replaces only an artifact unless it is forced", () => {
+  write({ "notes.hexq": "My notes" });
+  const result = node(`
+    import { readFileSync } from "node:fs";
+    import { quantize } from "hexquant";
+    const artifact = await quantize("model", { windows: 2, windowLength: 64, report: false });
+    const refusal = await artifact.save("notes.hexq").catch(({ message }) => message);
+    const kept = readFileSync("notes.hexq", "utf8");
+    await artifact.save("notes.hexq", { force: true });
+    await artifact.save("notes.hexq");
+    artifact.report = { grade: "ruined" };
+    console.log(refusal, kept, await artifact.save("notes.hexq").catch(({ message }) => message));`);
+  assert.match(result, /hexquant did not make it.*force.* My notes .*this model is ruined/);
+});
+
+test("in Node, a pasted address is found offline in the standard cache", () => {
+  const [repository, commit] = [join(app, "hub/models--owner--tiny"), "a".repeat(40)];
+  cpSync(tinyModel, join(repository, "snapshots", commit), { recursive: true });
+  mkdirSync(join(repository, "refs"));
+  writeFileSync(join(repository, "refs/main"), commit);
+  const result = node(`
+    import { plan } from "hexquant";
+    Object.assign(process.env, { HF_HUB_CACHE: "hub", HF_TOKEN_PATH: "none", HF_HUB_OFFLINE: "1", HF_ENDPOINT: "unset:" });
+    const [cached, local] = [await plan("https://huggingface.co/owner/tiny/tree/main"), await plan("model")];
+    console.log(cached.file_bytes === local.file_bytes, await plan("owner/other").catch(({ message }) => message));`);
+  assert.match(result, /^true HF_HUB_OFFLINE is set/);
 });

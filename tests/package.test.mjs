@@ -27,6 +27,11 @@ async function openTab() {
     globalThis.hexquant = await import("/web/dist/index.js");
     globalThis.files = document.querySelector("input").files;
     globalThis.quick = { windows: 4, windowLength: 64 };
+    globalThis.flipped = async (blob, name) => {
+      const bytes = new Uint8Array(await blob.arrayBuffer());
+      bytes[2 * (bytes.length >> 2)] ^= 1;
+      return new File([bytes], name);
+    };
     globalThis.hash = async ({ blob }) => String(new Uint32Array(await crypto.subtle.digest("SHA-256", await blob.arrayBuffer())));
   });
   return tab;
@@ -88,6 +93,30 @@ test("failures have stable codes and name their cause", async () => {
   });
   const expected = [/io: .*config\.json is missing/, /bad-recipe: recipe:2.*budgt/, /bad-input: .*efort/, /bad-input: .*window/, /bad-artifact: notes\.hexq/, /^AbortError/];
   expected.forEach((pattern, index) => assert.match(failures[index], pattern));
+});
+
+test("a damaged file does not open, and another model is no reference", async () => {
+  const failures = await page.evaluate(async () => {
+    const artifact = await hexquant.quantize(files, { ...quick, report: false, device: "cpu" });
+    const tuned = await Promise.all([...files].map((file) => (file.name.endsWith(".safetensors") ? flipped(file, file.name) : file)));
+    const attempts = [hexquant.open(await flipped(artifact.blob, "a.hexq")), artifact.evaluate(tuned, "Some words. ".repeat(300))];
+    return Promise.all(attempts.map((attempt) => attempt.catch(({ message }) => message)));
+  });
+  assert.match(failures[0], /a\.hexq is damaged.*fails its checksum/);
+  assert.match(failures[1], /is not the model.*weights differ/);
+});
+
+test("quantize refuses a GPU that computes wrongly", async () => {
+  const tab = await openTab();
+  await patchWorkers(tab, `{
+    const create = GPUDevice.prototype.createShaderModule;
+    GPUDevice.prototype.createShaderModule = function (source) {
+      return create.call(this, { ...source, code: source.code.replaceAll("exp(", "exp2(") });
+    };
+  }`);
+  const failure = await tab.evaluate(() => hexquant.quantize(files, { ...quick, device: "gpu" }).catch(({ code, message }) => `${code}: ${message}`));
+  assert.match(failure, /^device: .*fails its self-check.*sigmoid/);
+  await tab.close();
 });
 
 test("a Hub id in Meta's layout, whose token goes to the Hub alone", async () => {

@@ -46,6 +46,7 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
   await page.getByRole("slider").press("End");
   await finish(page);
   await shown(page, /^Excellent/);
+  await shown(page, /tokens of your text/);
   const answers = await ask(page, MARKUP);
   assert.ok(answers.length === 2 && answers[0].startsWith("Quantized") && answers.every(({ length }) => length > 30), String(answers));
   assert.equal(await page.locator("main img").count(), 0);
@@ -107,6 +108,7 @@ test("Mimi is quantized on WebGPU, and can be heard beside the original", async 
   await shown(page, "Its kernels agree");
   await finish(page);
   await shown(page, /Quantized on WebGPU.*shader dispatches/);
+  await shown(page, "Decoder’s signal to noise");
   assert.ok(Number(/noise([\d.]+) dB/.exec(await page.textContent(".figures"))[1]) > 20);
   await page.getByLabel("Use your own clip").setInputFiles(tone);
   await button(page, "Play: Quantized").click();

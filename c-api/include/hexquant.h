@@ -79,14 +79,28 @@ typedef struct HexquantSettings {
 typedef void (*HexquantText)(const char *text, void *user);
 
 /**
- * Zeros take the likeliest token, for up to 256 of them.
+ * Zeros take the likeliest token, for up to 256 of them. A null pointer in its place follows the model's own settings.
  */
 typedef struct HexquantSampling {
   uint32_t max_tokens;
+  /**
+   * Below zero is the model's own.
+   */
   float temperature;
+  /**
+   * For this and the next, zero is the model's own.
+   */
   uint32_t top_k;
   float top_p;
   uint64_t seed;
+  /**
+   * Zero is the model's own, and one is none.
+   */
+  float repetition_penalty;
+  /**
+   * Asks a model that can think aloud to answer at once.
+   */
+  bool no_think;
 } HexquantSampling;
 
 /**
@@ -122,6 +136,11 @@ enum HexquantStatus hexquant_open(const char *path,
                                   struct HexquantModel **model);
 
 /**
+ * Why the model runs slower than it might, for the app's log. It is usually empty, and lives as long as the model.
+ */
+const char *hexquant_notices(const struct HexquantModel *model);
+
+/**
  * Frees a model that no call is using.
  */
 void hexquant_close(struct HexquantModel *model);
@@ -142,7 +161,7 @@ enum HexquantStatus hexquant_stream(const struct HexquantModel *model,
 void hexquant_cancel(const struct HexquantModel *model);
 
 /**
- * Starts a new conversation, or new streams of audio.
+ * Starts a new conversation, or new streams of audio. Call it when a stream ends, so that the NPU can cool.
  */
 enum HexquantStatus hexquant_reset(const struct HexquantModel *model);
 

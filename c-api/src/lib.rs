@@ -5,7 +5,7 @@
 
 mod status;
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, TryLockError};
@@ -39,14 +39,37 @@ pub struct HexquantSettings {
     pub on_cpu: bool,
 }
 
-/// Zeros take the likeliest token, for up to 256 of them.
+/// Zeros take the likeliest token, for up to 256 of them. A null pointer in its place follows the model's own settings.
 #[repr(C)]
 pub struct HexquantSampling {
     pub max_tokens: u32,
+    /// Below zero is the model's own.
     pub temperature: f32,
+    /// For this and the next, zero is the model's own.
     pub top_k: u32,
     pub top_p: f32,
     pub seed: u64,
+    /// Zero is the model's own, and one is none.
+    pub repetition_penalty: f32,
+    /// Asks a model that can think aloud to answer at once.
+    pub no_think: bool,
+}
+
+impl HexquantSampling {
+    fn options(&self) -> GenerationOptions {
+        let defaults = GenerationOptions::default();
+        let unless_zero = |value: f32| (value != 0.0).then_some(value);
+        GenerationOptions {
+            max_tokens: if self.max_tokens > 0 { self.max_tokens as usize } else { defaults.max_tokens },
+            temperature: if self.temperature < 0.0 { None } else { Some(self.temperature) },
+            top_k: (self.top_k > 0).then_some(self.top_k as usize),
+            top_p: unless_zero(self.top_p),
+            repetition_penalty: unless_zero(self.repetition_penalty),
+            seed: self.seed,
+            no_think: self.no_think,
+            ..defaults
+        }
+    }
 }
 
 #[repr(C)]
@@ -72,6 +95,7 @@ pub type HexquantText = Option<extern "C" fn(text: *const c_char, user: *mut c_v
 pub struct HexquantModel {
     state: Mutex<State>,
     cancelled: AtomicBool,
+    notices: CString,
 }
 
 enum State {
@@ -155,7 +179,7 @@ pub unsafe extern "C" fn hexquant_open(
     guarded(|| {
         let (result, given) = unsafe { (required(model.as_mut(), "the result")?, settings.as_ref()) };
         *result = std::ptr::null_mut();
-        let opened =
+        let mut opened =
             Model::open(required(unsafe { string(path) }?, "the path")?.as_ref(), unsafe { read_settings(settings) }?)?;
         let state = match opened.artifact.codec() {
             Ok(config) => {
@@ -170,10 +194,17 @@ pub unsafe extern "C" fn hexquant_open(
                 State::Chat(Box::new(opened.chat(given.map_or(Ok(None), |given| unsafe { string(given.system) })?)?))
             }
         };
-        *result =
-            Box::into_raw(Box::new(HexquantModel { state: Mutex::new(state), cancelled: AtomicBool::new(false) }));
+        let notices = c_string(&opened.take_notices().join("\n"));
+        let model = HexquantModel { state: Mutex::new(state), cancelled: AtomicBool::new(false), notices };
+        *result = Box::into_raw(Box::new(model));
         Ok(())
     })
+}
+
+/// Why the model runs slower than it might, for the app's log. It is usually empty, and lives as long as the model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hexquant_notices(model: *const HexquantModel) -> *const c_char {
+    unsafe { model.as_ref() }.map_or(c"", |model| &model.notices).as_ptr()
 }
 
 /// Frees a model that no call is using.
@@ -198,18 +229,7 @@ pub unsafe extern "C" fn hexquant_stream(
     let reply = |state: &mut State, cancelled: &AtomicBool| {
         let State::Chat(chat) = state else { return Err(error!(Unsupported, "this model is not a language model")) };
         let (message, on_text) = (required(unsafe { string(message) }?, "the message")?, required(on_text, "on_text")?);
-        let mut options = GenerationOptions::default();
-        if let Some(&HexquantSampling { max_tokens, temperature, top_k, top_p, seed }) = unsafe { sampling.as_ref() } {
-            let max_tokens = if max_tokens > 0 { max_tokens as usize } else { options.max_tokens };
-            options = GenerationOptions {
-                max_tokens,
-                temperature,
-                top_k: top_k as usize,
-                top_p: if top_p == 0.0 { 1.0 } else { top_p },
-                seed,
-                ..options
-            };
-        }
+        let options = unsafe { sampling.as_ref() }.map_or_else(GenerationOptions::default, HexquantSampling::options);
         cancelled.store(false, Ordering::Relaxed);
         let reply = chat.reply(message, options, |text| {
             on_text(c_string(text).as_ptr(), user);
@@ -237,13 +257,14 @@ pub unsafe extern "C" fn hexquant_cancel(model: *const HexquantModel) {
     }
 }
 
-/// Starts a new conversation, or new streams of audio.
+/// Starts a new conversation, or new streams of audio. Call it when a stream ends, so that the NPU can cool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_reset(model: *const HexquantModel) -> HexquantStatus {
     let reset = |state: &mut State, _: &AtomicBool| {
         match state {
             State::Chat(chat) => chat.reset(),
             State::Codec(streams) => {
+                streams.model.rest();
                 let config = streams.model.config();
                 (streams.encoder, streams.decoder) = (Encoder::new(config, config.sampling_rate)?, Decoder::default());
             }

@@ -47,7 +47,7 @@ pub enum Command {
         #[arg(long)]
         no_check: bool,
     },
-    /// Score a .hexq file against the model that it was made from
+    /// Score a .hexq file, or compare two, against the model that they were made from
     Eval(EvalArguments),
     /// Answer a prompt
     Run(RunArguments),

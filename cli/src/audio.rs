@@ -1,22 +1,25 @@
 //! `hexquant encode` and `hexquant decode`. Audio is never held whole, so a file may be hours long.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hexquant_core::audio::{AudioReader, Codes};
 use hexquant_core::runtime::{CodecStep, Decoder, Encoder};
 use hexquant_core::{Result, ensure, error};
+use hexquant_qnn::files;
+use hexquant_qnn::output::OutputFile;
 
 use crate::arguments::Target;
-use crate::display::{Bar, print};
-use hexquant_qnn::files::{self, write_file};
+use crate::terminal::{Bar, note, print};
 
 /// Frames that go to the codec at once, unless it is streaming.
 const BATCH: usize = 32;
 /// What a WAV file's 32-bit length allows.
 const MAX_WAV_SAMPLES: u64 = (1 << 31) - 64;
+/// The chunk in which a WAV file names the program that made it. It tells our files from the user's recordings.
+const MADE_BY_US: &[u8] = b"LIST\x16\0\0\0INFOISFT\x0a\0\0\0hexquant\0\0";
 
 #[derive(Args)]
 pub struct AudioArguments {
@@ -26,6 +29,9 @@ pub struct AudioArguments {
     input: PathBuf,
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
+    /// Replace the output even if hexquant did not make it
+    #[arg(long)]
+    force: bool,
     /// How many codebooks to use [default: 8 to encode, and all that the file has to decode]
     #[arg(long, value_name = "N")]
     codebooks: Option<usize>,
@@ -57,30 +63,45 @@ impl AudioArguments {
 }
 
 pub async fn encode(arguments: AudioArguments) -> Result<()> {
-    let source = arguments.target.open(&arguments.artifact, None)?;
+    let mut source = arguments.target.open(&arguments.artifact, None)?;
     let config = source.artifact.codec()?.clone();
     let mut reader = open(&arguments.input, config.sampling_rate)?;
-    write_file(&arguments.output, b"\x93NUMPY", async |file| {
-        let mut model = source.codec(arguments.codebooks)?;
-        let (mut encoder, bar) = (Encoder::new(&config, config.sampling_rate)?, Bar::new());
-        let (mut codes, len) =
-            (Codes { codebooks: model.codebooks(), values: Vec::new() }, arguments.batch() * config.frame_len());
-        while let Some(samples) = Some(reader.read(len)?).filter(|samples| !samples.is_empty()) {
-            for samples in samples.chunks(len) {
-                codes.values.extend(encoder.push(&mut *model, samples).await?);
+    let output = OutputFile::new(&arguments.output, |start, _| Codes::is_ours(start), arguments.force).await?;
+    output
+        .write(async |file| {
+            let mut model = source.codec(arguments.codebooks)?;
+            source.take_notices().iter().for_each(|notice| note(notice));
+            let (mut encoder, bar) = (Encoder::new(&config, config.sampling_rate)?, Bar::new());
+            let (mut codes, len) =
+                (Codes { codebooks: model.codebooks(), values: Vec::new() }, arguments.batch() * config.frame_len());
+            while let Some(samples) = Some(reader.read(len)?).filter(|samples| !samples.is_empty()) {
+                for samples in samples.chunks(len) {
+                    codes.values.extend(encoder.push(&mut *model, samples).await?);
+                }
+                bar.show("Encoding", reader.fraction());
             }
-            bar.show("Encoding", reader.fraction());
-        }
-        codes.values.extend(encoder.finish(&mut *model).await?);
-        let written = codes.to_npy().try_for_each(|part| file.write_all(&part));
-        written.map(|()| (model, codes.frames())).map_err(|cause| files::unwritable(arguments.output.display(), cause))
-    })
-    .await
-    .and_then(|(model, frames)| arguments.report(&*model, frames))
+            codes.values.extend(encoder.finish(&mut *model).await?);
+            let written = codes.to_npy().try_for_each(|part| file.write_all(&part));
+            written
+                .map(|()| (model, codes.frames()))
+                .map_err(|cause| files::unwritable(arguments.output.display(), cause))
+        })
+        .await
+        .and_then(|(model, frames)| arguments.report(&*model, frames))
+}
+
+/// Adds [`MADE_BY_US`] to a finished WAV file.
+fn sign(wav: &mut File) -> io::Result<()> {
+    /// The length of all that follows it comes after "RIFF".
+    const LEN_PLACE: u64 = 4;
+    let len = wav.seek(SeekFrom::End(0))? + MADE_BY_US.len() as u64;
+    wav.write_all(MADE_BY_US)?;
+    wav.seek(SeekFrom::Start(LEN_PLACE))?;
+    wav.write_all(&((len - LEN_PLACE - 4) as u32).to_le_bytes())
 }
 
 pub async fn decode(arguments: AudioArguments) -> Result<()> {
-    let (source, output) = (arguments.target.open(&arguments.artifact, None)?, arguments.output.display());
+    let (mut source, output) = (arguments.target.open(&arguments.artifact, None)?, arguments.output.display());
     let config = source.artifact.codec()?.clone();
     let is_wav = arguments.output.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("wav"));
     ensure!(is_wav, Input, "{output}: only WAV is written. Give the file that extension.");
@@ -89,12 +110,17 @@ pub async fn decode(arguments: AudioArguments) -> Result<()> {
     ensure!(used <= codes.codebooks, Input, "{input} has only {} codebooks", codes.codebooks);
     let fits = codes.frames() as u64 * config.frame_len() as u64 <= MAX_WAV_SAMPLES;
     ensure!(fits, Input, "{input} is longer than a WAV file can be. Split it.");
-    let model = write_file(&arguments.output, b"RIFF", async |file| {
+    let wav_file = OutputFile::new(&arguments.output, |_, end| end.ends_with(MADE_BY_US), arguments.force).await?;
+    let model = wav_file.write(async |file| {
         let (mut model, failed) = (source.codec(Some(used))?, |cause| files::unwritable(&output, cause));
+        source.take_notices().iter().for_each(|notice| note(notice));
         let (sample_rate, sample_format) = (config.sampling_rate as u32, hound::SampleFormat::Int);
         let format = hound::WavSpec { channels: 1, sample_rate, bits_per_sample: 16, sample_format };
-        let (mut wav, mut decoder, bar) =
-            (hound::WavWriter::new(BufWriter::new(file), format).map_err(failed)?, Decoder::default(), Bar::new());
+        let (mut wav, mut decoder, bar) = (
+            hound::WavWriter::new(BufWriter::new(&mut *file), format).map_err(failed)?,
+            Decoder::default(),
+            Bar::new(),
+        );
         for (index, frames) in codes.values.chunks(arguments.batch() * codes.codebooks).enumerate() {
             let kept: Vec<i64> =
                 frames.chunks(codes.codebooks).flat_map(|frame| &frame[..used]).map(|&code| code.into()).collect();
@@ -104,7 +130,7 @@ pub async fn decode(arguments: AudioArguments) -> Result<()> {
             block.flush().map_err(failed)?;
             bar.show("Decoding", (index * arguments.batch()) as f32 / codes.frames() as f32);
         }
-        wav.finalize().map(|()| model).map_err(failed)
+        wav.finalize().and_then(|()| Ok(sign(file)?)).map(|()| model).map_err(failed)
     });
     arguments.report(&*model.await?, codes.frames())
 }

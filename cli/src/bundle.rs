@@ -8,10 +8,11 @@ use clap::Args;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::doctor::{self, Finding};
-use hexquant_qnn::{Libraries, Platform, Runtime, files};
+use hexquant_qnn::{Libraries, Platform, Runtime, files, is_newer, output};
 
+use crate::bundled::{COMPILED_MODEL, LIBRARIES, LICENCE, UNCOMPILED_MODEL};
 use crate::compile::CompileArguments;
-use crate::display::{self, print};
+use crate::terminal::{self, print};
 
 const ON_ANDROID: &str = "/data/local/tmp/hexquant";
 
@@ -81,41 +82,18 @@ impl BundleArguments {
     }
 }
 
-/// With no arguments it chats, or for a codec checks the device. Otherwise it passes them on, and adds the model.
-fn launch_script(target: Platform, model: &str, usual: &str) -> (&'static str, String) {
+/// The runner finds the rest by itself. A copy may have lost its permission to run, and QNN loads its stubs by name.
+fn launch_script(target: Platform) -> (&'static str, String) {
     if target.is_windows() {
-        let script = format!(
-            r#"@echo off
-setlocal
-set "HEXQUANT_LIBRARIES=%~dp0lib"
-set "HEXQUANT_CACHE=%~dp0cache"
-if "%~1"=="" goto usual
-if "%~1"=="doctor" goto alone
-set "rest=%*"
-call set "rest=%%rest:*%1=%%"
-"%~dp0hexquant.exe" %1 "%~dp0{model}" %rest%
-exit /b
-:usual
-"%~dp0hexquant.exe" {usual} "%~dp0{model}"
-exit /b
-:alone
-"%~dp0hexquant.exe" %*
-"#
-        );
-        return ("run.cmd", script.replace('\n', "\r\n"));
+        return ("run.cmd", "@\"%~dp0hexquant.exe\" %*\r\n".into());
     }
-    let (shell, vendor) =
-        if target == Platform::Android { ("/system/bin/sh", ":/vendor/lib64") } else { ("/bin/sh", "") };
+    let shell = if target == Platform::Android { "/system/bin/sh" } else { "/bin/sh" };
     let script = format!(
         r#"#!{shell}
-here=$(cd "$(dirname "$0")" && pwd)
-export HEXQUANT_LIBRARIES="$here/lib" HEXQUANT_CACHE="$here/cache"
-export LD_LIBRARY_PATH="$here/lib{vendor}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
+export LD_LIBRARY_PATH="$here/{LIBRARIES}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 [ -x "$here/hexquant" ] || chmod +x "$here/hexquant" || exit
-command=${{1:-{usual}}}
-[ $# = 0 ] || shift
-[ "$command" = doctor ] || set -- "$here/{model}" "$@"
-exec "$here/hexquant" "$command" "$@"
+exec "$here/hexquant" "$@"
 "#
     );
     ("run.sh", script)
@@ -137,18 +115,20 @@ pub async fn bundle(arguments: BundleArguments) -> Result<()> {
     if !on_device {
         let (here, there) = (&Runtime::get(None)?.version, libraries.version()?);
         ensure!(
-            *here == there,
+            !is_newer(here, &there),
             Unsupported,
-            "this host compiles with QNN {here}, but the device's libraries are {there}. Install one release for both, or add --no-compile."
+            "this host compiles with QNN {here}, but the device's libraries are {there}, which can't load a newer \
+             release's binaries. Bring newer ones, or point HEXQUANT_LIBRARIES at a host release that is no newer. \
+             For a small model, --no-compile lets the device compile."
         );
     }
-    let (model, usual) =
-        (if on_device { "model.hexq" } else { "model" }, if artifact.codec().is_ok() { "verify" } else { "chat" });
-    let ((script_name, script), mut summary) = (launch_script(target, model, usual), String::new());
+    let model = if on_device { UNCOMPILED_MODEL } else { COMPILED_MODEL };
+    let (script_name, script) = launch_script(target);
+    let mut summary = String::new();
     let write = async |folder: &Path| {
-        arguments.copy_libraries(&libraries, on_device, &folder.join("lib"))?;
+        arguments.copy_libraries(&libraries, on_device, &folder.join(LIBRARIES))?;
         files::write(&folder.join(script_name), script)?;
-        files::write(&folder.join("MODEL-LICENSE.txt"), licence(&artifact))?;
+        files::write(&folder.join(LICENCE), licence(&artifact))?;
         match &runner {
             Some(runner) => files::copy(runner, &folder.join(runner_name(target)))?,
             None => files::write(&folder.join("BUILD-THE-RUNNER.txt"), missing_runner(target))?,
@@ -160,7 +140,7 @@ pub async fn bundle(arguments: BundleArguments) -> Result<()> {
         files::make_folder(&folder.join(model))?;
         compile.compile_into(&artifact, &folder.join(model)).await.map(|made| summary = made)
     };
-    files::write_folder(&compile.output, write).await?;
+    output::write_folder(&compile.output, write).await?;
     let start = if target.is_windows() { script_name.into() } else { format!("sh {script_name}") };
     let missing = if runner.is_none() { missing_runner(target) } else { String::new() };
     print(&format!(
@@ -189,7 +169,7 @@ fn missing_runner(target: Platform) -> String {
 fn push_and_run(folder: &Path) -> Result<()> {
     let adb = |arguments: &[&str]| {
         // From inside the folder, so that its name reaches no shell and can't pass for an option.
-        let status = Command::new("adb").args(arguments).current_dir(folder).stdout(display::real_stdout()).status();
+        let status = Command::new("adb").args(arguments).current_dir(folder).stdout(terminal::real_stdout()).status();
         let status = status
             .map_err(|cause| error!(Device, "adb could not be started ({cause}). Install Android's platform tools."))?;
         ensure!(

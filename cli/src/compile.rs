@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
-use hexquant_qnn::{CompileOptions, Runtime, Soc, files};
+use hexquant_qnn::{CompileOptions, Runtime, Soc, files, output};
 
-use crate::display::{self, Bar, print};
+use crate::display;
+use crate::terminal::{Bar, print};
 
 #[derive(Args)]
 pub struct CompileArguments {
@@ -38,7 +39,7 @@ pub struct CompileArguments {
 impl CompileArguments {
     pub fn options(&self) -> CompileOptions {
         let Self { emulator, context, prefill, shards, codebooks, .. } = *self;
-        CompileOptions { emulator, context, prefill, shards, codebooks }
+        CompileOptions { emulator, context, prefill, shards, codebooks, ..CompileOptions::default() }
     }
 
     /// Compiles into an empty folder, and describes what it made.
@@ -61,6 +62,6 @@ impl CompileArguments {
 pub async fn compile(arguments: CompileArguments) -> Result<()> {
     let (artifact, mut summary) = (files::open_artifact(&arguments.artifact).await?, String::new());
     let write = async |folder: &Path| arguments.compile_into(&artifact, folder).await.map(|made| summary = made);
-    files::write_folder(&arguments.output, write).await?;
+    output::write_folder(&arguments.output, write).await?;
     print(&format!("{summary}Wrote {}\n", arguments.output.display()))
 }

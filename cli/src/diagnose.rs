@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use hexquant_core::{Result, ensure};
+use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::doctor::Surroundings;
+use hexquant_qnn::output::Scratch;
 use hexquant_qnn::{Comparison, Compiled, Device, Libraries, Model, Platform, Settings, Soc};
 use serde_json::json;
 
-use crate::display::print;
+use crate::terminal::{note, print};
 
 #[derive(Args)]
 pub struct DoctorArguments {
@@ -24,6 +25,9 @@ pub struct DoctorArguments {
     /// An Android app's module, to check its manifest and build.gradle
     #[arg(long, value_name = "DIR")]
     app: Option<PathBuf>,
+    /// A board's or a laptop's file system, such as a mounted image [default: this machine's, if it is the target]
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -43,9 +47,10 @@ pub struct VerifyArguments {
     json: bool,
 }
 
-pub fn doctor(DoctorArguments { soc, target, libraries, app, json }: DoctorArguments) -> Result<()> {
+pub fn doctor(DoctorArguments { soc, target, libraries, app, root, json }: DoctorArguments) -> Result<()> {
     let libraries = Libraries::locate(target.map_or_else(Platform::host, Ok)?, libraries.as_deref())?;
-    let surroundings = Surroundings { app, ..Surroundings::here(libraries, soc) };
+    let here = Surroundings::here(libraries, soc);
+    let surroundings = Surroundings { app, root: root.or(here.root.clone()), ..here };
     let findings = surroundings.diagnose();
     let problems = findings.iter().filter(|finding| finding.problem.is_some()).count();
     let (platform, soc) = (surroundings.libraries.platform, surroundings.soc.ok().map(|soc| soc.part));
@@ -65,14 +70,14 @@ pub fn doctor(DoctorArguments { soc, target, libraries, app, json }: DoctorArgum
 
 pub async fn verify(VerifyArguments { artifact, compiled, soc, json }: VerifyArguments) -> Result<()> {
     // A cache of its own, so that no earlier success stands in for the checks.
-    let scratch = tempfile::tempdir().ok();
-    let cache = scratch.as_ref().map(|folder| folder.path().to_owned());
+    let scratch = Scratch::new()?;
+    let cache = Some(scratch.path().to_owned());
     let model = Model::open(
         compiled.as_ref().unwrap_or(&artifact),
         Settings { device: Device::Htp, soc, cache, ..Settings::default() },
     )?;
     let ((runtime, soc), mut comparisons) = (model.htp().expect("the HTP was asked for"), Vec::new());
-    eprintln!("Verifying on {}", model.device_name());
+    note(&format!("Verifying on {}", model.device_name()));
     if !artifact.is_dir() {
         let whole = Model::read(&artifact).await?;
         let compiled = compiled
@@ -81,29 +86,25 @@ pub async fn verify(VerifyArguments { artifact, compiled, soc, json }: VerifyArg
             .transpose()?;
         let show = |Comparison { name, decibels, agrees }: &Comparison| {
             let figure = decibels.map_or("codes".into(), |decibels| format!("{decibels:.0} dB"));
-            eprintln!("{}  {figure:>6}  {name}", if *agrees { "ok  " } else { "FAIL" });
+            note(&format!("{}  {figure:>6}  {name}", if *agrees { "ok  " } else { "FAIL" }));
         };
         comparisons = hexquant_qnn::verify(runtime, &whole, soc, compiled.as_ref(), &show).await?;
     }
-    let diverging = comparisons.iter().find(|comparison| !comparison.agrees).map(|comparison| comparison.name.as_str());
-    if diverging.is_none() && (compiled.is_some() || artifact.is_dir()) {
-        if model.artifact.codec().is_ok() { model.codec(None).map(drop) } else { model.language(0).map(drop) }?;
-    }
+    let outcome = match comparisons.iter().find(|comparison| !comparison.agrees) {
+        Some(Comparison { name, .. }) => Err(error!(
+            Device,
+            "the first to diverge from the simulator is {name}. Compile again; if it still does, give those layers \
+             another type in the recipe."
+        )),
+        // Small errors in each block can add up, so the whole model must pass the probe too.
+        None if model.artifact.codec().is_ok() => model.codec(None).map(drop),
+        None => model.language(0).map(drop),
+    };
+    let device = model.device_name();
     if json {
-        print(&format!(
-            "{}\n",
-            json!({ "ok": diverging.is_none(), "device": model.device_name(), "comparisons": comparisons })
-        ))?;
+        print(&format!("{}\n", json!({ "ok": outcome.is_ok(), "device": device, "comparisons": comparisons })))?;
+    } else if outcome.is_ok() {
+        print(&format!("{} agrees with the simulator.\n", device.replacen('t', "T", 1)))?;
     }
-    ensure!(
-        diverging.is_none(),
-        Device,
-        "the first to diverge from the simulator is {}. Compile again; if it still does, give those layers another type in the recipe.",
-        diverging.unwrap_or_default()
-    );
-    if json {
-        Ok(())
-    } else {
-        print(&format!("{} agrees with the simulator.\n", model.device_name().replacen('t', "T", 1)))
-    }
+    outcome
 }

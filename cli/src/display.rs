@@ -1,70 +1,8 @@
-//! Figures and progress, as people read them.
-
-use std::fs::File;
-use std::io::{ErrorKind, Write};
-use std::sync::OnceLock;
+//! Figures, as people read them.
 
 use hexquant_core::artifact::Provenance;
-
 use hexquant_core::recipe::Summary;
 use hexquant_core::report::{AudioQuality, Diagnostics, Figures, Quality, Report, Sample};
-use hexquant_core::{Result, error};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
-/// Drops control characters, so that text from a model or a file can't drive the terminal.
-pub fn harmless(text: &str) -> String {
-    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
-}
-
-/// The real stdout, once [`reserve_stdout`] has run.
-static STDOUT: OnceLock<File> = OnceLock::new();
-
-/// Sends whatever libraries print to stderr. The emulator chatters on stdout, which would spoil `--json`.
-#[cfg(unix)]
-pub fn reserve_stdout() {
-    if let Ok(real) = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdout(), 3) {
-        _ = STDOUT.set(real.into());
-        _ = rustix::stdio::dup2_stdout(rustix::stdio::stderr());
-    }
-}
-
-/// For a child process, whose output is the user's too.
-#[cfg(feature = "host")]
-pub fn real_stdout() -> std::process::Stdio {
-    STDOUT.get().and_then(|real| real.try_clone().ok()).map_or_else(std::process::Stdio::inherit, Into::into)
-}
-
-pub fn print(text: &str) -> Result<()> {
-    let mut stdout: Box<dyn Write> = match STDOUT.get() {
-        Some(real) => Box::new(real),
-        None => Box::new(std::io::stdout()),
-    };
-    match stdout.write_all(harmless(text).as_bytes()).and_then(|()| stdout.flush()) {
-        // Whoever was reading, such as `head`, has what it wanted.
-        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        result => result.map_err(|cause| error!(Io, "the output can't be written: {cause}")),
-    }
-}
-
-/// A bar on stderr, which shows only on a terminal.
-pub struct Bar(ProgressBar);
-
-impl Bar {
-    const STEPS: f32 = 1000.0;
-
-    pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{msg:12} {bar:40} {percent:>3}%  {eta} left").expect("valid");
-        Self(ProgressBar::new(Self::STEPS as u64).with_style(style).with_finish(ProgressFinish::AndClear))
-    }
-
-    pub fn show(&self, stage: &'static str, fraction: f32) {
-        if self.0.message() != stage {
-            self.0.reset();
-            self.0.set_message(stage);
-        }
-        self.0.set_position((fraction * Self::STEPS) as u64);
-    }
-}
 
 /// Decimal, as sizes are everywhere in hexquant.
 pub fn size(bytes: u64) -> String {
@@ -115,21 +53,34 @@ pub fn summary(summary: &Summary, bound: &str) -> String {
 
 pub fn provenance(provenance: &Provenance, codec: bool) -> String {
     let Provenance { hexquant_version, effort, seed, calibration_windows, calibration_window_len, .. } = provenance;
+    let whose = match provenance.own_windows {
+        None => String::new(),
+        Some(0) => " of the built-in data".into(),
+        Some(own) => format!(", {own} of them from the user's data"),
+    };
     format!(
         "Made by hexquant {hexquant_version} on {}: effort {effort}, seed {seed}, \
-         {calibration_windows} windows of {calibration_window_len} {}s.\n",
+         {calibration_windows} windows of {calibration_window_len} {}s{whose}.\n",
         provenance.device,
         unit(codec)
     )
 }
 
+pub fn standard_error(error: Option<f64>) -> String {
+    error.map_or(String::new(), |error| format!(" ± {error:.4}"))
+}
+
 pub fn quality(quality: &Quality) -> String {
-    let Quality { kl, kl_se, ppl, ref_ppl, top1, windows, window_len, by_position } = quality;
-    let error = kl_se.map_or(String::new(), |error| format!(" ± {error:.4}"));
+    let Quality { kl, kl_se, ppl, ref_ppl, top1, windows, window_len, tokens, by_position, .. } = quality;
+    let extent = match *tokens == windows * window_len {
+        true => format!("{windows} windows of {window_len} tokens"),
+        false => format!("{tokens} scored tokens, in {windows} passages of up to {window_len}"),
+    };
     let positions = by_position.iter().map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl));
     format!(
-        "KL                {kl:.4}{error}, over {windows} windows of {window_len} tokens\n\
+        "KL                {kl:.4}{}, over {extent}\n\
          Perplexity        {ppl:.2}, from {ref_ppl:.2} ({:+.1}%)\nTop-1 agreement   {:.1}%\nKL by position    {}\n",
+        standard_error(*kl_se),
         100.0 * (ppl / ref_ppl - 1.0),
         100.0 * top1,
         Vec::from_iter(positions).join("  ")
@@ -158,11 +109,16 @@ pub fn audio_quality(quality: &AudioQuality) -> String {
 }
 
 pub fn report(report: &Report) -> String {
-    let (figures, sample) = match &report.figures {
-        Figures::Text { quality: figures, sample: Sample { prompt, answer } } => {
-            (quality(figures), format!("Sample            {prompt:?} -> {answer:?}\n"))
+    let (data, built_in, own) = match &report.figures {
+        Figures::Text { quality: figures, own_data, sample: Sample { prompt, answer } } => {
+            let sample = format!("Sample            {prompt:?} -> {answer:?}\n");
+            ("text", quality(figures) + &sample, own_data.as_deref().map(quality))
         }
-        Figures::Audio(figures) => (audio_quality(figures), String::new()),
+        Figures::Audio { quality, own_data } => {
+            ("speech", audio_quality(quality), own_data.as_ref().map(audio_quality))
+        }
     };
-    format!("{figures}{}{sample}\n{}\n", diagnostics(&report.diagnostics), report.verdict)
+    let own = own.map_or(String::new(), |own| format!("\nOn a held-out part of your {data}:\n{own}"));
+    let diagnostics = diagnostics(&report.diagnostics);
+    format!("\nOn the built-in {data} that calibration never sees:\n{built_in}{diagnostics}{own}\n{}\n", report.verdict)
 }

@@ -1,20 +1,64 @@
 //! Finds the data that a user names.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
+use async_trait::async_trait;
 use hexquant_core::audio::has_audio_extension;
-use hexquant_core::{Result, ensure};
+use hexquant_core::io::Source;
+use hexquant_core::text::has_text_extension;
+use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::files;
+use walkdir::{DirEntry, WalkDir};
 
-/// A file or, for a folder, its files of one kind in the order of their names.
+/// A file or, for a folder, the files of one kind in it and below it, in the order of their names.
 pub fn expand(path: &Path, audio: bool) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let is_text = |name: &str| [".txt", ".jsonl"].iter().any(|end| name.to_ascii_lowercase().ends_with(end));
-    let mut names = files::names_in(path);
-    names.retain(|name| !name.starts_with('.') && if audio { has_audio_extension(name) } else { is_text(name) });
-    let kinds = if audio { "WAV, FLAC, MP3 or Ogg" } else { ".txt or .jsonl" };
-    ensure!(!names.is_empty(), Io, "{} holds no {kinds} file. Give one, or a folder of them.", path.display());
-    Ok(names.into_iter().map(|name| path.join(name)).collect())
+    let is_wanted = if audio { has_audio_extension } else { has_text_extension };
+    let is_shown = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
+    let mut found = Vec::new();
+    for entry in WalkDir::new(path).into_iter().filter_entry(is_shown) {
+        let file = entry.map_err(|cause| error!(Io, "{} can't be read: {cause}", path.display()))?.into_path();
+        // An empty file adds nothing, and is no reason to refuse the rest.
+        let has_contents = file.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        if has_contents && is_wanted(&file.to_string_lossy()) {
+            found.push(file);
+        }
+    }
+    found.sort();
+    let kinds = if audio { "WAV, FLAC, MP3 or Ogg" } else { "text, Markdown or JSON" };
+    ensure!(!found.is_empty(), Io, "{} holds no {kinds} file. Give one, or a folder of them.", path.display());
+    Ok(found)
+}
+
+/// A file that is open only while it is being read, since a folder may hold more than a process can keep open.
+struct Closed {
+    name: String,
+    path: PathBuf,
+    size: u64,
+}
+
+pub fn sources(paths: &[PathBuf]) -> Result<Vec<Rc<dyn Source>>> {
+    let closed = |path: &PathBuf| {
+        let file = files::open(path)?;
+        Ok(Rc::new(Closed { name: file.name().into(), path: path.clone(), size: file.size() }) as Rc<dyn Source>)
+    };
+    paths.iter().map(closed).collect()
+}
+
+#[async_trait(?Send)]
+impl Source for Closed {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        files::open(&self.path)?.read(offset, len).await
+    }
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod audio;
 #[cfg(feature = "host")]
 mod bundle;
+mod bundled;
 mod compile;
 mod diagnose;
 mod display;
@@ -15,6 +16,7 @@ mod model;
 #[cfg(feature = "host")]
 mod quantize;
 mod run;
+mod terminal;
 #[cfg(feature = "host")]
 mod workspace;
 
@@ -22,30 +24,26 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
 
-use clap::Parser;
+use hexquant_core::Result;
 use hexquant_core::export::{hugging_face, onnx};
 use hexquant_core::io::Sink;
-
-use hexquant_core::Result;
-use hexquant_qnn::Platform;
 use hexquant_qnn::files::{self, DiskFile};
+use hexquant_qnn::{Libraries, Platform, output};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Command, ExportFormat};
-use crate::display::{harmless, print};
+use crate::bundled::Bundle;
+use crate::terminal::{note, print};
+
+/// What a shell reports for a command that Ctrl-C ended.
+const INTERRUPTED: i32 = 130;
 
 fn main() -> ExitCode {
-    let Arguments { command, threads } = Arguments::parse();
+    let bundle = Bundle::around_this_program();
+    let Arguments { command, threads } = bundled::arguments(bundle.as_ref());
     #[cfg(unix)]
-    display::reserve_stdout();
-    // With no desktop session, Mesa's GPU chooser prints errors that are none of the user's.
-    #[cfg(target_os = "linux")]
-    if std::env::var_os("XDG_RUNTIME_DIR").is_none() {
-        #[expect(unsafe_code, reason = "no other thread exists yet to read the environment")]
-        unsafe {
-            std::env::set_var("NODEVICE_SELECT", "1");
-        }
-    }
+    terminal::reserve_stdout();
+    prepare_environment(bundle.as_ref(), &command);
     // By default glibc hands each large buffer back to the kernel, which must then zero its pages again.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for (setting, value) in [
@@ -59,6 +57,7 @@ fn main() -> ExitCode {
             libc::mallopt(setting, value);
         }
     }
+    tidy_up_at_interrupt();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, Into::into)).stack_size(16 << 20).build();
     // The command runs inside the pool, so that its own thread takes a share of every parallel loop.
     let result = match pool {
@@ -67,11 +66,50 @@ fn main() -> ExitCode {
     };
     result.map_or_else(
         |error| {
-            eprintln!("error: {}", harmless(&error.message));
+            note(&format!("error: {error}"));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+/// A signal that the caller has chosen to ignore, as `nohup` does, stays ignored.
+#[cfg_attr(unix, expect(unsafe_code, reason = "it installs no handler of its own"))]
+fn tidy_up_at_interrupt() {
+    #[cfg(unix)]
+    let ignore = |signal: &i32| unsafe { libc::signal(*signal, libc::SIG_IGN) };
+    #[cfg(unix)]
+    let ignored = Vec::from_iter(
+        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(|signal| ignore(signal) == libc::SIG_IGN),
+    );
+    _ = ctrlc::set_handler(|| output::discard_and_exit(INTERRUPTED));
+    #[cfg(unix)]
+    ignored.iter().for_each(|signal| _ = ignore(signal));
+}
+
+#[expect(unsafe_code, reason = "it runs before any other thread exists to read the environment")]
+fn prepare_environment(bundle: Option<&Bundle>, command: &Command) {
+    let set_unless_given = |name: &str, value: &Path| {
+        if std::env::var_os(name).is_none() {
+            unsafe { std::env::set_var(name, value) };
+        }
+    };
+    // With no desktop session, Mesa's GPU chooser prints errors that are none of the user's.
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        set_unless_given("NODEVICE_SELECT", Path::new("1"));
+    }
+    // ONNX Runtime otherwise starts its telemetry, and leaves hidden files for it, before it can be told not to.
+    set_unless_given("ORT_DISABLE_TELEMETRY", Path::new("1"));
+    if let Some(bundle) = bundle {
+        set_unless_given("HEXQUANT_LIBRARIES", &bundle.libraries());
+        set_unless_given("HEXQUANT_CACHE", &bundle.cache());
+    }
+    // The doctor judges the environment as the user has it.
+    if !matches!(command, Command::Doctor(_))
+        && let Ok(libraries) = Platform::host().and_then(|host| Libraries::locate(host, None))
+    {
+        unsafe { hexquant_qnn::set_skel_path(&libraries) };
+    }
 }
 
 async fn execute(command: Command) -> Result<()> {
@@ -93,7 +131,7 @@ async fn execute(command: Command) -> Result<()> {
         Command::Doctor(arguments) => diagnose::doctor(arguments),
         Command::Export { artifact, to, output, context, codebooks } => {
             let artifact = files::open_artifact(&artifact).await?;
-            files::write_folder(&output, async |folder| {
+            output::write_folder(&output, async |folder| {
                 let create = &|name: &str| Ok(DiskFile::open_or_create(&folder.join(name))? as Rc<dyn Sink>);
                 match to {
                     ExportFormat::Hf => hugging_face::export(&artifact, create).await,
@@ -138,5 +176,5 @@ async fn inspect(path: &Path, json: bool, recipe_only: bool, check: bool) -> Res
         display::summary(&artifact.summary(), ""),
         display::provenance(&artifact.manifest.provenance, artifact.codec().is_ok()),
     );
-    print(&format!("{summary}\n{provenance}\n{report}\n# Recipe\n{recipe}"))
+    print(&format!("{summary}\n{provenance}{report}\n# Recipe\n{recipe}"))
 }

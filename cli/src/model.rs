@@ -7,7 +7,6 @@ use clap::Args;
 use hexquant_core::checkpoint::{Checkpoint, refuse_lookalike};
 use hexquant_core::io::{FileList, Folder};
 use hexquant_core::{ErrorKind, Result, error};
-
 use hexquant_qnn::files::{self, DiskFolder};
 
 #[derive(Args)]
@@ -38,8 +37,8 @@ pub async fn open(model: &Path, hub: &HubArguments) -> Result<Checkpoint> {
 fn on_the_hub(model: &Path, token: Option<&str>) -> Result<Option<Rc<dyn Folder>>> {
     // A mistyped path is nothing to tell a server about. An owner's folder may exist too, as `hf:` then says.
     let mistyped = model.parent().is_some_and(Path::is_dir);
-    let id = model.to_str().and_then(|text| text.strip_prefix("hf:").or((!mistyped).then_some(text)));
-    let id = id.filter(|id| hexquant_core::checkpoint::hub::is_id(id));
+    let id = model.to_str().filter(|text| text.starts_with("hf:") || !mistyped);
+    let id = id.filter(|id| hexquant_core::checkpoint::hub::ModelId::parse(id).is_some());
     id.map(|id| Ok(Rc::new(crate::hub::open(id, token)?) as Rc<dyn Folder>)).transpose()
 }
 

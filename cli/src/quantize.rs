@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use hexquant_core::artifact::has_signature;
 use hexquant_core::backend::{self, DeviceChoice};
 use hexquant_core::calibrate::{self, Effort, Options, Progress, Stage};
 use hexquant_core::checkpoint::{Checkpoint, LearnedRotations};
@@ -12,17 +13,17 @@ use hexquant_core::io::read_text;
 use hexquant_core::quant::KvFormat;
 use hexquant_core::recipe::{Budget, Recipe};
 use hexquant_core::report::Grade;
-
 use hexquant_core::{Result, ensure};
 use hexquant_qnn::files;
+use hexquant_qnn::output::OutputFile;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::arguments::WindowArguments;
-use crate::display::{self, Bar, print};
-use crate::inputs;
 use crate::model::{self, HubArguments};
+use crate::terminal::{Bar, note, print};
 use crate::workspace::DiskWorkspace;
+use crate::{display, inputs};
 
 /// Parses one of the core's enums by the names that recipes and the npm package use.
 fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
@@ -33,7 +34,7 @@ fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
 
 #[derive(Args)]
 pub struct PlanArguments {
-    /// A model's folder, in Hugging Face's layout or Meta's, or a Hugging Face id
+    /// A model's folder, in Hugging Face's layout or Meta's, or its Hugging Face id or address
     model: PathBuf,
     #[command(flatten)]
     hub: HubArguments,
@@ -67,9 +68,15 @@ pub struct QuantizeArguments {
     plan: PlanArguments,
     #[arg(short, long, value_name = "A.hexq")]
     output: PathBuf,
-    /// Your own calibration data: .txt or .jsonl, or audio for a codec, as a file or a folder
+    /// Replace the output even if hexquant did not make it
+    #[arg(long)]
+    force: bool,
+    /// Your own calibration data: text, conversations, or audio for a codec, as a file or a folder
     #[arg(long, value_name = "PATH")]
     calib: Option<PathBuf>,
+    /// Use only that text, with none of the built-in chat. It is for comparing with other quantizers
+    #[arg(long, requires = "calib")]
+    calib_only: bool,
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = one_of::<DeviceChoice>(&["auto", "cpu", "gpu"]))]
     device: DeviceChoice,
     /// Chooses the rotations
@@ -117,21 +124,26 @@ pub async fn plan(arguments: PlanArguments) -> Result<()> {
     print(&format!("{summary}Quantizing needs  about {memory} of memory, and {disk} of disk\n"))
 }
 
+async fn artifact_output(path: &Path, force: bool) -> Result<OutputFile> {
+    OutputFile::new(path, |start, _| has_signature(start), force).await
+}
+
 pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
-    let QuantizeArguments { plan, output, calib, device, seed, no_report } = arguments;
+    let QuantizeArguments { plan, output, force, calib, calib_only, device, seed, no_report } = arguments;
     let checkpoint = plan.checkpoint().await?;
-    let mut options = Options { seed, report: !no_report, ..plan.options().await? };
+    let mut options = Options { seed, report: !no_report, calibration_only: calib_only, ..plan.options().await? };
     if let Some(path) = calib {
         let paths = inputs::expand(&path, checkpoint.config.codec().is_ok())?;
-        options.calibration = paths.iter().map(|path| files::open(path)).collect::<Result<_>>()?;
+        options.calibration = inputs::sources(&paths)?;
     }
     let (backend, bar, announced) = (backend::open(device).await?, Bar::new(), Cell::new(false));
-    let workspace = DiskWorkspace::beside(&output)?;
+    let mut file = artifact_output(&output, force).await?;
+    let workspace = DiskWorkspace::new(file.staging()?);
     let (model, device) = (plan.model.display(), backend.info());
-    eprintln!("Quantizing {model} on {device}. If it is stopped, the same command resumes it.");
+    note(&format!("Quantizing {model} on {device}. If it is stopped, the same command resumes it."));
     let on_progress = |Progress { stage, fraction, resumed, .. }| {
         if resumed && !announced.replace(true) {
-            eprintln!("Resuming an earlier run, at {:.0}%", 100.0 * fraction);
+            note(&format!("Resuming an earlier run, at {:.0}%", 100.0 * fraction));
         }
         match stage {
             Stage::Download => bar.show("Downloading", fraction),
@@ -142,16 +154,22 @@ pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
     };
     let outcome = calibrate::quantize(backend, &checkpoint, &options, &workspace, &on_progress).await;
     drop((bar, checkpoint));
-    let report_failure = match outcome {
-        Ok(report_failure) => workspace.publish(&output).map(|()| report_failure)?,
+    match outcome {
+        Ok(None) => {}
+        Ok(Some(failure)) => note(&format!("warning: the file is sound, but has no report: {failure}")),
         Err(failure) => return Err(workspace.abandon(failure)),
-    };
-    if let Some(failure) = report_failure {
-        eprintln!("warning: the file is sound, but has no report: {}", display::harmless(&failure.message));
     }
 
-    let artifact = files::open_artifact(&output).await?;
-    let (summary, report) = (artifact.summary(), artifact.report);
+    let (summary, report) =
+        files::open_artifact(&workspace.draft()).await.map(|draft| (draft.summary(), draft.report))?;
+    let is_ruined = report.as_ref().is_some_and(|report| report.grade == Grade::Ruined);
+    let mut kept = String::new();
+    if is_ruined && file.is_taken() {
+        kept = format!(" {} is as it was.", file.name);
+        let aside = artifact_output(&output.with_extension("ruined.hexq"), false).await;
+        file = aside.map_err(|failure| workspace.kept(&failure))?;
+    }
+    workspace.publish(&file).await?;
     print(&match plan.json {
         true => format!(
             "{}\n",
@@ -159,18 +177,17 @@ pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
         ),
         false => format!(
             "Wrote {}: {}, {:.2} bits a linear weight\n{}",
-            output.display(),
+            file.name,
             display::size(summary.file_bytes),
             summary.bits_per_weight,
             report.as_ref().map(display::report).unwrap_or_default()
         ),
     })?;
-    let ruined = report.is_some_and(|report| report.grade == Grade::Ruined);
+    let name = &file.name;
     ensure!(
-        !ruined,
+        !is_ruined,
         Recipe,
-        "{} was written, but the model in it is ruined. Its report says what to try.",
-        output.display()
+        "{name} was written, but the model in it is ruined. Its report says what to try.{kept}"
     );
     Ok(())
 }

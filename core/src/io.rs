@@ -21,6 +21,10 @@ pub trait Source {
     fn size(&self) -> u64;
     /// Reads exactly `len` bytes, which the caller has checked against [`Source::size`].
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>>;
+    /// About the fewest bytes that repay a read's fixed cost. Only a server makes that cost matter.
+    fn worthwhile_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// A file being written front to back.
@@ -68,20 +72,31 @@ pub trait Folder {
 pub async fn read_text(source: &dyn Source) -> Result<String> {
     let (name, size) = (source.name(), source.size());
     ensure!(size <= MAX_TEXT_BYTES, Input, "{name}: {size} bytes is over the limit of {MAX_TEXT_BYTES} for text");
-    let bytes = source.read(0, size as usize).await?;
-    // A library of encodings would add its tables for all the others to the page's download.
+    read_text_start(source, size).await
+}
+
+/// The same for the whole characters among a file's first `len` bytes.
+pub async fn read_text_start(source: &dyn Source, len: u64) -> Result<String> {
+    let bytes = source.read(0, len.min(source.size()) as usize).await?;
+    // A cut may fall inside a character, which has at most four bytes.
+    let most_left_out = if len < source.size() { 3 } else { 0 };
+    let text = (0..=most_left_out).find_map(|left_out| decode(&bytes[..bytes.len().saturating_sub(left_out)]));
+    let text = text.filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| error!(Input, "{}: this is not UTF-8 text. Save it as UTF-8.", source.name()))?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// A library of encodings would add its tables for all the others to the page's download.
+fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
         (pairs, []) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok(),
         _ => None,
     };
-    let text = match &bytes[..] {
+    match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).map(Cow::Owned),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).map(Cow::Owned),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Cow::Borrowed),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| error!(Input, "{name}: this is not UTF-8 text. Save it as UTF-8."))?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    }
 }
 
 pub async fn read_json<T: DeserializeOwned>(source: &dyn Source) -> Result<T> {

@@ -16,7 +16,48 @@ pub struct Quality {
     pub windows: usize,
     /// The context length that was checked.
     pub window_len: usize,
+    /// How many positions were scored. Of a conversation, only the replies are.
+    #[serde(default)]
+    pub tokens: usize,
     pub by_position: Vec<PositionError>,
+    #[serde(skip)]
+    pub by_window: Vec<WindowError>,
+}
+
+/// The mean KL of one window's scored tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct WindowError {
+    pub kl: f64,
+    pub tokens: usize,
+}
+
+/// One file's KL less another's, on the same windows.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Difference {
+    pub kl: f64,
+    /// Hard windows are hard for both files, so this is far below either file's own standard error.
+    pub kl_se: Option<f64>,
+}
+
+impl WindowError {
+    /// The mean over all tokens, and its standard error if each window is one draw.
+    pub fn pooled(windows: &[Self]) -> (f64, Option<f64>) {
+        let count = windows.len() as f64;
+        let tokens: f64 = windows.iter().map(|window| window.tokens as f64).sum();
+        let share = |window: &Self| window.tokens as f64 / tokens;
+        let mean: f64 = windows.iter().map(|window| share(window) * window.kl).sum();
+        let spread: f64 = windows.iter().map(|window| (share(window) * (window.kl - mean)).powi(2)).sum();
+        (mean, (windows.len() > 1).then(|| (spread * count / (count - 1.0)).sqrt()))
+    }
+}
+
+impl Quality {
+    pub fn minus(&self, other: &Self) -> Difference {
+        let pairs = self.by_window.iter().zip(&other.by_window);
+        let gaps = Vec::from_iter(pairs.map(|(own, other)| WindowError { kl: own.kl - other.kl, ..*own }));
+        let (kl, kl_se) = WindowError::pooled(&gaps);
+        Difference { kl, kl_se }
+    }
 }
 
 /// A quantized codec against the original.
@@ -31,15 +72,23 @@ pub struct AudioQuality {
     pub seconds: f64,
 }
 
+/// On the built-in data that calibration never sees, and on a held-out part of the user's own, if there was enough.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Figures {
     Text {
         #[serde(flatten)]
         quality: Quality,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        own_data: Option<Box<Quality>>,
         sample: Sample,
     },
-    Audio(AudioQuality),
+    Audio {
+        #[serde(flatten)]
+        quality: AudioQuality,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        own_data: Option<AudioQuality>,
+    },
 }
 
 /// The mean KL of the positions `start..end`.
@@ -75,7 +124,8 @@ pub struct Sample {
     pub answer: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// From the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grade {
     Excellent,
@@ -90,7 +140,6 @@ pub struct Report {
     pub figures: Figures,
     #[serde(flatten)]
     pub diagnostics: Diagnostics,
-
     pub grade: Grade,
     /// The grade in plain words, with the likely cause and a remedy if it is poor.
     pub verdict: String,

@@ -34,6 +34,16 @@ impl Reply {
     pub fn stream(
         generation: &mut Generation,
         model: &mut dyn Step,
+        on_text: impl FnMut(&str) -> bool,
+    ) -> Result<Self> {
+        let reply = Self::stream_at_full_speed(generation, model, on_text);
+        model.rest();
+        reply
+    }
+
+    fn stream_at_full_speed(
+        generation: &mut Generation,
+        model: &mut dyn Step,
         mut on_text: impl FnMut(&str) -> bool,
     ) -> Result<Self> {
         let (start, mut first, mut text) = (Instant::now(), None, String::new());

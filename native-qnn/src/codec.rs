@@ -12,8 +12,9 @@ use crate::{Compiled, Runtime};
 pub struct HtpCodec {
     config: Mimi,
     codebooks: usize,
-    encoder: Shard,
+    /// It is loaded second, and so must be dropped first.
     decoder: Shard,
+    encoder: Shard,
 }
 
 impl HtpCodec {
@@ -36,6 +37,11 @@ impl CodecStep for HtpCodec {
 
     fn codebooks(&self) -> usize {
         self.codebooks
+    }
+
+    fn rest(&mut self) {
+        self.encoder.rest();
+        self.decoder.rest();
     }
 
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>> {

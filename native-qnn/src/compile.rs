@@ -20,6 +20,10 @@ pub(crate) const HOST_FILE: &str = "host.bin";
 pub(crate) const DEFAULT_CONTEXT: usize = 2048;
 /// QNN takes about ten times a graph's weights in memory to compile it.
 const SHARD_BYTES: u64 = 420_000_000;
+/// A phone has far less memory to compile in.
+const DEVICE_SHARD_BYTES: u64 = 120_000_000;
+/// What weights may take of the 3.5 GB that one process can address on the NPU.
+const NPU_WEIGHT_BYTES: u64 = 3_000_000_000;
 const LEAST_CONTEXT: usize = 32;
 const MAX_PREFILL: usize = 256;
 
@@ -27,6 +31,8 @@ const MAX_PREFILL: usize = 256;
 pub struct CompileOptions {
     /// Keeps prefill's and decode's weights apart, as the emulator needs.
     pub emulator: bool,
+    /// Compiles as a Snapdragon must, in small shards and with no weights shared. On one, that is always so.
+    pub on_device: bool,
     /// The tokens that the cache holds. The default is 2,048, or the model's limit.
     pub context: Option<usize>,
     /// The tokens of a prefill step. The default is 32.
@@ -38,6 +44,15 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
+    fn is_on_device(&self) -> bool {
+        self.on_device || cfg!(target_arch = "aarch64")
+    }
+
+    /// On ARM, QNN's provider only logs a warning when it is asked to share, and gives each graph a copy.
+    pub(crate) fn shares_weights(&self) -> bool {
+        !self.emulator && !self.is_on_device()
+    }
+
     /// Each shard's nodes, and the steps that every shard is compiled for.
     pub(crate) fn resolve(&self, artifact: &Artifact) -> Result<(Vec<Range<usize>>, Vec<Shape>)> {
         let graph = &artifact.plan.graph;
@@ -64,22 +79,50 @@ impl CompileOptions {
             Input,
             "a prefill step must be from 2 to {MAX_PREFILL} tokens, not {prefill}"
         );
-        Ok((split(artifact, self.shards)?, [prefill, 1].map(|tokens| Shape::language(tokens, context)).into()))
+        let sizes = stage_sizes(artifact);
+        let (shard_bytes, steps) = match self.is_on_device() {
+            true => (
+                DEVICE_SHARD_BYTES,
+                unshared_steps(sizes.iter().sum(), prefill).map_err(|error| error.at(artifact.name()))?,
+            ),
+            false => (SHARD_BYTES, vec![prefill, 1]),
+        };
+        let shapes = steps.into_iter().map(|tokens| Shape::language(tokens, context));
+        Ok((split(graph.stages(), &sizes, self.shards, shard_bytes)?, shapes.collect()))
     }
+}
+
+/// The lengths of step to compile for, when each takes its own copy of the weights. Prefill's graph can decode too.
+fn unshared_steps(weight_bytes: u64, prefill: usize) -> Result<Vec<usize>> {
+    ensure!(
+        weight_bytes <= NPU_WEIGHT_BYTES,
+        Unsupported,
+        "its {} MB of weights are more than one process can hold on the NPU. Quantize it with a smaller budget.",
+        weight_bytes / 1_000_000
+    );
+    Ok(if 2 * weight_bytes <= NPU_WEIGHT_BYTES { vec![prefill, 1] } else { vec![prefill] })
 }
 
 pub(crate) fn max_context(artifact: &Artifact) -> usize {
     artifact.plan.config.max_positions().clamp(LEAST_CONTEXT, MAX_WINDOW_LEN)
 }
 
-/// Cuts the model between blocks, so that the largest shard is as small as it can be.
-fn split(artifact: &Artifact, wanted: Option<usize>) -> Result<Vec<Range<usize>>> {
-    let (plan, stages) = (&artifact.plan, artifact.plan.graph.stages());
+fn stage_sizes(artifact: &Artifact) -> Vec<u64> {
+    let plan = &artifact.plan;
     let weights =
         |stage: &Range<usize>| plan.graph.nodes[stage.start.max(1)..stage.end].iter().filter_map(|node| node.weight());
-    let sizes: Vec<u64> = stages.iter().map(|stage| weights(stage).map(|id| plan.weight_bytes(id)).sum()).collect();
+    plan.graph.stages().iter().map(|stage| weights(stage).map(|id| plan.weight_bytes(id)).sum()).collect()
+}
+
+/// Cuts the model between blocks, so that the largest shard is as small as it can be.
+fn split(
+    stages: Vec<Range<usize>>,
+    sizes: &[u64],
+    wanted: Option<usize>,
+    shard_bytes: u64,
+) -> Result<Vec<Range<usize>>> {
     let total: u64 = sizes.iter().sum();
-    let count = wanted.unwrap_or(stages.len().min(total.div_ceil(SHARD_BYTES) as usize));
+    let count = wanted.unwrap_or(stages.len().min(total.div_ceil(shard_bytes) as usize));
     ensure!(
         (1..=stages.len()).contains(&count),
         Input,
@@ -88,7 +131,7 @@ fn split(artifact: &Artifact, wanted: Option<usize>) -> Result<Vec<Range<usize>>
     );
     let fill = |limit: u64| {
         let (mut shards, mut held) = (Vec::<Range<usize>>::new(), 0);
-        for (index, (stage, size)) in stages.iter().zip(&sizes).enumerate() {
+        for (index, (stage, size)) in stages.iter().zip(sizes).enumerate() {
             let needed_alone = stages.len() - index <= count.saturating_sub(shards.len());
             match shards.last_mut() {
                 Some(shard) if held + size <= limit && !needed_alone => (shard.end, held) = (stage.end, held + size),
@@ -118,7 +161,7 @@ pub async fn compile(
     artifact.verify().await?;
     artifact.write_stub(&*DiskFile::open_or_create(&output.join(HOST_FILE))?).await?;
     for (index, &soc) in socs.iter().enumerate().filter(|&(index, soc)| !socs[..index].contains(soc)) {
-        let job = Job { runtime, artifact, soc, shapes: &shapes, shared: !options.emulator };
+        let job = Job { runtime, artifact, soc, shapes: &shapes, shared: options.shares_weights() };
         let on_progress = |share: f32| on_progress((index as f32 + share) / socs.len() as f32);
         all.push(job.run(&shards, &output.join(soc.part), &on_progress).await?);
     }
@@ -170,5 +213,17 @@ impl Job<'_> {
             files.insert(name, measured);
         }
         Ok(CompiledShard { nodes, graphs, files })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::unshared_steps;
+
+    #[test]
+    fn a_device_compiles_no_more_copies_than_its_npu_can_hold() {
+        assert_eq!(unshared_steps(900_000_000, 32).unwrap(), [32, 1]);
+        assert_eq!(unshared_steps(1_800_000_000, 32).unwrap(), [32]);
+        assert!(unshared_steps(4_200_000_000, 32).unwrap_err().message.contains("4200 MB"));
     }
 }

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::files::{self, names_in};
 use crate::shard::Shard;
-use crate::{EMULATED, GraphAudit, Runtime, Soc};
+use crate::{EMULATED, GraphAudit, Runtime, Soc, is_newer};
 
 /// It is written last, so a folder without it is unfinished.
 const MANIFEST: &str = "manifest.json";
@@ -125,9 +125,9 @@ impl Compiled {
             soc.part
         );
         ensure!(
-            manifest.qnn_version == qnn_version,
+            !is_newer(&manifest.qnn_version, qnn_version),
             Unsupported,
-            "{name} was compiled with QNN {}, but this is QNN {qnn_version}. Compile it again, or use the bundle's own libraries.",
+            "{name} was compiled with QNN {}, but this is QNN {qnn_version}, which is older. Compile it again, or use the bundle's own libraries.",
             manifest.qnn_version
         );
         ensure!(
@@ -165,12 +165,12 @@ impl Compiled {
         Ok(())
     }
 
-    /// Changes whenever any of its files does.
-    pub(crate) fn fingerprint(&self) -> String {
+    /// Changes whenever its files are copied or made anew, or QNN is.
+    pub(crate) fn fingerprint(&self, runtime: &Runtime) -> String {
         let files = self.manifest.shards.iter().flat_map(|shard| shard.files.keys());
         let stamps =
             files.map(|name| self.folder.join(name).metadata().ok().map(|file| (file.len(), file.modified().ok())));
-        checksum(format!("{}{:?}", self.manifest.checksum, Vec::from_iter(stamps)).as_bytes())
+        checksum(format!("{}{}{:?}", self.manifest.checksum, runtime.version, Vec::from_iter(stamps)).as_bytes())
     }
 
     /// The longest step, the context, and the codebooks.

@@ -1,4 +1,4 @@
-//! The file system, behind the core's traits. Outputs appear whole or not at all.
+//! The file system, behind the core's traits.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -48,6 +48,8 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 }
 
 pub fn make_folder(path: &Path) -> Result<()> {
+    // This could otherwise bring back a folder that an interrupt has just removed.
+    let _no_interrupt = crate::output::unfinished();
     fs::create_dir_all(path).map_err(|cause| unwritable(path.display(), cause))
 }
 
@@ -122,10 +124,6 @@ impl Folder for DiskFolder {
     }
 }
 
-fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 impl DiskFile {
     pub fn open_or_create(path: &Path) -> Result<Rc<Self>> {
         let name = path.display().to_string();
@@ -136,38 +134,25 @@ impl DiskFile {
     }
 }
 
-/// Lets `write` fill a file, which becomes `destination` if it succeeds. It replaces only a file that starts with `magic`.
-pub async fn write_file<T>(
-    destination: &Path,
-    magic: &[u8],
-    write: impl AsyncFnOnce(&mut File) -> Result<T>,
-) -> Result<T> {
-    let name = destination.display();
-    if destination.exists() {
-        let old = open(destination)?;
-        let alike = magic.starts_with(&old.read(0, old.size().min(magic.len() as u64) as usize).await?);
-        ensure!(alike, Io, "{name} exists, and is another kind of file. Choose another name.");
-    }
-    let create = |path: &Path| File::create_new(path);
-    let staging = tempfile::Builder::new().make_in(parent(destination), create);
-    let mut staging = staging.map_err(|cause| unwritable(&name, cause))?;
-    let result = write(staging.as_file_mut()).await?;
-    staging.persist(destination).map(|_| result).map_err(|cause| unwritable(&name, cause))
+/// Waits until no other process holds the file. `File::lock` always fails on Android.
+pub fn lock(file: &File) -> io::Result<()> {
+    fs4::FileExt::lock(file)
 }
 
-/// Lets `write` fill a folder, which becomes `destination` if it succeeds.
-pub async fn write_folder(destination: &Path, write: impl AsyncFnOnce(&Path) -> Result<()>) -> Result<()> {
-    let name = destination.display().to_string();
-    let vacant = !destination.exists() || destination.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(vacant, Io, "{name} already holds something. Choose a new or empty folder.");
-    let failed = |cause: io::Error| unwritable(&name, cause);
-    fs::create_dir_all(parent(destination)).map_err(failed)?;
-    let staging = tempfile::tempdir_in(parent(destination)).map_err(failed)?;
-    // A temporary folder is private to its owner, and one inside it is as any other.
-    let filled = staging.path().join("folder");
-    fs::create_dir(&filled).map_err(failed)?;
-    write(&filled).await?;
-    // Windows won't rename onto a folder, even an empty one.
-    _ = fs::remove_dir(destination);
-    fs::rename(filled, destination).map_err(failed)
+/// Whether the file could be locked at once.
+pub fn try_lock(file: &File) -> io::Result<bool> {
+    match fs4::FileExt::try_lock(file) {
+        Ok(()) => Ok(true),
+        Err(fs4::TryLockError::WouldBlock) => Ok(false),
+        Err(fs4::TryLockError::Error(cause)) => Err(cause),
+    }
+}
+
+/// Every file in a folder and in those below it, as far as they can be read.
+pub fn files_under(folder: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
+    walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| !entry.file_type().is_dir())
+}
+
+pub fn bytes_under(folder: &Path) -> u64 {
+    files_under(folder).filter_map(|file| Some(file.metadata().ok()?.len())).sum()
 }

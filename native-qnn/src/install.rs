@@ -13,10 +13,12 @@ use sha2::{Digest, Sha256};
 
 use crate::files::{self, names_in};
 use crate::libraries::{PROVIDER_VERSION, QNN_VERSION, RUNTIME_VERSION};
-use crate::{Libraries, Platform, SOCS, doctor};
+use crate::output::Scratch;
+use crate::{Libraries, Platform, SOCS, doctor, is_newer};
 
 /// The libraries are the same in the wheels for every Python, so one is pinned.
 const PYTHON: &str = "312";
+const LAST_BLIND_PLUGIN: &str = "2.4.0";
 
 /// The platform tag and SHA-256 of the `onnxruntime` wheel, and of the `onnxruntime-qnn` wheel.
 fn wheels(platform: Platform) -> Option<[(&'static str, &'static str); 2]> {
@@ -58,7 +60,7 @@ pub fn install(platform: Platform, from: Option<&Path>) -> Result<PathBuf> {
     let unwritable =
         |cause: io::Error| error!(Io, "{}: {cause}. Set HEXQUANT_CACHE to another folder.", cache.display());
     fs::create_dir_all(cache).map_err(unwritable)?;
-    let staging = tempfile::tempdir_in(cache).map_err(unwritable)?;
+    let staging = Scratch::inside(cache)?;
     let unpacked = Libraries { platform, folder: staging.path().join("unpacked") };
     let sdk = from.filter(|folder| folder.join("lib/hexagon-v73").is_dir());
     match wheels(platform) {
@@ -105,10 +107,18 @@ fn unpack_android(from: Option<&Path>, folder: &Path) -> Result<()> {
         Input,
         "Android's libraries come from Maven Central. Put the .aar files of \
          com.microsoft.onnxruntime:onnxruntime-android:{RUNTIME_VERSION}, \
-         com.qualcomm.qti:onnxruntime-android-qnn:{PROVIDER_VERSION} and com.qualcomm.qti:qnn-runtime:{QNN_VERSION} \
-         in a folder, and give it with --from."
+         com.qualcomm.qti:onnxruntime-android-qnn:{PROVIDER_VERSION} and com.qualcomm.qti:qnn-runtime:{QNN_VERSION}, \
+         or the newest pair that it has, in a folder, and give it with --from."
     );
     archives.iter().try_for_each(|archive| {
+        let stem = archive.file_stem().unwrap_or_default().to_string_lossy();
+        let plugin = stem.strip_prefix("onnxruntime-android-qnn-");
+        ensure!(
+            plugin.is_none_or(|release| is_newer(release, LAST_BLIND_PLUGIN)),
+            Unsupported,
+            "{}: up to {LAST_BLIND_PLUGIN}, this plugin finds no NPU inside an app. Bring a newer one.",
+            archive.display()
+        );
         let bytes = fs::read(archive).map_err(|cause| error!(Io, "{} can't be read: {cause}", archive.display()))?;
         let is_licence = |path: &Path| path.to_string_lossy().to_uppercase().contains("LICENSE");
         unpack(archive, bytes, |path| {

@@ -29,6 +29,13 @@ impl Htp {
     }
 }
 
+impl Drop for Htp {
+    fn drop(&mut self) {
+        // QNN wants its contexts freed in the reverse of the order in which they were made.
+        self.shards.drain(..).rev().for_each(drop);
+    }
+}
+
 #[async_trait(?Send)]
 impl Step for Htp {
     fn context(&self) -> usize {
@@ -38,6 +45,10 @@ impl Step for Htp {
     /// An NPU reads every weight once a step, however many tokens the step has.
     fn guesses(&self) -> usize {
         self.shards[0].width() - 1
+    }
+
+    fn rest(&mut self) {
+        self.shards.iter_mut().for_each(Shard::rest);
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {

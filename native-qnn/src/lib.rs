@@ -11,6 +11,7 @@
 
 mod audit;
 mod buffer;
+mod cache;
 mod chat;
 mod codec;
 mod compile;
@@ -21,8 +22,10 @@ mod install;
 mod language;
 mod libraries;
 mod model;
+pub mod output;
 mod session;
 mod shard;
+mod skel_path;
 mod soc;
 mod verify;
 
@@ -35,9 +38,10 @@ pub use hexquant_core::runtime::{CodecStep, Decoder, Encoder, GenerationOptions,
 pub use hexquant_core::{Error, ErrorKind, Result};
 pub use install::install;
 pub use language::Htp;
-pub use libraries::{Libraries, Platform};
+pub use libraries::{Libraries, Platform, is_newer};
 pub use model::{Device, Model, Settings};
 pub use session::{Runtime, provider_options};
+pub use skel_path::set_skel_path;
 pub use soc::{SOCS, Soc};
 pub use verify::{Comparison, verify};
 

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use hexquant_core::{Error, Result, ensure, error};
 
-use crate::Soc;
+use crate::cache::Cache;
 use crate::files::names_in;
+use crate::{Soc, skel_path};
 
 pub(crate) const RUNTIME_VERSION: &str = "1.32.0";
 pub(crate) const PROVIDER_VERSION: &str = "2.9.0";
@@ -69,14 +70,6 @@ impl Platform {
     }
 }
 
-/// `given`, or else `HEXQUANT_CACHE`, or else a folder in the user's cache.
-pub(crate) fn cache_folder(given: Option<&Path>) -> Result<PathBuf> {
-    let named = given.map(PathBuf::from).or_else(|| std::env::var_os("HEXQUANT_CACHE").map(PathBuf::from));
-    let cache =
-        named.or_else(|| Some(dirs::cache_dir()?.join("hexquant"))).and_then(|cache| std::path::absolute(cache).ok());
-    cache.ok_or_else(|| error!(Io, "this account has no cache folder. Set HEXQUANT_CACHE to one."))
-}
-
 /// ONNX Runtime, its QNN provider and Qualcomm's libraries: side by side, or as their wheels have them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Libraries {
@@ -97,7 +90,7 @@ impl Libraries {
 
     pub(crate) fn installed(platform: Platform) -> Result<Self> {
         let name = format!("qnn-{PROVIDER_VERSION}-ort-{RUNTIME_VERSION}-{}", platform.name());
-        Ok(Self { platform, folder: cache_folder(None)?.join(name) })
+        Ok(Self { platform, folder: Cache::locate(None)?.folder.join(name) })
     }
 
     fn inner(&self, nested: &str) -> PathBuf {
@@ -124,9 +117,14 @@ impl Libraries {
     }
 
     /// The stub that runs on the CPU, and the skel that it loads onto the NPU.
+    /// An app keeps the skel apart, in a folder that it puts on the loader's path.
     pub fn stub_and_skel(&self, soc: Soc) -> [PathBuf; 2] {
         let name = format!("QnnHtpV{}", soc.architecture);
-        [self.qnn(&format!("{name}Stub")), self.qnn_folder().join(format!("lib{name}Skel.so"))]
+        let skel_in = |folder: PathBuf| folder.join(format!("lib{name}Skel.so"));
+        let (_, path) = skel_path::in_force().unwrap_or_default();
+        let mut places = [self.qnn_folder()].into_iter().chain(skel_path::folders(&path)).map(skel_in);
+        let skel = places.find(|skel| skel.is_file()).unwrap_or(skel_in(self.qnn_folder()));
+        [self.qnn(&format!("{name}Stub")), skel]
     }
 
     pub fn require(&self) -> Result<()> {
@@ -140,7 +138,7 @@ impl Libraries {
         Ok(())
     }
 
-    /// The release of `libQnnHtp`, which a context binary must have been compiled with.
+    /// The release of `libQnnHtp`, which loads binaries of that release and of older ones.
     pub fn version(&self) -> Result<String> {
         self.require()?;
         let backend = self.qnn("QnnHtp");
@@ -161,4 +159,10 @@ pub(crate) fn version_of(library: &Path) -> Option<String> {
             .map(|&byte| char::from(byte))
             .collect(),
     )
+}
+
+/// Whether a release such as "2.53.0" came after another.
+pub fn is_newer(release: &str, than: &str) -> bool {
+    let numbers = |release: &str| Vec::from_iter(release.split('.').map(|number| number.parse::<u32>().ok()));
+    numbers(release) > numbers(than)
 }

@@ -1,6 +1,6 @@
 //! Opens a `.hexq` file or a compiled folder on the best device, compiling and checking once.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -10,8 +10,8 @@ use hexquant_core::runtime::{CodecSimulator, CodecStep, Simulator, Step};
 use hexquant_core::{Error, Result, ensure, error};
 use pollster::block_on;
 
+use crate::cache::Cache;
 use crate::compile::{DEFAULT_CONTEXT, HOST_FILE, Job, max_context};
-use crate::libraries::cache_folder;
 use crate::{Chat, CompileOptions, Compiled, EMULATED, Htp, HtpCodec, Runtime, Soc, files};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -46,6 +46,8 @@ pub struct Model {
     folder: Option<PathBuf>,
     settings: Settings,
     place: Place,
+    /// Why a Snapdragon is not using its NPU, although no device was named.
+    fallback: Option<Error>,
 }
 
 enum Place {
@@ -60,6 +62,7 @@ impl Model {
         let artifact = block_on(Self::read(path))?;
         let (device, compiled_for) = (settings.device, folder.as_deref().map(Compiled::socs_in).unwrap_or_default());
         let wanted = device == Device::Htp || device == Device::Auto && (folder.is_some() || settings.soc.is_some());
+        let mut fallback = None;
         let soc = match settings.soc {
             _ if matches!(device, Device::Cpu | Device::Gpu) => {
                 ensure!(settings.soc.is_none(), Input, "--soc goes only with --device htp");
@@ -82,6 +85,10 @@ impl Model {
                     ));
                 }
                 (None, Err(unknown)) if wanted => return Err(unknown),
+                (None, Err(unknown)) => {
+                    fallback = Soc::is_qualcomms().then_some(unknown);
+                    None
+                }
                 (named, found) => named.or(found.ok()),
             },
         };
@@ -94,7 +101,7 @@ impl Model {
                 DeviceChoice::Cpu
             }))?),
         };
-        Ok(Self { artifact, folder, settings, place })
+        Ok(Self { artifact, folder, settings, place, fallback })
     }
 
     /// The artifact in a `.hexq` file, or what a compiled folder keeps of it.
@@ -120,6 +127,12 @@ impl Model {
                 format!("the HTP{} ({}, v{})", if EMULATED { " emulator" } else { "" }, soc.part, soc.architecture)
             }
         }
+    }
+
+    /// Why it runs slower than it might, if it does. Loading the weights may add to these, and each is given once.
+    pub fn take_notices(&mut self) -> Vec<String> {
+        let fallback = self.fallback.take().map(|cause| format!("This runs on the CPU, not on the NPU: {cause}"));
+        fallback.into_iter().chain(self.htp().and_then(|(runtime, _)| runtime.take_notice())).collect()
     }
 
     /// Whether it came from a compiled folder.
@@ -150,7 +163,9 @@ impl Model {
             }
         };
         let probe = |model: &mut Htp| block_on(self.artifact.probe.check_language(model));
-        Ok(Box::new(self.checked(options, |compiled| Htp::load(runtime, &self.artifact, compiled), probe)?))
+        let mut model = self.checked(options, |compiled| Htp::load(runtime, &self.artifact, compiled), probe)?;
+        model.rest();
+        Ok(Box::new(model))
     }
 
     /// The codec, with the state of one stream each way. Use it through [`crate::Encoder`] and [`crate::Decoder`].
@@ -164,7 +179,16 @@ impl Model {
         };
         let probe = |model: &mut HtpCodec| block_on(self.artifact.probe.check_codec(model));
         let options = CompileOptions { codebooks, ..Default::default() };
-        Ok(Box::new(self.checked(options, |compiled| HtpCodec::load(runtime, &self.artifact, compiled), probe)?))
+        let mut model = self.checked(options, |compiled| HtpCodec::load(runtime, &self.artifact, compiled), probe)?;
+        model.rest();
+        Ok(Box::new(model))
+    }
+
+    /// The model for one reply. On the HTP its context does not follow the reply's length, so that a longer reply
+    /// needs no new binaries.
+    pub fn language_for_reply(&self, prompt_len: usize, needed: usize) -> Result<Box<dyn Step>> {
+        const LEAST_REPLY_ROOM: usize = 512;
+        self.language(if self.htp().is_some() { DEFAULT_CONTEXT.max(prompt_len + LEAST_REPLY_ROOM) } else { needed })
     }
 
     /// Sizes go in powers of two, so that a few binaries serve every prompt.
@@ -174,7 +198,7 @@ impl Model {
         CompileOptions { context: self.settings.context.or(rounded), ..Default::default() }
     }
 
-    /// Loads the binaries. The first time that this machine does so, it checks their files and then the probe.
+    /// Loads the binaries. The first time that this machine does so, it checks their arithmetic with the probe.
     fn checked<T>(
         &self,
         options: CompileOptions,
@@ -182,19 +206,13 @@ impl Model {
         probe: impl Fn(&mut T) -> Result<()>,
     ) -> Result<T> {
         let compiled = self.compiled(options)?;
-        let record = self.record_of(&compiled);
-        if record.as_ref().is_some_and(|record| record.exists()) {
-            return load(&compiled);
-        }
-        compiled.check_files()?;
-        if self.artifact.language().is_ok() {
-            // Its rows are later read one at a time, which no checksum covers.
-            block_on(self.artifact.weight(self.artifact.plan.graph.embedding_weight()))?;
-        }
         let mut model = load(&compiled)?;
-        probe(&mut model).map_err(|cause| self.miscomputes(&cause))?;
-        // Where nothing can be written, the checks just run each time.
-        _ = record.map(|record| fs::create_dir_all(record.with_file_name("")).and_then(|()| File::create(record)));
+        let fingerprint = compiled.fingerprint(self.htp().expect("it has binaries").0);
+        let cache = Cache::locate(self.settings.cache.as_deref()).ok();
+        if !cache.as_ref().is_some_and(|cache| cache.has_passed(&fingerprint)) {
+            probe(&mut model).map_err(|cause| self.miscomputes(&cause))?;
+            cache.inspect(|cache| cache.note_passed(&fingerprint));
+        }
         Ok(model)
     }
 
@@ -206,12 +224,8 @@ impl Model {
         )
     }
 
-    /// The file whose presence says that these binaries have passed their checks here.
-    fn record_of(&self, compiled: &Compiled) -> Option<PathBuf> {
-        Some(cache_folder(self.settings.cache.as_deref()).ok()?.join("checked").join(compiled.fingerprint()))
-    }
-
     /// The folder's binaries for this chip or, for a `.hexq` file, the cache's, which are made if they are not sound.
+    /// Every file is checked each time, since damage changes neither a file's size nor its date.
     pub fn compiled(&self, options: CompileOptions) -> Result<Compiled> {
         let (runtime, soc) =
             self.htp().ok_or_else(|| error!(Input, "only the HTP has compiled binaries. Use --device htp."))?;
@@ -236,27 +250,22 @@ impl Model {
                     "{name} was compiled with --{what} {found}. Compile it again for another."
                 );
             }
-            return Ok(compiled);
+            return compiled.check_files().map(|()| compiled);
         }
+        let options = CompileOptions { emulator: EMULATED, ..options };
         let (shards, shapes) = options.resolve(&self.artifact)?;
-        let cache = cache_folder(self.settings.cache.as_deref())?.join("compiled");
+        // Embeddings are later read a row at a time, which no checksum covers.
+        block_on(self.artifact.verify())?;
+        let cache = Cache::locate(self.settings.cache.as_deref())?;
         let settings = checksum(format!("{shapes:?}{}", hexquant_core::BUILD).as_bytes());
-        let folder = cache.join(format!("{}-{}-qnn{}-{settings}", self.artifact.id, soc.part, runtime.version));
-        files::make_folder(&cache)?;
-        // A second process waits here, and then finds the binaries made.
-        let lock = File::create(folder.with_added_extension("lock")).and_then(|file| file.lock().map(|()| file));
-        let _lock = lock.map_err(|cause| files::unwritable(cache.display(), cause))?;
-        let sound = |compiled: &Compiled| {
-            self.record_of(compiled).is_some_and(|record| record.exists()) || compiled.check_files().is_ok()
-        };
-        if let Some(compiled) = open(&folder).ok().filter(sound) {
+        let entry = cache.entry(&format!("{}-{}-qnn{}-{settings}", self.artifact.id, soc.part, runtime.version))?;
+        if let Some(compiled) = open(&entry.folder).ok().filter(|compiled| compiled.check_files().is_ok()) {
             return Ok(compiled);
         }
-        _ = fs::remove_dir_all(&folder);
-        block_on(Job { runtime, artifact: &self.artifact, soc, shapes: &shapes, shared: !EMULATED }.run(
-            &shards,
-            &folder,
-            &|_| (),
-        ))
+        _ = fs::remove_dir_all(&entry.folder);
+        let job = Job { runtime, artifact: &self.artifact, soc, shapes: &shapes, shared: options.shares_weights() };
+        let compiled = block_on(job.run(&shards, &entry.folder, &|_| ()));
+        cache.trim();
+        compiled
     }
 }

@@ -4,18 +4,17 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use hexquant_core::{Error, Result, ensure, error};
+use ort::AsPointer;
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 use ort::session::Session;
 use ort::session::builder::SessionBuilder;
 
-use crate::doctor::{self, SKEL_PATH, Surroundings};
-use crate::{GraphAudit, Libraries, Platform, Soc, files};
+use crate::doctor::{self, Surroundings};
+use crate::output::Scratch;
+use crate::{GraphAudit, Libraries, Platform, Soc, files, skel_path};
 
 const PROVIDER: &str = "QNNExecutionProvider";
-/// Where the NPU's loader looks by default. Setting its path replaces them.
-const SYSTEM_SKEL_FOLDERS: &str =
-    "/vendor/lib/rfsa/adsp;/vendor/dsp/cdsp;/system/lib/rfsa/adsp;/usr/lib/rfsa/adsp;/dsp";
 
 pub struct Runtime {
     environment: Environment,
@@ -24,6 +23,8 @@ pub struct Runtime {
     pub version: String,
     /// QNN gives its reasons only in its log.
     errors: Arc<Mutex<Vec<String>>>,
+    /// Something that makes a model slower, and that the user has not been told yet.
+    notice: Mutex<Option<String>>,
     /// Weight sharing, and the emulator, keep state for the whole process.
     turn: Mutex<()>,
 }
@@ -72,17 +73,11 @@ impl Runtime {
 
     fn load(libraries: Libraries) -> Result<Self> {
         let version = libraries.version()?;
-        if libraries.platform.is_device() {
-            let (folder, earlier) = (libraries.qnn_folder().display().to_string(), std::env::var(SKEL_PATH).ok());
-            let was_right = earlier.iter().flat_map(|path| path.split(';')).any(|entry| entry == folder);
-            _ = doctor::LOADED_EARLY.set(!was_right && doctor::qnn_is_loaded());
-            #[expect(
-                unsafe_code,
-                reason = "the NPU's loader takes its path in no other way; it is set once, before QNN starts threads"
-            )]
-            unsafe {
-                std::env::set_var(SKEL_PATH, format!("{folder};{}", earlier.as_deref().unwrap_or(SYSTEM_SKEL_FOLDERS)));
-            }
+        _ = doctor::LOADED_EARLY.set(skel_path::in_force().is_none() && doctor::qnn_is_loaded());
+        #[cfg(windows)]
+        #[expect(unsafe_code, reason = "on Windows, any thread may change the environment")]
+        unsafe {
+            crate::set_skel_path(&libraries);
         }
         let errors: Arc<Mutex<Vec<String>>> = Arc::default();
         let log = errors.clone();
@@ -92,15 +87,26 @@ impl Runtime {
                 log.push(message.into());
             }
         };
-        let builder = ort::init_from(libraries.runtime()).map_err(failed)?;
+        // A system library that is missing shows here first.
+        let unloadable = |cause: String| failed(doctor::explain(&cause, &Surroundings::here(libraries.clone(), None)));
+        let builder = ort::init_from(libraries.runtime()).map_err(|cause| unloadable(cause.to_string()))?;
         let environment = builder.with_telemetry(false).with_logger(Arc::new(logger)).build().map_err(failed)?;
         environment.set_log_level(LogLevel::Error);
-        environment.register_ep_library(PROVIDER, libraries.qnn("onnxruntime_providers_qnn")).map_err(failed)?;
-        Ok(Self { environment, libraries, version, errors, turn: Mutex::new(()) })
+        let registered = environment.register_ep_library(PROVIDER, libraries.qnn("onnxruntime_providers_qnn"));
+        registered.map_err(|cause| unloadable(cause.to_string()))?;
+        Ok(Self { environment, libraries, version, errors, notice: Mutex::default(), turn: Mutex::new(()) })
     }
 
     pub(crate) fn turn(&self) -> MutexGuard<'_, ()> {
         self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn notify(&self, notice: String) {
+        *self.notice.lock().unwrap_or_else(PoisonError::into_inner) = Some(notice);
+    }
+
+    pub(crate) fn take_notice(&self) -> Option<String> {
+        self.notice.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
     /// One of QNN's failures, with its log and what the doctor makes of it.
@@ -112,7 +118,7 @@ impl Runtime {
 
     /// Compiles an ONNX model wholly for the HTP, and says what QNN made of its weights.
     pub fn audit(&self, model: &[u8], options: &[(&str, String)]) -> Result<GraphAudit> {
-        let folder = tempfile::tempdir().map_err(|cause| error!(Io, "no temporary folder could be made: {cause}"))?;
+        let folder = Scratch::new()?;
         self.compile(model, options, &folder.path().join("graph.onnx"), Sharing::None)
     }
 
@@ -125,8 +131,7 @@ impl Runtime {
         sharing: Sharing,
     ) -> Result<GraphAudit> {
         // Beside the output, since an Android app has no temporary folder.
-        let scratch = tempfile::tempdir_in(output.with_file_name(""))
-            .map_err(|cause| files::unwritable(output.display(), cause))?;
+        let scratch = Scratch::inside(&output.with_file_name(""))?;
         // A graph is named after its file. From memory, those that share a context would get one name.
         let (source, dumps) = (scratch.path().join("source.onnx"), scratch.path().join("dumps"));
         files::make_folder(&dumps)?;
@@ -175,6 +180,16 @@ impl Runtime {
         let builder = builder.with_log_level(LogLevel::Error).map_err(failed)?.with_intra_threads(1).map_err(failed)?;
         builder.with_disable_cpu_fallback().map_err(failed)?.with_devices([device], Some(&options)).map_err(failed)
     }
+}
+
+/// Votes for the NPU's highest clocks, or for low ones. A vote holds until the next.
+pub(crate) fn vote_for_power(session: &mut Session, burst: bool) -> Result<()> {
+    let key = c"ep.dynamic.qnn_htp_performance_mode".as_ptr();
+    let value = if burst { c"burst" } else { c"power_saver" }.as_ptr();
+    #[expect(unsafe_code, reason = "ort keeps its own setter private; the session is live and both strings are static")]
+    let result =
+        unsafe { ort::Error::result_from_status((ort::api().SetEpDynamicOptions)(session.ptr_mut(), &key, &value, 1)) };
+    result.map_err(failed)
 }
 
 impl Sharing {

@@ -13,7 +13,7 @@ use ort::session::{IoBinding, Session};
 
 use crate::buffer::{Buffer, fill};
 use crate::compiled::{CompiledShard, Manifest};
-use crate::session::{Sharing, failed};
+use crate::session::{Sharing, failed, vote_for_power};
 use crate::{Runtime, Soc};
 
 /// Far below any score, and still finite in fp16 after a score is added. Integer masks saturate.
@@ -27,9 +27,10 @@ pub struct Shard {
     rate: usize,
     /// Graphs share the buffer of any port that they have in common.
     buffers: Vec<Buffer>,
+    allocator: Option<Allocator>,
     /// The longest step first.
     graphs: Vec<Loaded>,
-    _allocator: Allocator,
+    is_bursting: bool,
     /// The time spent inside QNN.
     pub busy: Duration,
 }
@@ -46,6 +47,32 @@ fn is_state(port: &Port) -> bool {
     matches!(port.role, Role::Cache { .. } | Role::History)
 }
 
+/// Memory that the NPU shares saves it copying the cache at every step.
+fn allocator(runtime: &Runtime, session: &Session) -> Allocator {
+    if !runtime.libraries.platform.is_device() {
+        return Allocator::default();
+    }
+    let shared = MemoryInfo::new(AllocationDevice::QNN_HTP_SHARED, 0, AllocatorType::Device, MemoryType::Default);
+    shared.and_then(|shared| Allocator::new(session, shared)).unwrap_or_else(|cause| {
+        runtime.notify(format!(
+            "The NPU's shared memory can't be used ({cause}), so each step copies the whole cache and is slower. \
+             `hexquant doctor` checks the driver."
+        ));
+        Allocator::default()
+    })
+}
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        let _turn = self.runtime.turn();
+        // Memory goes before the session that lent it, and the session that owns shared weights goes last.
+        let sessions = Vec::from_iter(self.graphs.drain(..).map(|graph| graph.session));
+        self.buffers.clear();
+        self.allocator = None;
+        sessions.into_iter().rev().for_each(drop);
+    }
+}
+
 impl Shard {
     pub fn open(
         runtime: &'static Runtime,
@@ -59,10 +86,7 @@ impl Shard {
             let sharing = Sharing::of(manifest.shared, index, compiled.graphs.len());
             sessions.push(runtime.open(&folder.join(&graph.file), soc, sharing)?);
         }
-        // Memory that the NPU shares saves it copying the cache at every step.
-        let shared = MemoryInfo::new(AllocationDevice::QNN_HTP_SHARED, 0, AllocatorType::Device, MemoryType::Default);
-        let shared = shared.ok().filter(|_| runtime.libraries.platform.is_device());
-        let allocator = shared.and_then(|info| Allocator::new(&sessions[0], info).ok()).unwrap_or_default();
+        let allocator = allocator(runtime, &sessions[0]);
         let (mut buffers, mut graphs) = (Vec::<Buffer>::new(), Vec::new());
         for (session, graph) in sessions.into_iter().zip(&compiled.graphs) {
             let mut place = |port: &Port| match buffers
@@ -86,7 +110,17 @@ impl Shard {
         }
         let attention = model.nodes.iter().find(|node| matches!(node.op, Op::Attention { .. }));
         let rate = attention.map_or(1, |node| model.edges[node.output].rate);
-        Ok(Self { runtime, soc, model, rate, buffers, graphs, _allocator: allocator, busy: Duration::ZERO })
+        Ok(Self {
+            runtime,
+            soc,
+            model,
+            rate,
+            buffers,
+            graphs,
+            allocator: Some(allocator),
+            is_bursting: false,
+            busy: Duration::ZERO,
+        })
     }
 
     /// The most positions in one step.
@@ -94,8 +128,23 @@ impl Shard {
         self.graphs[0].shape.tokens
     }
 
+    /// Lets the NPU cool until the next step.
+    pub fn rest(&mut self) {
+        // A vote that fails leaves it fast, which harms no result.
+        _ = self.vote(false);
+    }
+
+    fn vote(&mut self, burst: bool) -> Result<()> {
+        let _turn = self.runtime.turn();
+        self.is_bursting = burst;
+        self.graphs.iter_mut().try_for_each(|graph| vote_for_power(&mut graph.session, burst))
+    }
+
     /// Runs `count` positions of `signal`, and returns the output of the `wanted` ones. Codes go frame by frame.
     pub fn run(&mut self, position: usize, count: usize, signal: &[f32], wanted: Range<usize>) -> Result<Vec<f32>> {
+        if !self.is_bursting {
+            self.vote(true)?;
+        }
         let Self { runtime, soc, model, rate, buffers, graphs, busy, .. } = self;
         let Loaded { binding, session, shape, inputs, outputs } =
             graphs.iter_mut().rfind(|graph| graph.shape.tokens >= count).expect("the step fits");

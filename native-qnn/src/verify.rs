@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::quant::Precision;
 use hexquant_core::runtime::decibels;
-use hexquant_core::{Result, error};
 use serde::Serialize;
 
 use crate::compile::Job;
+use crate::output::Scratch;
 use crate::{CompileOptions, Compiled, Runtime, Soc};
 
 #[derive(Clone, Debug, Serialize)]
@@ -41,7 +42,7 @@ pub async fn verify(
         artifact.plan.choices.iter().any(|choice| choice.kv.is_none() && choice.precision != Precision::Uint16);
     let mut comparisons = Vec::new();
     for (index, nodes) in pieces.iter().enumerate() {
-        let scratch = tempfile::tempdir().map_err(|cause| error!(Io, "no temporary folder could be made: {cause}"))?;
+        let scratch = Scratch::new()?;
         let mut shard = match compiled {
             Some(compiled) => compiled.load(runtime, artifact, index)?,
             None => {

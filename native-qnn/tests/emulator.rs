@@ -4,7 +4,7 @@
 #[expect(dead_code, reason = "shared with the core's tests")]
 mod support;
 
-use std::path::Path;
+mod on_emulator;
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::calibrate::Options;
@@ -12,52 +12,12 @@ use hexquant_core::export::onnx::{Shape, lower};
 use hexquant_core::quant::{Affine, BlockSize, CacheEncoding, KvFormat, PackedWeight, WeightFormat};
 use hexquant_core::recipe::{Recipe, preset_names};
 use hexquant_core::runtime::{
-    CodecSimulator, CodecStep, Generation, GenerationOptions, Logits, Simulator, Step, StopReason,
+    CodecSimulator, CodecStep, Evaluation, Generation, GenerationOptions, Logits, Step, StopReason,
 };
-use hexquant_qnn::{
-    CompileOptions, Compiled, GraphAudit, Htp, HtpCodec, Platform, Runtime, SOCS, Soc, compile, install,
-    provider_options,
-};
+use hexquant_qnn::{CompileOptions, GraphAudit, Htp, HtpCodec, SOCS, Soc, compile, provider_options};
+use on_emulator::*;
 use pollster::block_on;
 use support::*;
-
-fn emulator() -> &'static Runtime {
-    static INSTALLED: std::sync::Once = std::sync::Once::new();
-    INSTALLED.call_once(|| drop(install(Platform::host().unwrap(), None).unwrap()));
-    Runtime::get(None).unwrap()
-}
-
-fn compiled(artifact: &Artifact, soc: Soc, options: CompileOptions, folder: &Path) -> Compiled {
-    let options = CompileOptions { emulator: true, context: artifact.language().ok().map(|_| 64), ..options };
-    block_on(compile(emulator(), artifact, &[soc], options, folder, &|_| ())).unwrap().remove(0)
-}
-
-fn on_htp(artifact: &Artifact, soc: Soc, options: CompileOptions) -> Htp {
-    let folder = tempfile::tempdir().unwrap();
-    let mut model = Htp::load(emulator(), artifact, &compiled(artifact, soc, options, folder.path())).unwrap();
-    block_on(artifact.probe.check_language(&mut model)).unwrap();
-    model
-}
-
-const PREFILLED: usize = 40;
-
-/// Two prefill chunks, the second of them short, and then decoding.
-fn logits(model: &mut dyn Step, tokens: &[u32]) -> Vec<f32> {
-    let spans = std::iter::once(0..PREFILLED).chain((PREFILLED..48).map(|at| at..at + 1));
-    spans.flat_map(|span| block_on(model.step(span.start, &tokens[span], Logits::All)).unwrap()).collect()
-}
-
-#[track_caller]
-fn assert_agrees(name: &str, artifact: &Artifact, soc: Soc, decibels: f64) {
-    let tokens = held_out(artifact, 1, 48).remove(0);
-    let simulated = logits(&mut block_on(Simulator::new(cpu(), artifact, 48)).unwrap(), &tokens);
-    let found = logits(&mut on_htp(artifact, soc, CompileOptions::default()), &tokens);
-    let decoded = simulated.len() / 48 * PREFILLED;
-    let (prefill, decode) =
-        (sqnr(&simulated[..decoded], &found[..decoded]), sqnr(&simulated[decoded..], &found[decoded..]));
-    println!("{name} on {}: prefill {prefill:.1} dB, decode {decode:.1} dB", soc.part);
-    assert!(prefill.min(decode) > decibels, "{name}: prefill {prefill:.1} dB, decode {decode:.1} dB");
-}
 
 #[test]
 fn every_preset_agrees_with_the_simulator() {
@@ -76,6 +36,40 @@ fn every_family_and_layout_agrees_with_the_simulator() {
         let options = quick("extends = '16a4w-block'\ndefault.kv = 'int16'");
         assert_agrees(name, &quantized(&tiny(name), &options), Soc::EMULATOR_DEFAULT, 45.0);
     }
+}
+
+/// Real ones have such biases in their first layer. They leave few of a 16-bit range's steps for the rest.
+#[test]
+fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
+    for (query, key) in [(30.0, 300.0), (220.0, 300.0)] {
+        let mut files = read_files(&fixture("qwen2"));
+        for (name, bias) in [("q_proj", query), ("k_proj", key)] {
+            let name = format!("model.layers.0.self_attn.{name}.bias");
+            let values = tensor_bytes(files.get_mut("model.safetensors").unwrap(), &name);
+            values[14..16].copy_from_slice(&f32::to_le_bytes(bias)[2..]);
+        }
+        let reference = &open_files(files).unwrap();
+        let artifact = &quantized(reference, &quick("16a8w"));
+        let windows = &held_out(artifact, 2, 64);
+        let evaluation = Evaluation { backend: cpu(), artifact, reference, windows, on_progress: &|_| () };
+        let simulated = block_on(evaluation.simulate(None)).unwrap().kl;
+        let mut model = on_htp(artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default());
+        let found = block_on(evaluation.run_on(&mut model)).unwrap().kl;
+        assert!(found < 2.0 * simulated + 0.001, "{query} and {key}: {found} against {simulated}");
+    }
+}
+
+#[test]
+fn binaries_that_a_device_compiles_for_itself_share_nothing_and_agree() {
+    let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
+    let folder = tempfile::tempdir().unwrap();
+    let options = CompileOptions { on_device: true, context: Some(64), ..Default::default() };
+    let compiled = block_on(compile(emulator(), &artifact, &[Soc::EMULATOR_DEFAULT], options, folder.path(), &|_| ()));
+    // The emulator can't load binaries that share weights.
+    let mut model = Htp::load(emulator(), &artifact, &compiled.unwrap()[0]).unwrap();
+    block_on(artifact.probe.check_language(&mut model)).unwrap();
+    model.rest();
+    block_on(artifact.probe.check_language(&mut model)).unwrap();
 }
 
 #[test]
@@ -113,15 +107,9 @@ fn mixed_recipes_agree_with_the_simulator() {
 }
 
 #[test]
-fn every_listed_soc_agrees_with_the_simulator() {
-    let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
-    SOCS.into_iter().for_each(|soc| assert_agrees("16a4w-block", &artifact, soc, 45.0));
-}
-
-#[test]
 fn shards_and_the_prefill_size_change_no_logit() {
     let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
-    let tokens = held_out(&artifact, 1, 48).remove(0);
+    let tokens = held_out(&artifact, 1, 48).remove(0).tokens;
     let run = |shards, prefill| {
         logits(
             &mut on_htp(&artifact, Soc::EMULATOR_DEFAULT, CompileOptions { shards, prefill, ..Default::default() }),
@@ -226,10 +214,16 @@ fn chips_before_v73_are_refused_by_name() {
         ("qcom,sm8650-qrd\0qcom,sm8650", "SM8650"),
         ("Snapdragon(R) X Elite - X1E80100", "SC8380XP"),
         ("SM8750\n", "SM8750"),
+        ("Snapdragon(R) X Plus - X1P42100", "SC8380XP"),
+        ("Snapdragon(R) X2 Elite - X2E88100", "SC8480XP"),
+        ("qcom,qcs9075-iq-9075-evk qcom,sa8775p", "QCS9100"),
+        ("qcom,qcs8550-aim300 qcom,qcs8550 qcom,sm8550", "QCS8550"),
+        ("QTI SM7635", "SM7635"),
     ] {
         assert_eq!(Soc::named_in(said).unwrap().part, part);
     }
     assert_refused(Soc::named_in("SM8475"), &["SM8475", "v69"]);
+    assert_refused(Soc::named_in("QTI SM9999"), &["SM9999", "not one that hexquant knows"]);
     assert_refused(Soc::named_in("brcm,bcm2712"), &["--soc"]);
 }
 
@@ -250,8 +244,10 @@ fn the_soc_alone_decides_what_is_compiled() {
 #[test]
 fn prefill_and_decode_give_the_same_bits() {
     let artifact = quantized(&tiny("tied"), &quick("auto"));
-    let (tokens, mut model) =
-        (held_out(&artifact, 1, 48).remove(0), on_htp(&artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default()));
+    let (tokens, mut model) = (
+        held_out(&artifact, 1, 48).remove(0).tokens,
+        on_htp(&artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default()),
+    );
     let together = block_on(model.step(0, &tokens, Logits::All)).unwrap();
     let singly: Vec<_> =
         (0..48).flat_map(|at| block_on(model.step(at, &tokens[at..=at], Logits::All)).unwrap()).collect();

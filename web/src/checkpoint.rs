@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use hexquant_core::checkpoint::hub::Hub;
 use hexquant_core::checkpoint::{self, LearnedRotations};
 use hexquant_core::error;
 use hexquant_core::io::{FileList, Folder, MemoryWorkspace};
@@ -11,7 +10,7 @@ use wasm_bindgen::prelude::*;
 
 use crate::convert::Result;
 use crate::files::{JsFile, LentFile, sources};
-use crate::hub::Fetch;
+use crate::hub::{self, JsAccount};
 
 #[wasm_bindgen]
 pub struct Checkpoint(pub(crate) Rc<checkpoint::Checkpoint>);
@@ -36,6 +35,7 @@ impl Checkpoint {
         rotation: Option<JsFile>,
         endpoint: Option<String>,
         token: Option<String>,
+        account: Option<JsAccount>,
     ) -> Result<Checkpoint> {
         let mut files = BTreeMap::new();
         for file in sources(given) {
@@ -45,7 +45,7 @@ impl Checkpoint {
             }
         }
         let folder: Rc<dyn Folder> = match files.is_empty() {
-            true => Rc::new(Hub::new(Box::new(Fetch), endpoint.as_deref(), &model, token.as_deref())?),
+            true => Rc::new(hub::open(&model, endpoint, token, account).await?),
             false => Rc::new(FileList { name: model, files }),
         };
         let mut opened = checkpoint::Checkpoint::open(folder).await?;

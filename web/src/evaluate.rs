@@ -2,7 +2,7 @@
 
 use hexquant_core::audio::AudioReader;
 use hexquant_core::backend::{self, DeviceChoice};
-use hexquant_core::runtime::{CodecEvaluation, CodecSimulator, Evaluation};
+use hexquant_core::runtime::{CodecEvaluation, CodecSimulator, Evaluation, confirm_reference};
 use hexquant_core::text::{Corpus, Windows};
 use js_sys::Function;
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use wasm_bindgen::prelude::*;
 
 use crate::checkpoint::Checkpoint;
 use crate::convert::{Result, from_js, to_js};
-use crate::files::{JsFile, sources};
+use crate::files::{self, JsFile};
 use crate::model::Model;
 
 #[derive(Default, Deserialize)]
@@ -30,13 +30,16 @@ pub async fn evaluate(
     settings: JsValue,
     listener: Function,
 ) -> Result<JsValue> {
-    let (settings, artifact, data) = (from_js::<Settings>(settings, "options")?, model.artifact()?, sources(data));
-    let (backend, reference) = (backend::open(settings.device.unwrap_or_default()).await?, &*checkpoint.0);
+    let settings = from_js::<Settings>(settings, "options")?;
+    let artifact = model.artifact()?;
+    let data = files::data(data, model.config())?;
+    let backend = backend::open(settings.device.unwrap_or_default()).await?;
     let on_progress = &|share: f32| _ = listener.call1(&JsValue::NULL, &share.into());
     checkpoint.fetch().await?;
+    let reference = &confirm_reference(artifact, &checkpoint.0).await?;
     if let Ok(config) = artifact.codec() {
         let mut codec = CodecSimulator::new(backend.clone(), artifact, settings.codebooks)?;
-        let mut evaluation = CodecEvaluation::new(backend, artifact, reference, settings.codebooks).await?;
+        let mut evaluation = CodecEvaluation::new(backend, reference, settings.codebooks).await?;
         for (index, file) in data.iter().enumerate() {
             let clip = AudioReader::from_source(&**file, config.sampling_rate).await?;
             evaluation.add(&mut codec, clip, &|share| on_progress((index as f32 + share) / data.len() as f32)).await?;
@@ -45,11 +48,7 @@ pub async fn evaluate(
     }
     let (wanted, limit) =
         (Windows { count: settings.windows, len: settings.window_length }, model.config().max_positions());
-    let windows = &Corpus::read_all(&data).await?.windows(
-        &artifact.tokenizer().await?,
-        wanted,
-        Evaluation::DEFAULT_WINDOWS,
-        limit,
-    )?;
+    let tokenizer = artifact.tokenizer().await?;
+    let windows = &Corpus::new(&data).passages(&tokenizer, wanted, Evaluation::DEFAULT_WINDOWS, limit).await?;
     Ok(to_js(&Evaluation { backend, artifact, reference, windows, on_progress }.simulate(None).await?))
 }

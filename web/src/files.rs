@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use async_trait::async_trait;
+use hexquant_core::audio::has_audio_extension;
 use hexquant_core::io::{Folder, Sink, Source, Store, Workspace};
-use hexquant_core::{Error, Result, error};
+use hexquant_core::models::ModelConfig;
+use hexquant_core::text::has_text_extension;
+use hexquant_core::{Error, Result, ensure, error};
 use wasm_bindgen::prelude::*;
 
 use crate::convert::describe;
@@ -46,7 +49,7 @@ pub struct LentFile {
     size: Cell<u64>,
 }
 
-/// A run's folder, or the built-in data's.
+/// A run's folder, the built-in data's, or the Hub's cache.
 pub struct LentFolder {
     name: String,
     folder: JsFolder,
@@ -70,18 +73,28 @@ pub fn sources(files: Vec<JsFile>) -> Vec<Rc<dyn Source>> {
     files.into_iter().map(|file| LentFile::new(file) as Rc<dyn Source>).collect()
 }
 
+/// The user's data. Of several files, only those of the model's kind count, as in a folder of speech with transcripts.
+pub fn data(files: Vec<JsFile>, model: &ModelConfig) -> Result<Vec<Rc<dyn Source>>> {
+    let mut sources = sources(files);
+    if sources.len() > 1 {
+        let is_codec = model.codec().is_ok();
+        let is_wanted = if is_codec { has_audio_extension } else { has_text_extension };
+        sources.retain(|file| file.size() > 0 && is_wanted(file.name()));
+        let kind = if is_codec { "audio" } else { "text" };
+        ensure!(!sources.is_empty(), Io, "the data holds no {kind} file. Check it.");
+    }
+    Ok(sources)
+}
+
 impl LentFolder {
     pub fn new(folder: JsFolder) -> Self {
         Self { name: folder.name(), folder }
     }
 
-    async fn file(&self, name: &str) -> Result<Rc<LentFile>> {
-        let file = self
-            .folder
-            .open_file(name)
-            .await
-            .map_err(|cause| error!(Io, "{} failed: {}", self.name, describe(&cause)))?;
-        Ok(LentFile::new(file.unchecked_into()))
+    async fn file(&self, name: &str) -> Result<Option<Rc<LentFile>>> {
+        let file = self.folder.open_file(name).await;
+        let file = file.map_err(|cause| error!(Io, "{} failed: {}", self.name, describe(&cause)))?;
+        Ok((!file.is_undefined()).then(|| LentFile::new(file.unchecked_into())))
     }
 }
 
@@ -92,7 +105,7 @@ impl Workspace for LentFolder {
     }
 
     async fn open(&self, file: &str) -> Result<Rc<dyn Store>> {
-        Ok(self.file(file).await?)
+        Ok(self.file(file).await?.expect("a run's folder makes what it lacks"))
     }
 
     async fn has_room(&self, bytes: u64) -> bool {
@@ -107,7 +120,7 @@ impl Folder for LentFolder {
     }
 
     async fn open(&self, file: &str) -> Result<Option<Rc<dyn Source>>> {
-        Ok(Some(self.file(file).await?))
+        Ok(self.file(file).await?.map(|file| file as Rc<dyn Source>))
     }
 }
 

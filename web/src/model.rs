@@ -110,14 +110,17 @@ impl Model {
 #[wasm_bindgen]
 impl Model {
     pub async fn open(file: JsFile) -> Result<Model> {
-        Ok(Self::new(Weights::Quantized(Box::new(Artifact::open(LentFile::new(file)).await?))))
+        let artifact = Artifact::open(LentFile::new(file)).await?;
+        // Otherwise a damaged file would show a good report, and could be saved over a sound one.
+        artifact.verify().await?;
+        Ok(Self::new(Weights::Quantized(Box::new(artifact))))
     }
 
     /// A model on the Hub is fetched whole, into memory.
     pub async fn original(checkpoint: &Checkpoint) -> Result<Model> {
         Original::check_size(&checkpoint.0)?;
         checkpoint.fetch().await?;
-        Ok(Self::new(Weights::Float(checkpoint.0.clone())))
+        Ok(Self::new(Weights::Float(Rc::new(checkpoint.0.confirmed().await?))))
     }
 
     pub fn describe(&self) -> JsValue {
@@ -129,7 +132,7 @@ impl Model {
     pub async fn reply(&self, request: JsValue) -> Result<Reply> {
         let (request, tokenizer) = (from_js::<Request>(request, "generate")?, self.tokenizer().await?);
         let prompt = match &request.messages {
-            Some(messages) => tokenizer.encode_chat(messages, true)?,
+            Some(messages) => tokenizer.encode_chat(messages, &request.options.chat())?,
             None => tokenizer.encode_document(&request.raw)?,
         };
         let generation = Generation::new(&tokenizer, prompt, GenerationOptions { speculate: None, ..request.options })?;

@@ -15,7 +15,7 @@ use wasm_bindgen::prelude::*;
 
 use crate::checkpoint::Checkpoint;
 use crate::convert::{Result, from_js, to_js};
-use crate::files::{JsFile, JsFolder, LentFolder, sources};
+use crate::files::{JsFile, JsFolder, LentFolder, data};
 
 /// The plain-data part of the package's `QuantizeOptions`.
 #[derive(Default, Deserialize)]
@@ -25,6 +25,7 @@ struct Settings {
     budget: Value,
     kv: Option<KvFormat>,
     effort: Option<Effort>,
+    calibration_only: bool,
     device: Option<DeviceChoice>,
     windows: Option<usize>,
     window_length: Option<usize>,
@@ -52,6 +53,7 @@ impl Settings {
             activation_memory: self.activation_memory.unwrap_or(defaults.activation_memory),
             effort: self.effort.unwrap_or_default(),
             windows: Windows { count: self.windows, len: self.window_length },
+            calibration_only: self.calibration_only,
             seed: self.seed.unwrap_or_default(),
             report: self.report.unwrap_or(true),
             ..defaults
@@ -76,7 +78,8 @@ pub async fn quantize(
     on_progress: Function,
 ) -> Result<JsValue> {
     let settings: Settings = from_js(settings, "options")?;
-    let (calibration, built_in) = (sources(calibration), BuiltIn(Rc::new(LentFolder::new(built_in))));
+    let (calibration, built_in) =
+        (data(calibration, &checkpoint.0.config)?, BuiltIn(Rc::new(LentFolder::new(built_in))));
     let (options, backend) = (
         Options { calibration, built_in, ..settings.options()? },
         backend::open(settings.device.unwrap_or_default()).await?,

@@ -4,7 +4,7 @@ import type { FileReference } from "./files.js";
 import { dataOf, inputOf, withoutUndefined } from "./inputs.js";
 import { Model } from "./model.js";
 import { Session, typed, withSession } from "./session.js";
-import type { AudioQuality, Data, EvaluateOptions, ExportOptions, Quality, Report, Run, Source, Summary } from "./types.js";
+import type { AudioQuality, Data, EvaluateOptions, ExportOptions, Quality, Report, Run, SaveOptions, Source, Summary } from "./types.js";
 import type { Description } from "./worker.js";
 
 /** A quantized model. Get one from `quantize` or `open`. */
@@ -37,8 +37,9 @@ export class Artifact extends Model {
   }
 
   /** A string is a path in Node, and in a browser the name to download it as. */
-  async save(destination: WritableStream<Uint8Array> | FileSystemFileHandle | string): Promise<void> {
-    if (typeof destination === "string") return host.saveAs(this.blob, destination).catch((error: unknown) => Promise.reject(typed(error)));
+  async save(destination: WritableStream<Uint8Array> | FileSystemFileHandle | string, { force }: SaveOptions = {}): Promise<void> {
+    const unforced = this.report?.grade === "ruined" ? "none" : "artifact";
+    if (typeof destination === "string") return host.saveAs(this.blob, destination, force ? "any" : unforced).catch((error: unknown) => Promise.reject(typed(error)));
     await this.blob.stream().pipeTo("createWritable" in destination ? await destination.createWritable() : destination);
   }
 

@@ -6,7 +6,8 @@ import { HexquantError } from "./session.js";
 import type { Data, HubOptions, Source } from "./types.js";
 import type { Input } from "./worker.js";
 
-const DATA_FILE = /\.(txt|jsonl|wav|flac|mp3|ogg|oga)$/i;
+/** What can only be a path. The core judges the rest, as ids and addresses. */
+const PATH = /^[./\\~]|^\w:/;
 
 export const send = (blob: Blob, name = "the file"): Promise<FileReference> => host.send(blob, blob instanceof File ? blob.name : name);
 
@@ -14,7 +15,7 @@ export async function inputOf(source: Source, { endpoint, token }: HubOptions, r
   const input = { endpoint, token, rotation: rotation && (await send(rotation)) };
   const files = typeof source === "string" ? await host.filesAt(source) : await Promise.all((await filesOf(source)).map((file) => send(file)));
   if (files?.length === 0) throw new HexquantError("io", "config.json is missing, as is every other file. Choose the folder that holds it.");
-  if (!files && /^[./\\~]|^\w:|\/.*\//.test(String(source)) && typeof window === "undefined") {
+  if (!files && PATH.test(String(source)) && typeof window === "undefined") {
     throw new HexquantError("io", `${String(source)} is not a folder. Give the model's folder, or its Hugging Face id.`);
   }
   return { ...input, name: typeof source === "string" ? source : "the chosen files", files: files ?? [] };
@@ -40,8 +41,8 @@ async function filesOf(source: Exclude<Source, string>): Promise<File[]> {
 export async function dataOf(data: Data): Promise<FileReference[]> {
   if (typeof data === "string") return [await send(new File([data], "text.txt"))];
   if (data instanceof Blob) return [await send(data)];
-  const all = "path" in data ? await host.filesAt(data.path) : await Promise.all([...data].map((file) => send(file)));
-  const files = all?.filter(({ name }) => all.length === 1 || (DATA_FILE.test(name) && !name.startsWith(".")));
+  const all = "path" in data ? await host.filesAt(data.path, true) : await Promise.all([...data].map((file) => send(file)));
+  const files = all?.filter(({ name }) => all.length === 1 || !name.startsWith("."));
   if (!files?.length) throw new HexquantError("io", `${"path" in data ? data.path : "the data"} holds no text or audio file. Check it.`);
   return files;
 }

@@ -20,7 +20,7 @@ export type OpKind =
   | "attention"
   | "kv-cache";
 
-/** A model's files, the folder that holds them, its Hugging Face id or, in Node, its path. */
+/** A model's files, the folder that holds them, its Hugging Face id or address or, in Node, its path. */
 export type Source = Iterable<File> | FileSystemDirectoryHandle | string;
 
 /** Plain text, or files of text or audio. In Node, a path may name a file or a folder. */
@@ -92,8 +92,10 @@ export interface PlanOptions extends HubOptions, Cancellable {
 }
 
 export interface QuantizeOptions extends PlanOptions {
-  /** Text or, for a codec, audio, in place of the built-in data. */
+  /** Text, which the built-in chat is blended with or, for a codec, audio in place of the built-in speech. */
   calibration?: Data;
+  /** Uses that text alone, as other quantizers do. Plain text then makes chat worse. */
+  calibrationOnly?: boolean;
   device?: Device;
   /** What `storedRuns` calls the model. The default is its id, or its folder's name. */
   name?: string;
@@ -107,6 +109,11 @@ export interface EvaluateOptions extends HubOptions, StreamOptions {
   windows?: number;
   windowLength?: number;
   onProgress?: (fraction: number) => void;
+}
+
+export interface SaveOptions {
+  /** In Node, replaces a file that hexquant did not make, and lets a ruined model replace one that it did. */
+  force?: boolean;
 }
 
 export interface ExportOptions extends Cancellable {
@@ -134,10 +141,14 @@ export interface Codes {
 
 export interface GenerateOptions extends Cancellable {
   maxTokens?: number;
-  /** The default, zero, always takes the likeliest token. */
+  /** Zero always takes the likeliest token. This and the next four default to the model's `generation_config.json`. */
   temperature?: number;
   topK?: number;
   topP?: number;
+  minP?: number;
+  repetitionPenalty?: number;
+  /** Asks a model that can think aloud to answer at once. */
+  noThink?: boolean;
   seed?: number;
   /** Continue a string as it is, without the chat template. */
   raw?: boolean;
@@ -238,11 +249,14 @@ export interface Quality {
   top1: number;
   windows: number;
   window_len: number;
+  /** How many positions were scored. Of a conversation, only the replies are. */
+  tokens: number;
   by_position: { start: number; end: number; kl: number }[];
 }
 
 /** A codec's figures. A language model has none of them. */
 export interface AudioQuality {
+  /** Of the decoder alone, on the original's codes. */
   sqnr_db: number;
   first_code_agreement: number;
   code_agreement: number;
@@ -250,8 +264,10 @@ export interface AudioQuality {
   seconds: number;
 }
 
-/** `summary.codec` says which kind of figures it has. */
+/** Its own figures are from built-in data that calibration never sees. `summary.codec` says which kind they are. */
 export interface Report extends Quality, AudioQuality {
+  /** The same figures on a held-out part of your calibration data, if there was enough. */
+  own_data?: Quality & AudioQuality;
   layer_errors: number[];
   clipping: { edges: number; clipped_edges: number; worst_edge: string | null; worst_ratio: number };
   sample: { prompt: string; answer: string };

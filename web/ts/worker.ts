@@ -62,7 +62,7 @@ function hold(handle: wasm.Reply | wasm.Stream): number {
 }
 
 function checkpoint({ name, files, rotation, endpoint, token }: Input): Promise<wasm.Checkpoint> {
-  return wasm.Checkpoint.open(name, files.map(guest.lend), rotation && guest.lend(rotation), endpoint, token);
+  return wasm.Checkpoint.open(name, files.map(guest.lend), rotation && guest.lend(rotation), endpoint, token, guest.account);
 }
 
 const api = {

@@ -16,7 +16,8 @@ interface Answer {
   failed?: boolean;
 }
 
-const MAX_TOKENS = 160;
+/** With the likeliest tokens, the two answers differ only where the models do. */
+const COMPARED = { maxTokens: 160, temperature: 0, noThink: true };
 
 export function Chat({ artifact, openOriginal, device }: Tried): JSX.Element {
   const sides = [{ title: "Quantized", open: async (): Promise<Model> => artifact }, ...(openOriginal ? [{ title: "Original", open: openOriginal }] : [])];
@@ -30,7 +31,7 @@ export function Chat({ artifact, openOriginal, device }: Tried): JSX.Element {
     const messages: Message[] = earlier.flatMap((turn) => [{ role: "user", content: turn.question }, { role: "assistant", content: turn.answers[side]?.text ?? "" }]);
     let text = "";
     try {
-      for await (const piece of (await sides[side]?.open())?.generate([...messages, { role: "user", content: question }], { maxTokens: MAX_TOKENS, device, signal }) ?? []) {
+      for await (const piece of (await sides[side]?.open())?.generate([...messages, { role: "user", content: question }], { ...COMPARED, device, signal }) ?? []) {
         show({ text: (text += piece) });
       }
     } catch (error) {

@@ -36,7 +36,7 @@ export function Choose({ dragging, onChosen }: Props & { dragging: boolean }): J
       </section>
       <form class="card" onSubmit={fetchModel}>
         <div class="row end">
-          <label class="grow">Or a Hugging Face id<input name="id" required placeholder="owner/name" spellcheck={false} autocapitalize="off" /></label>
+          <label class="grow">Or a Hugging Face id<input name="id" required placeholder="owner/name, or its address" spellcheck={false} autocapitalize="off" /></label>
           <button class="button">Look it up</button>
         </div>
         <div class="row">

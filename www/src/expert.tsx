@@ -9,6 +9,7 @@ import { FormatMap } from "./format-map.js";
 import { Select } from "./parts.js";
 
 const DEVICES = { auto: "The best available", gpu: "WebGPU", cpu: "The CPU" };
+const BLENDS = { blend: "The built-in chat", only: "Nothing, as other tools do" };
 const HINT = `
 # A rule gives some tensors another format. For example:
 # [[rule]]
@@ -43,7 +44,7 @@ function RecipeEditor({ options, error, onChange }: Omit<Props, "plan">): JSX.El
 export function Expert(props: Props): JSX.Element {
   const { options, plan, error, onChange } = props;
   const [open, setOpen] = useState(String(options.recipe).includes("="));
-  const kinds = plan?.codec ? [".wav", ".flac", ".mp3", ".ogg"] : [".txt", ".jsonl"];
+  const kinds = plan?.codec ? [".wav", ".flac", ".mp3", ".ogg"] : [".txt", ".text", ".md", ".markdown", ".jsonl", ".ndjson", ".json"];
   const calibrateOn = ({ source }: Chosen): void => {
     const files = typeof source === "string" ? [] : source.filter(({ name }) => kinds.some((kind) => name.toLowerCase().endsWith(kind)));
     // A model's folder holds text files too, such as merges.txt.
@@ -72,9 +73,12 @@ export function Expert(props: Props): JSX.Element {
             type="file"
             multiple
             accept={kinds.join(",")}
-            onChange={({ currentTarget: { files } }) => onChange({ calibration: files?.length ? [...files] : undefined })}
+            onChange={({ currentTarget: { files } }) => onChange({ calibration: files?.length ? [...files] : undefined, calibrationOnly: false })}
           />
         </label>
+        {given && !plan?.codec && (
+          <Select label="Beside your text" value={options.calibrationOnly ? "only" : "blend"} options={BLENDS} onChange={(blend) => onChange({ calibrationOnly: blend === "only" })} />
+        )}
         <Select label="Compute on" value={options.device ?? "auto"} options={DEVICES} onChange={(device) => onChange({ device })} />
         {count("Calibration windows", "windows", "By effort")}
         {count("Window length", "windowLength", plan?.codec ? "160 frames" : "512 tokens")}

@@ -21,5 +21,6 @@ export function deviceName({ backend, software, name }: DeviceInfo): string {
 
 /** The name goes into a shell command, so it keeps only characters that mean nothing there. */
 export function fileName(model: string): string {
-  return `${model.replace(/^.*\//, "").replace(/[^\w.-]+/g, "_").replace(/^[.-]+/, "") || "model"}.hexq`;
+  const withoutPage = model.replace(/(\.co\/[^/]+\/[^/?#]+).*/, "$1");
+  return `${withoutPage.replace(/^.*\//, "").replace(/[^\w.-]+/g, "_").replace(/^[.-]+/, "") || "model"}.hexq`;
 }

@@ -1,6 +1,6 @@
 // The last state: the verdict, where the error lies, a way to try the model, and how to get it onto a device.
 
-import { type Artifact, type Model, openOriginal, type Report } from "hexquant";
+import { type Artifact, type AudioQuality, type Model, openOriginal, type Quality, type Report } from "hexquant";
 import type { JSX } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { Chat } from "./chat.js";
@@ -18,15 +18,26 @@ interface Props {
   onBack(): void;
 }
 
-function figuresOf({ summary, report }: Artifact): [string, string, string][] {
-  const file: [string, string, string] = ["Size", size(summary.file_bytes), `${summary.bits_per_weight.toFixed(2)} bits a weight`];
-  if (!report) return [file];
-  if (summary.codec) {
-    const agreement: [string, string, string] = ["Same codes", percent(report.code_agreement), `in all ${report.codebooks} codebooks`];
-    return [file, ["Signal to noise", `${report.sqnr_db.toFixed(1)} dB`, "against the original"], ["Same first code", percent(report.first_code_agreement), "as the original"], agreement];
+type Figure = [label: string, value: string, note: string];
+
+function figuresOf(quality: Quality & AudioQuality, codec: boolean): Figure[] {
+  if (codec) {
+    return [
+      ["Decoder’s signal to noise", `${quality.sqnr_db.toFixed(1)} dB`, "on the original’s codes"],
+      ["Same first code", percent(quality.first_code_agreement), "as the original"],
+      ["Same codes", percent(quality.code_agreement), `in all ${quality.codebooks} codebooks`],
+    ];
   }
-  const perplexity: [string, string, string] = ["Perplexity", report.ppl.toFixed(1), `from ${report.ref_ppl.toFixed(1)}`];
-  return [file, ["KL divergence", report.kl.toFixed(3), "0 is the original"], perplexity, ["Same top token", percent(report.top1), "as the original"]];
+  return [
+    ["KL divergence", quality.kl.toFixed(3), "0 is the original"],
+    ["Perplexity", quality.ppl.toFixed(1), `from ${quality.ref_ppl.toFixed(1)}`],
+    ["Same top token", percent(quality.top1), "as the original"],
+  ];
+}
+
+function extentOf(quality: Quality & AudioQuality, codec: boolean, whose: string): string {
+  const amount = codec ? `${quality.seconds.toFixed(1)} seconds of ${whose} speech` : `${quality.tokens.toLocaleString("en")} tokens of ${whose} text`;
+  return `Scored on ${amount} that calibration did not see.`;
 }
 
 function HeatMap({ layer_errors: errors }: Report): JSX.Element {
@@ -57,7 +68,7 @@ export function Result({ chosen, artifact, hasOriginal, onBack }: Props): JSX.El
     }
   };
   const unscored = run?.report_failure ? `The file is ready, but could not be scored: ${run.report_failure}` : "This file was made without a report.";
-  const scored = report && (summary.codec ? `${report.seconds.toFixed(1)} seconds of speech` : `${(report.windows * report.window_len).toLocaleString("en")} tokens`);
+  const file: Figure = ["Size", size(summary.file_bytes), `${summary.bits_per_weight.toFixed(2)} bits a weight`];
   return (
     <section>
       <div class="row">
@@ -65,7 +76,7 @@ export function Result({ chosen, artifact, hasOriginal, onBack }: Props): JSX.El
           <h2 tabIndex={-1}>{chosen.name}</h2>
           <p>
             {run && `Quantized on ${deviceName(run.device)}${run.dispatches ? `, in ${run.dispatches.toLocaleString("en")} shader dispatches` : ""}. `}
-            {scored && `Scored on ${scored} that calibration did not see.`}
+            {report && extentOf(report, summary.codec, "the built-in")}
           </p>
         </div>
         <button class="button small" onClick={onBack}>Quantize another</button>
@@ -74,7 +85,13 @@ export function Result({ chosen, artifact, hasOriginal, onBack }: Props): JSX.El
         <strong class="grow">{report?.verdict ?? unscored}</strong>
         <button class="button primary" onClick={() => void artifact.save(name)}>Download {name}</button>
       </div>
-      <Figures figures={figuresOf(artifact)} />
+      <Figures figures={[file, ...(report ? figuresOf(report, summary.codec) : [])]} />
+      {report?.own_data && (
+        <>
+          <p>{extentOf(report.own_data, summary.codec, "your")}</p>
+          <Figures figures={figuresOf(report.own_data, summary.codec)} />
+        </>
+      )}
       {summary.codec ? <Listen {...tried} /> : <Chat {...tried} />}
       <section class="card">
         <h3>Error by layer</h3>

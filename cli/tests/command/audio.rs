@@ -40,7 +40,7 @@ fn bad_audio_and_bad_codes_are_named_and_cost_nothing() {
     fs::write(workspace.path("empty.wav"), "").unwrap();
     fs::copy(fixture("codes.npy"), workspace.path("wide.npy")).unwrap();
     workspace.refuses("encode codec.hexq empty.wav -o a.npy", &["empty.wav is empty"]);
-    workspace.refuses("encode codec.hexq tone.flac -o tone.flac", &["tone.flac exists, and is another kind of file"]);
+    workspace.refuses("encode codec.hexq tone.flac -o tone.flac", &["tone.flac exists, and hexquant did not make it"]);
     workspace.refuses("encode codec.hexq tone.flac -o a.npy --codebooks 0", &["1 to 8 codebooks"]);
     workspace.refuses("decode codec.hexq wide.npy -o a.wav", &["wide.npy", "code 2047", "0 to 63"]);
     workspace.refuses("decode codec.hexq wide.npy -o a.mp3", &["only WAV"]);

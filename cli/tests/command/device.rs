@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
 
 use hexquant_qnn::doctor::{Surroundings, explain};
 use hexquant_qnn::files::names_in;
@@ -41,8 +42,8 @@ fn a_compiled_folder_answers_and_refuses_what_it_was_not_made_for() {
     for line in ["verify a.hexq out", "verify out", "run out --prompt Hello"] {
         workspace.refuses(line, &["shard 2 of 2 is damaged"]);
     }
-    replace(&workspace, "out/SM8550/manifest.json", VERSION, "2.40.0");
-    workspace.refuses(&format!("run out {ASK}"), &["compiled with QNN 2.40.0, but this is QNN 2.53.0"]);
+    replace(&workspace, "out/SM8550/manifest.json", VERSION, "2.100.0");
+    workspace.refuses(&format!("run out {ASK}"), &["compiled with QNN 2.100.0, but this is QNN 2.53.0"]);
 
     workspace.succeeds("compile a.hexq --soc SM8650 -o shared");
     workspace.refuses(&format!("run shared {ASK}"), &["only a device can load", "--emulator"]);
@@ -73,10 +74,14 @@ fn a_device_that_computes_wrongly_gets_an_error_and_verify_says_where() {
     let [mut own, other]: [serde_json::Value; 2] =
         ["out", "other"].map(|folder| serde_json::from_str(&read(folder)).unwrap());
     own["shards"][1]["files"] = other["shards"][1]["files"].clone();
+    // The release of QNN is an older one too, whose binaries must load.
+    own["qnn_version"] = "2.9.0".into();
     own["checksum"] = "".into();
     own["checksum"] = hexquant_core::artifact::checksum(own.to_string().as_bytes()).into();
     fs::write(workspace.path("out/SM8650/manifest.json"), own.to_string()).unwrap();
     workspace.refuses("run out --prompt Hello", &["computes this model wrongly", "hexquant verify"]);
+    let verdict = workspace.command("verify out --json").output().unwrap();
+    assert!(!verdict.status.success() && String::from_utf8_lossy(&verdict.stdout).contains(r#""ok":false"#));
     workspace.refuses("verify a.hexq out", &["the first to diverge", "shard 2 (model.layers.1."]);
 }
 
@@ -94,6 +99,47 @@ fn the_cache_is_used_again_and_rebuilt_when_it_is_broken() {
     assert_eq!(workspace.succeeds(&line), expected);
     fs::remove_file(workspace.path(&folder).join("manifest.json")).unwrap();
     assert_eq!(workspace.succeeds(&line), expected);
+}
+
+/// Flips one bit, as a failing disk does: the file's size and date stay as they were.
+fn rot(workspace: &Workspace, name: &str, place: fn(usize) -> usize) {
+    let modified = workspace.path(name).metadata().unwrap().modified().unwrap();
+    workspace.edit(name, |bytes| {
+        let place = place(bytes.len());
+        bytes[place] ^= 1;
+    });
+    fs::File::options().write(true).open(workspace.path(name)).unwrap().set_modified(modified).unwrap();
+}
+
+#[test]
+fn damage_is_noticed_after_a_first_good_run() {
+    let workspace = Workspace::quantized();
+    workspace.succeeds("compile a.hexq --soc SM8650 --emulator --context 64 -o out");
+    let binary = names_in(&workspace.path("out/SM8650")).into_iter().find(|name| name.ends_with(".bin")).unwrap();
+    for (model, file) in [("a.hexq", "a.hexq"), ("out", "out/host.bin"), ("out", &format!("out/SM8650/{binary}"))] {
+        let line = format!("run {model} {ASK} --device htp --context 64");
+        workspace.succeeds(&line);
+        rot(&workspace, file, |len| len / 4);
+        workspace.refuses(&line, &["damaged"]);
+        rot(&workspace, file, |len| len / 4);
+    }
+}
+
+#[test]
+fn the_cache_is_bounded_and_a_longer_reply_needs_no_new_binaries() {
+    let workspace = Workspace::quantized();
+    let cache = workspace.path("model/cache/compiled");
+    for age in 1..=10 {
+        fs::create_dir_all(cache.join(format!("old{age}"))).unwrap();
+        let used = SystemTime::now() - Duration::from_secs(age * 3600);
+        fs::File::create(cache.join(format!("old{age}.lock"))).unwrap().set_modified(used).unwrap();
+    }
+    let [short, long] = [2, 200].map(|tokens| {
+        workspace.succeeds(&format!("run a.hexq --raw --prompt The --max-tokens {tokens} --device htp"));
+        names_in(&cache)
+    });
+    assert_eq!(short, long);
+    assert!(short.len() == 2 * 8 && cache.join("old7").exists() && !cache.join("old8").exists(), "{short:?}");
 }
 
 fn fed(command: &mut Command, input: &str) -> [String; 2] {
@@ -139,8 +185,7 @@ fn doctor_names_each_known_cause() {
     let lib = workspace.path("lib");
     let diagnosis = |arguments: &str, environment: &[(&str, &str)]| {
         let mut command = workspace.command(format!("doctor --target android --libraries lib {arguments}").trim());
-        let output =
-            command.env("LD_LIBRARY_PATH", "/vendor/lib64").envs(environment.iter().copied()).output().unwrap();
+        let output = command.envs(environment.iter().copied()).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         assert_eq!(output.status.success(), !text.contains("FAIL"));
         Vec::from_iter(text.lines().filter(|line| line.starts_with("FAIL"))).join("\n")
@@ -153,10 +198,11 @@ fn doctor_names_each_known_cause() {
     stage(&lib, VERSION);
     assert_eq!(diagnosis("--soc SM8650", &[("ADSP_LIBRARY_PATH", &format!("/dsp;{}", lib.display()))]), "");
     finds("", &[], &["no Snapdragon", "--soc"]);
-    finds("--soc SM8750", &[], &["libQnnHtpV79Stub.so is missing", "serves [SM8650]"]);
+    finds("--soc SM8750", &[], &["libQnnHtpV79Stub.so is missing", "serves [SM8650, QCS8275]"]);
     finds("--soc SM8650", &[("ADSP_LIBRARY_PATH", "/dsp")], &["lacks the skel's folder"]);
     finds("--soc SM8650", &[("ADSP_LIBRARY_PATH", &format!("{}:/dsp", lib.display()))], &["needs ';'", "lib;/dsp"]);
-    finds("--soc SM8650", &[("LD_LIBRARY_PATH", "/system/lib64")], &["LD_LIBRARY_PATH holds /vendor/lib64"]);
+    let overruled = [("ADSP_LIBRARY_PATH", lib.to_str().unwrap()), ("DSP_LIBRARY_PATH", "/dsp")];
+    finds("--soc SM8650", &overruled, &[": DSP_LIBRARY_PATH lacks the skel's folder"]);
 
     fs::create_dir_all(workspace.path("app/src/main")).unwrap();
     let declaration = r#"<uses-native-library android:name="libcdsprpc.so" />"#;
@@ -166,10 +212,14 @@ fn doctor_names_each_known_cause() {
     fs::write(workspace.path("app/src/main/AndroidManifest.xml"), declaration).unwrap();
     replace(&workspace, "app/build.gradle.kts", "true", "false");
     finds("--soc SM8650 --app app", &[], &["inside the APK", "useLegacyPackaging = true"]);
+    replace(&workspace, "app/build.gradle.kts", "false", "true");
+    stage(&workspace.path("app/src/main/jniLibs/arm64-v8a"), VERSION);
+    finds("--soc SM8650 --app app", &[], &["Google Play", "as an asset"]);
 
     let libraries = Libraries { platform: Platform::LinuxArm64, folder: lib.clone() };
     let sound =
         Surroundings { skel_path: None, loaded_early: false, ..Surroundings::here(libraries, "SM8650".parse().ok()) };
+    assert!(explain("Failed to create context, Error code: 1002.", &sound).contains("more --shards"));
     assert!(explain("Failed to load skel, error: 4000", &sound).contains("FastRPC"));
     assert!(
         explain("error 14001", &Surroundings { loaded_early: true, ..sound })
@@ -179,6 +229,45 @@ fn doctor_names_each_known_cause() {
     finds("--soc SM8650", &[], &["libQnnHtpV75Skel.so is from QNN 2.40.0", VERSION]);
     fs::remove_file(lib.join("libQnnHtpV75Skel.so")).unwrap();
     finds("--soc SM8650", &[], &["libQnnHtpV75Skel.so is missing"]);
+    let assets = workspace.path("app/src/main/jniLibs/arm64-v8a");
+    assert_eq!(diagnosis("--soc SM8650", &[("ADSP_LIBRARY_PATH", assets.to_str().unwrap())]), "");
+}
+
+#[test]
+fn doctor_names_each_thing_that_a_board_or_a_laptop_lacks() {
+    let workspace = Workspace::new();
+    stage(&workspace.path("lib"), VERSION);
+    let put = |name: &str, contents: &str| {
+        let path = workspace.path("root").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    };
+    let diagnosis = |target: &str| {
+        let mut command =
+            workspace.command(&format!("doctor --target {target} --libraries lib --soc SM8650 --root root"));
+        String::from_utf8(command.env_remove("LD_LIBRARY_PATH").output().unwrap().stdout).unwrap()
+    };
+    for (complaint, file, contents) in [
+        ("libc.so.6 is missing", "lib/libc.so.6", "GLIBC_2.31"),
+        ("lacks GLIBC_2.34", "lib/libc.so.6", "GLIBC_2.34"),
+        ("libstdc++.so.6 is missing", "usr/lib/libstdc++.so.6", "GLIBCXX_3.4.28"),
+        ("lacks GLIBCXX_3.4.29", "usr/lib/libstdc++.so.6", "GLIBCXX_3.4.29"),
+        ("libatomic1", "usr/lib/aarch64-linux-gnu/libatomic.so.1", ""),
+        ("Install Qualcomm's FastRPC", "usr/lib/libcdsprpc.so.1", ""),
+        ("ln -s root/usr/lib/libcdsprpc.so.1", "usr/lib/libcdsprpc.so", ""),
+        ("no /dev/fastrpc-cdsp", "dev/fastrpc-cdsp-secure", ""),
+        ("own libc++.so.1", "usr/lib/dsp/cdsp/libc++.so.1", ""),
+        ("own libc++abi.so.1", "usr/lib/dsp/cdsp/libc++abi.so.1", ""),
+    ] {
+        assert!(diagnosis("linux-arm64").contains(complaint), "{complaint}");
+        put(file, contents);
+    }
+    assert!(!diagnosis("linux-arm64").contains("FAIL"));
+    assert!(diagnosis("windows-arm64").contains("Visual C++ Redistributable"));
+    for name in ["vcruntime140", "msvcp140", "msvcp140_1"] {
+        put(&format!("Windows/System32/{name}.dll"), "");
+    }
+    assert!(diagnosis("windows-arm64").contains("ok    The Visual C++ runtime"));
 }
 
 fn script(path: &Path, text: &str) {
@@ -187,7 +276,7 @@ fn script(path: &Path, text: &str) {
 }
 
 #[test]
-fn a_bundle_has_one_release_of_everything_and_starts_itself() {
+fn a_bundle_has_libraries_that_can_load_it_and_starts_itself() {
     let workspace = Workspace::quantized();
     let bundle = "bundle a.hexq --target android --soc SM8650";
     workspace.refuses(&format!("{bundle} -o phone"), &["hexquant setup --target android"]);
@@ -206,7 +295,10 @@ fn a_bundle_has_one_release_of_everything_and_starts_itself() {
     assert!(workspace.succeeds(&format!("{bundle} --no-compile -o later")).contains("sh run.sh"));
     assert!(["model.hexq", "lib/libQnnHtpPrepare.so"].iter().all(|name| workspace.path("later").join(name).is_file()));
 
-    install(VERSION);
+    fs::copy(workspace.path("aar/qnn.aar"), workspace.path("model/onnxruntime-android-qnn-2.4.0.aar")).unwrap();
+    workspace.refuses("setup --target android --from model", &["finds no NPU inside an app"]);
+
+    install("2.54.0");
     workspace.refuses(&format!("{bundle} --runner a.hexq -o phone"), &["not a program for android", "cargo ndk"]);
     fs::write(workspace.path("runner"), [&b"\x7fELF"[..], &[0; 14], &[183, 0]].concat()).unwrap();
     script(&workspace.path("aar/adb"), r#"echo "adb $*""#);
@@ -220,9 +312,8 @@ fn a_bundle_has_one_release_of_everything_and_starts_itself() {
     assert_eq!(names_in(&phone), ["MODEL-LICENSE.txt", "hexquant", "lib", "model", "run.sh"]);
     assert!(names_in(&phone.join("lib")).len() == 6 && phone.join("model/SM8650/manifest.json").is_file());
     script(&phone.join("hexquant"), r#"echo "$LD_LIBRARY_PATH $*""#);
-    let [started, _] = fed(
-        Command::new("sh").arg(phone.join("run.sh")).args(["run", "--prompt", "a b"]).env_remove("LD_LIBRARY_PATH"),
-        "",
-    );
-    assert_eq!(started, format!("{0}/lib:/vendor/lib64 run {0}/model --prompt a b\n", phone.display()));
+    let mut launch = Command::new("sh");
+    launch.args(["phone/run.sh", "run", "--prompt", "a & b"]).current_dir(workspace.path(""));
+    let [started, _] = fed(launch.env("CDPATH", workspace.path("")).env_remove("LD_LIBRARY_PATH"), "");
+    assert_eq!(started, format!("{}/lib run --prompt a & b\n", phone.display()));
 }

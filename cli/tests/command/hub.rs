@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -74,6 +74,28 @@ fn an_id_gives_the_same_bytes_as_its_folder_and_the_token_goes_nowhere_else() {
     assert!(!String::from_utf8_lossy(&printed).contains(TOKEN));
     assert!(hub_log.lock().unwrap().iter().all(|head| head.contains(TOKEN)));
     assert!(storage_log.lock().unwrap().iter().all(|head| !head.contains(TOKEN)));
+}
+
+#[test]
+fn an_address_is_an_id_and_a_server_that_stalls_is_asked_again() {
+    let workspace = Workspace::new();
+    let (hub, ..) = gated_hub(&workspace);
+    // It takes one connection and says nothing on it, and then sends each request on.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let stalling = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let _stalled = listener.accept().unwrap();
+        for mut client in listener.incoming().flatten() {
+            let mut server = TcpStream::connect(hub.strip_prefix("http://").unwrap()).unwrap();
+            let head = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            write!(server, "{}\r\n\r\n", Vec::from_iter(head).join("\r\n")).unwrap();
+            _ = std::io::copy(&mut server, &mut client);
+        }
+    });
+    fs::write(workspace.path("saved"), TOKEN).unwrap();
+    let mut command = on_hub(&workspace, &stalling, "plan https://huggingface.co/owner/tiny/tree/main");
+    let output = command.env("HF_TOKEN_PATH", "saved").env("HF_HUB_DOWNLOAD_TIMEOUT", "3").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[test]

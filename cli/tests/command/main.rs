@@ -4,6 +4,7 @@
 mod audio;
 mod device;
 mod hub;
+mod outputs;
 mod resume;
 mod workspace;
 
@@ -51,6 +52,36 @@ fn from_a_model_to_a_reply() {
 }
 
 #[test]
+fn eval_compares_two_files_and_holds_them_to_a_limit() {
+    let workspace = Workspace::quantized();
+    workspace.succeeds(&QUANTIZE.replace("a.hexq", "b.hexq").replace("16a4w-block", "16a8w"));
+    let both = EVAL.replace("a.hexq", "a.hexq b.hexq").replace("--windows 2", "--windows 8");
+    let found = workspace.json(&both);
+    let [first, second] = [0, 1].map(|index| found["files"][index]["kl"].as_f64().unwrap());
+    assert!(second < first && (found["difference"]["kl"].as_f64().unwrap() - (second - first)).abs() < 1e-9);
+    assert!(workspace.succeeds(&both.replace(" --json", "")).contains("b.hexq is closer to the original"));
+    workspace.succeeds(&format!("{both} --max-kl {}", 1.01 * first));
+    workspace.refuses(&format!("{both} --max-kl {}", 0.99 * first), &["a.hexq has a KL", "above --max-kl"]);
+    workspace.edit("model/model.safetensors", |bytes| *bytes.last_mut().unwrap() ^= 1);
+    workspace.refuses(EVAL, &["is not the model that a.hexq was made from"]);
+}
+
+#[test]
+fn a_folder_of_notes_calibrates_and_the_report_names_each_text() {
+    let workspace = Workspace::new();
+    fs::create_dir_all(workspace.path("notes/old/.git")).unwrap();
+    fs::write(workspace.path("notes/old/a.MD"), "The mill stands by the river. ".repeat(99)).unwrap();
+    for unread in ["notes/old/.git/a.txt", "notes/a.png"] {
+        fs::write(workspace.path(unread), [0xff, 0]).unwrap();
+    }
+    let report = workspace.succeeds(&format!("{QUANTIZE} --calib notes"));
+    assert!(report.contains("On the built-in text") && report.contains("On a held-out part of your text"), "{report}");
+    assert!(workspace.succeeds("inspect a.hexq").contains("8 windows of 64 tokens, 4 of them from the user's"));
+    workspace.succeeds(&format!("{QUANTIZE} --calib notes --calib-only"));
+    assert!(workspace.succeeds("inspect a.hexq").contains("4 windows of 64 tokens, 4 of them"));
+}
+
+#[test]
 fn a_missing_file_is_named() {
     let workspace = Workspace::new();
     workspace.refuses("quantize nowhere -o a.hexq", &["nowhere is not a folder"]);
@@ -82,7 +113,7 @@ fn a_failure_keeps_the_earlier_artifact() {
     workspace.edit("model/model.safetensors", |bytes| bytes.last_chunk_mut::<2>().unwrap().fill(0xff));
     workspace.refuses(QUANTIZE, &["NaN"]);
     assert!(fs::read(workspace.path("a.hexq")).unwrap() == earlier);
-    workspace.refuses("quantize model -o text.jsonl", &["exists and is not a .hexq file"]);
+    workspace.refuses("quantize model -o text.jsonl", &["hexquant did not make it", "--force"]);
 }
 
 #[test]
@@ -105,7 +136,7 @@ fn a_damaged_artifact_is_named_by_every_command() {
 }
 
 #[test]
-fn a_ruined_model_is_saved_but_the_command_fails() {
+fn a_ruined_model_is_saved_but_replaces_nothing_and_the_command_fails() {
     let workspace = Workspace::new();
     // The first value of the first tensor, the embedding table, becomes 4096 in bf16.
     workspace.edit("model/model.safetensors", |bytes| {
@@ -117,6 +148,13 @@ fn a_ruined_model_is_saved_but_the_command_fails() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stdout).contains("Ruined"));
     assert_eq!(workspace.json("inspect a.hexq --json")["report"]["grade"], "ruined");
+
+    workspace.succeeds(&format!("{QUANTIZE} --no-report"));
+    let earlier = fs::read(workspace.path("a.hexq")).unwrap();
+    let output = workspace.command(&QUANTIZE.replace("16a4w-block", "harsh.toml")).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("a.hexq is as it was"));
+    assert!(fs::read(workspace.path("a.hexq")).unwrap() == earlier);
+    assert_eq!(workspace.json("inspect a.ruined.hexq --json")["report"]["grade"], "ruined");
 }
 
 #[test]

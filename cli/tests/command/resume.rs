@@ -41,7 +41,7 @@ fn a_second_process_can_not_join_a_run() {
     let workspace = Workspace::new();
     fs::create_dir(workspace.path("a.hexq.partial")).unwrap();
     let lock = fs::File::create(workspace.path("a.hexq.partial/hexquant.lock")).unwrap();
-    lock.lock().unwrap();
+    hexquant_qnn::files::lock(&lock).unwrap();
     workspace.refuses(SLOW, &["another hexquant is writing a.hexq"]);
 }
 

@@ -36,7 +36,6 @@ impl Workspace {
     pub fn quantized() -> Self {
         let workspace = Self::new();
         workspace.succeeds(crate::QUANTIZE);
-
         workspace
     }
 
@@ -63,7 +62,10 @@ impl Workspace {
         command.args(line.split(' ')).current_dir(self.0.path());
         // No test may reach the real Hub, or read a saved token.
         command.env("HEXQUANT_LIBRARIES", libraries()).env("HEXQUANT_CACHE", self.path("model/cache"));
-        command.env("HF_ENDPOINT", "unset:").env("HF_HOME", self.0.path()).env_remove("HF_TOKEN");
+        command.env("HF_ENDPOINT", "unset:").env("HF_HOME", self.0.path());
+        for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE"] {
+            command.env_remove(name);
+        }
         command
     }
 

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::backend::DeviceInfo;
 use crate::graph::Weight;
-use crate::models::ModelConfig;
+use crate::models::{ModelConfig, Transforms};
 use crate::quant::{StoredEncodings, WeightFormat};
 use crate::recipe::Plan;
 use crate::report::Report;
@@ -16,11 +16,15 @@ use crate::safetensors::Header;
 use crate::text::ChatConfig;
 use crate::{Result, ensure, error};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 pub(super) const MANIFEST_KEY: &str = "hexquant";
 pub(super) const TOKENIZER: &str = "tokenizer";
 pub(super) const TRAILER: &str = "trailer";
 const CHECKSUM_LEN: usize = 16;
+/// Two sets of figures, a sample answer in which every byte needs escaping, and the verdict fit in this.
+const REPORT_BYTES: usize = 8192;
+/// What a file has after the header's length. The metadata's key sorts before every tensor's name.
+const SIGNATURE: &[u8] = br#"{"__metadata__":{"hexquant":"#;
 
 /// What is known before the first weight is written. It is the header's metadata.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +32,8 @@ pub struct Manifest {
     pub format_version: u32,
     pub model: ModelConfig,
     pub recipe: serde_json::Value,
+    /// With the model and the recipe, these decide the graph.
+    pub transforms: Transforms,
     pub chat: ChatConfig,
     pub provenance: Provenance,
     /// The model's licence file, or what its card says.
@@ -42,9 +48,15 @@ pub struct Provenance {
     pub seed: u64,
     pub effort: String,
     pub calibration_windows: usize,
+    /// How many of those are of the user's own data. Version 1 did not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_windows: Option<usize>,
     pub calibration_window_len: usize,
     /// Of the calibration tokens, or samples.
     pub calibration_checksum: String,
+    /// Of the source's weights, as floats. Version 1 had none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights_checksum: Option<String>,
     /// Of a learned rotation, if one was given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation_checksum: Option<String>,
@@ -61,6 +73,11 @@ pub(super) struct Trailer {
     pub encodings: StoredEncodings,
     pub probe: Probe,
     pub report: Option<Report>,
+}
+
+/// Whether a file that starts with these bytes was written as an artifact, whatever has become of the rest.
+pub fn has_signature(start: &[u8]) -> bool {
+    start.get(8..).is_some_and(|header| header.starts_with(SIGNATURE))
 }
 
 pub fn checksum(bytes: &[u8]) -> String {
@@ -98,7 +115,7 @@ pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Hea
 pub(super) fn trailer_len(plan: &Plan, header: &Header) -> usize {
     let checksums: usize = header.tensors.keys().map(|name| name.len() + CHECKSUM_LEN + 6).sum();
     let encodings: usize = plan.graph.edges.iter().map(|edge| edge.name.len() + 28).sum();
-    checksums + encodings + Probe::room(&plan.config) + 8192 + 128 * plan.graph.blocks().len()
+    checksums + encodings + Probe::room(&plan.config) + REPORT_BYTES + 128 * plan.graph.blocks().len()
 }
 
 impl Trailer {

@@ -2,12 +2,13 @@
 
 mod layout;
 mod stub;
+mod version_1;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub use layout::{FORMAT_VERSION, Manifest, Provenance, checksum, compress_tokenizer};
+pub use layout::{FORMAT_VERSION, Manifest, Provenance, checksum, compress_tokenizer, has_signature};
 pub use writer::{Extras, Writer};
 
 use self::layout::{MANIFEST_KEY, TOKENIZER, TRAILER, Trailer};
@@ -49,8 +50,8 @@ impl Artifact {
             return Err(error!(Artifact, "it has no hexquant manifest"));
         };
         let malformed = |cause| error!(Artifact, "its manifest is malformed ({cause})");
-        let version =
-            serde_json::from_str::<serde_json::Value>(manifest).map_err(malformed)?["format_version"].as_u64();
+        let mut manifest: serde_json::Value = serde_json::from_str(manifest).map_err(malformed)?;
+        let version = manifest["format_version"].as_u64();
         if let Some(version) = version.filter(|&version| version > FORMAT_VERSION.into()) {
             return Err(error!(
                 Unsupported,
@@ -61,13 +62,19 @@ impl Artifact {
         ensure!(trailer.byte_len() <= MAX_TEXT_BYTES, Artifact, "its trailer is too long");
         let data_start = raw_header.len() as u64;
         let trailer = source.read(data_start + trailer.data_offsets[0], trailer.byte_len() as usize).await?;
-        let (id, Trailer { header_checksum, checksums, encodings, probe, report }) =
+        let (id, Trailer { header_checksum, checksums, encodings, probe, mut report }) =
             (checksum(&trailer), Trailer::from_bytes(&trailer)?);
         ensure!(header_checksum == checksum(&raw_header), Artifact, "its header fails its checksum");
 
-        let manifest: Manifest = serde_json::from_str(manifest).map_err(malformed)?;
+        if version == Some(1) {
+            version_1::migrate(&mut manifest);
+            report.iter_mut().for_each(version_1::migrate_report);
+        }
+        let manifest: Manifest = serde_json::from_value(manifest).map_err(malformed)?;
         manifest.model.validate().map_err(|error| error!(Artifact, "{error}"))?;
-        let plan = Plan::new(&manifest.model, &Recipe::from_json(manifest.recipe.clone())?)?;
+        manifest.transforms.hadamards.validate()?;
+        let recipe = Recipe::from_stored(manifest.recipe.clone())?;
+        let plan = Plan::with_transforms(&manifest.model, &recipe, manifest.transforms.clone())?;
         let tokenizer_len = header.tensors.get(TOKENIZER).map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
         let expected = layout::header(&plan, String::new(), tokenizer_len as usize).tensors;
         let complete = header.tensors.len() == expected.len() + 1

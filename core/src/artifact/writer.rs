@@ -36,6 +36,7 @@ impl Extras {
             format_version: FORMAT_VERSION,
             model: plan.config.clone(),
             recipe: serde_json::json!(plan.recipe),
+            transforms: plan.transforms.clone(),
             chat: self.chat.clone(),
             provenance: self.provenance.clone(),
             licence: self.licence.clone(),

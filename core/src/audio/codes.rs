@@ -43,7 +43,8 @@ impl Codes {
     /// The file, in pieces. Its integers are 32-bit, the narrowest that PyTorch takes as indices.
     pub fn to_npy(&self) -> impl Iterator<Item = Vec<u8>> {
         let (codebooks, frames) = (self.codebooks, self.frames());
-        let header = format!("{{'descr': '<i4', 'fortran_order': False, 'shape': (1, {codebooks}, {frames}), }}");
+        // NumPy ends this with a comma, which is how `is_ours` tells its files from ours.
+        let header = format!("{{'descr': '<i4', 'fortran_order': False, 'shape': (1, {codebooks}, {frames})}}");
         let row = move |codebook| {
             self.values
                 .iter()
@@ -55,6 +56,12 @@ impl Codes {
         [[MAGIC, &[1, 0, 118, 0], format!("{header:117}\n").as_bytes()].concat()]
             .into_iter()
             .chain((0..codebooks).map(row))
+    }
+
+    /// Whether a file that starts with these bytes came from [`Codes::to_npy`].
+    pub fn is_ours(start: &[u8]) -> bool {
+        let header = Regex::new(r"^.{4}\{'descr': '<i4', 'fortran_order': False, 'shape': \(1, \d+, \d+\)\}");
+        start.strip_prefix(MAGIC).is_some_and(|rest| header.expect("valid").is_match(&String::from_utf8_lossy(rest)))
     }
 
     pub async fn read(source: &dyn Source, config: &Mimi) -> Result<Self> {

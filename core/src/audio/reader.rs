@@ -1,12 +1,16 @@
 //! Reads a WAV, FLAC, MP3 or Ogg Vorbis file a little at a time, as mono at the codec's rate.
 
-use std::io::Cursor;
+use std::io::{Cursor, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_VORBIS};
-use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_FLAC, CODEC_ID_MP3, CODEC_ID_VORBIS};
+use symphonia::core::codecs::audio::{AudioCodecId, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as Failure;
 use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::{MediaSource, MediaSourceStream};
+use symphonia::core::io::{MediaSource, MediaSourceStream, ReadBytes, ReadOnlySource};
+use symphonia::core::packet::Packet;
+use symphonia::core::units::Duration;
 
 use super::Resampler;
 use crate::checkpoint::refuse_lookalike;
@@ -18,18 +22,55 @@ const MAX_HELD_BYTES: u64 = 1_000_000_000;
 /// Full scale is one. Floats may pass it, but only unscaled integers pass it by this much.
 const MAX_SAMPLE: f32 = 100.0;
 const REMEDY: &str = "Bring a WAV, FLAC, MP3 or Ogg Vorbis file.";
+/// Tags that some programs put after a WAV file's last chunk are shorter than this.
+const MAX_STRAY_BYTES: u64 = 1024;
 
 pub struct AudioReader {
     name: String,
-    format: Box<dyn FormatReader>,
+    /// `None` once the file has ended.
+    format: Option<Box<dyn FormatReader>>,
     decoder: Box<dyn AudioDecoder>,
+    codec: AudioCodecId,
     track: u32,
     rate: u32,
     resampler: Resampler,
-    /// The samples of each channel that the header promises at least, and those read so far.
-    promised: u64,
+    /// The samples of each channel that the header promises, if it does, and those read so far.
+    promised: Option<u64>,
     read: u64,
-    ended: bool,
+    /// The samples that an MP3's encoder added after those.
+    padding: u64,
+    size: u64,
+    counts: Arc<Counts>,
+}
+
+/// What the library does not tell us of the bytes that it has read.
+#[derive(Default)]
+struct Counts {
+    /// Many files do not state how long their audio is, so this gives the progress.
+    bytes: AtomicU64,
+    /// The library skips the frames of a second FLAC file that has been joined to the first.
+    flac_headers: AtomicU64,
+}
+
+struct Counted<R> {
+    file: R,
+    counts: Arc<Counts>,
+    last_bytes: u64,
+}
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        const FLAC_HEADERS: [&[u8; 8]; 2] = [b"fLaC\x00\0\0\x22", b"fLaC\x80\0\0\x22"];
+        let len = self.file.read(buffer)?;
+        self.counts.bytes.fetch_add(len as u64, Ordering::Relaxed);
+        for &byte in &buffer[..len] {
+            self.last_bytes = self.last_bytes << 8 | u64::from(byte);
+            if FLAC_HEADERS.contains(&&self.last_bytes.to_be_bytes()) {
+                self.counts.flac_headers.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        Ok(len)
+    }
 }
 
 /// For choosing among a folder's files. A file that is named outright is judged by its contents.
@@ -48,9 +89,13 @@ fn unreadable(name: &str, cause: &Failure) -> Error {
 
 impl AudioReader {
     pub fn new(name: &str, file: impl MediaSource + 'static, target_rate: usize) -> Result<Self> {
-        ensure!(file.byte_len() != Some(0), Input, "{name} is empty. {REMEDY}");
-        let (stream, failed) =
-            (MediaSourceStream::new(Box::new(file), Default::default()), |cause| unreadable(name, &cause));
+        let size = file.byte_len().unwrap_or(0);
+        ensure!(size > 0, Input, "{name} is empty. {REMEDY}");
+        let counts = Arc::<Counts>::default();
+        // If it could seek, the library would guess an MP3's length from its first frames, and stop there.
+        let source = ReadOnlySource::new(Counted { file, counts: counts.clone(), last_bytes: 0 });
+        let stream = MediaSourceStream::new(Box::new(source), Default::default());
+        let failed = |cause| unreadable(name, &cause);
         let format =
             symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
         let format = format.map_err(failed)?;
@@ -60,15 +105,20 @@ impl AudioReader {
             found.ok_or_else(|| error!(Input, "{name} holds no audio that can be read. {REMEDY}"))?;
         let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &AudioDecoderOptions::default());
         let rate = parameters.sample_rate.unwrap_or(0);
-        let promised = match parameters.codec {
-            // Its length is often a guess.
-            CODEC_ID_MP3 => 0,
-            CODEC_ID_VORBIS => track.num_frames.unwrap_or(0).saturating_sub(8192),
-            _ => track.num_frames.unwrap_or(0),
-        };
-        let resampler = Resampler::new(rate as usize, target_rate).map_err(|error| error.at(name))?;
-        let (name, decoder, track) = (name.into(), decoder.map_err(failed)?, track.id);
-        Ok(Self { name, format, decoder, track, rate, resampler, promised, read: 0, ended: false })
+        Ok(Self {
+            name: name.into(),
+            decoder: decoder.map_err(failed)?,
+            codec: parameters.codec,
+            track: track.id,
+            rate,
+            resampler: Resampler::new(rate as usize, target_rate).map_err(|error| error.at(name))?,
+            promised: track.num_frames,
+            read: 0,
+            padding: track.padding.unwrap_or(0).into(),
+            size,
+            counts,
+            format: Some(format),
+        })
     }
 
     pub async fn from_source(source: &dyn Source, target_rate: usize) -> Result<Self> {
@@ -78,26 +128,22 @@ impl AudioReader {
         Self::new(name, Cursor::new(source.read(0, size as usize).await?), target_rate)
     }
 
-    /// The share of the file that has been read, if its length is known.
+    /// The share of the file that has been read.
     pub fn fraction(&self) -> f32 {
-        (self.read as f32 / self.promised as f32).min(1.0)
+        self.counts.bytes.load(Ordering::Relaxed) as f32 / self.size as f32
     }
 
     /// At least `wanted` samples, unless the file ends first. After its end, none.
     pub fn read(&mut self, wanted: usize) -> Result<Vec<f32>> {
-        let (mut output, mut interleaved) = (Vec::new(), Vec::<f32>::new());
-        while output.len() < wanted && !self.ended {
-            let name = &self.name;
-            let packet = match self.format.next_packet() {
-                Ok(Some(packet)) if packet.track_id == self.track => packet,
-                Ok(Some(_)) => continue,
-                // Whether it ended early is judged by the header. One written to a pipe states no length.
-                Ok(None) => return self.end(output),
-                Err(Failure::IoError(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
-                    return self.end(output);
-                }
-                Err(cause) => return Err(unreadable(name, &cause)),
+        let mut output = Vec::new();
+        let mut interleaved = Vec::<f32>::new();
+        while output.len() < wanted && self.format.is_some() {
+            let Some(packet) = self.next_packet()? else {
+                self.check_end()?;
+                output.extend(self.resampler.finish());
+                break;
             };
+            let name = &self.name;
             let decoded = self.decoder.decode(&packet).map_err(|cause| unreadable(name, &cause))?;
             ensure!(
                 decoded.spec().rate() == self.rate,
@@ -115,18 +161,74 @@ impl AudioReader {
         Ok(output)
     }
 
-    fn end(&mut self, mut output: Vec<f32>) -> Result<Vec<f32>> {
-        let Self { name, read, promised, .. } = self;
+    fn next_packet(&mut self) -> Result<Option<Packet>> {
+        let format = self.format.as_mut().expect("the file has not ended");
+        loop {
+            match format.next_packet() {
+                Ok(Some(packet)) if packet.track_id != self.track => {}
+                Ok(Some(mut packet)) => {
+                    // MP3s are joined end to end, and then the header speaks only for the first part.
+                    let first_part = self.promised.filter(|_| self.codec == CODEC_ID_MP3);
+                    if first_part.is_some_and(|len| packet.pts.get() >= (len + self.padding) as i64) {
+                        packet.trim_end = Duration::ZERO;
+                    }
+                    return Ok(Some(packet));
+                }
+                Ok(None) => return Ok(None),
+                // An Ogg stream marks its last page. The others are judged by their headers.
+                Err(Failure::IoError(cause))
+                    if cause.kind() == std::io::ErrorKind::UnexpectedEof && self.codec != CODEC_ID_VORBIS =>
+                {
+                    return Ok(None);
+                }
+                Err(cause) => return Err(unreadable(&self.name, &cause)),
+            }
+        }
+    }
+
+    fn check_end(&mut self) -> Result<()> {
+        let Self { name, read, .. } = self;
+        let is_joined = self.counts.flac_headers.load(Ordering::Relaxed) > 1;
+        ensure!(!is_joined, Unsupported, "{name} is several streams chained together. Save it as one.");
+        // A file that was written to a pipe states no length.
+        let promised = self.promised.unwrap_or(0);
         ensure!(
-            read >= promised,
+            *read >= promised,
             Input,
             "{name} is damaged or cut short: it has {read} samples of {promised}. Copy it again."
         );
+        let rest = self.format.take().expect("the file has not ended").into_inner();
+        let is_wav = ![CODEC_ID_FLAC, CODEC_ID_MP3, CODEC_ID_VORBIS].contains(&self.codec);
+        ensure!(
+            !is_wav || ends_with_chunks(rest, self.size),
+            Input,
+            "{name} goes on after the {read} samples that its header states, so it is unfinished, or is several files \
+             joined. Save it again as one."
+        );
         ensure!(*read > 0, Input, "{name} holds no samples. {REMEDY}");
-        self.ended = true;
-        output.extend(self.resampler.finish());
-        Ok(output)
+        Ok(())
     }
+}
+
+/// Whether all that follows a WAV file's samples is chunks of notes about them.
+fn ends_with_chunks(mut rest: MediaSourceStream, size: u64) -> bool {
+    let mut skip_chunks = || -> std::io::Result<bool> {
+        while size.saturating_sub(rest.pos()) > MAX_STRAY_BYTES {
+            // Chunks start at even places.
+            rest.ignore_bytes(rest.pos() % 2)?;
+            let name = rest.read_quad_bytes()?;
+            if name.starts_with(b"ID3") {
+                return Ok(true);
+            }
+            if name == *b"RIFF" || name == *b"data" || !name.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+                return Ok(false);
+            }
+            let len = rest.read_u32()?;
+            rest.ignore_bytes(len.into())?;
+        }
+        Ok(true)
+    };
+    skip_chunks().unwrap_or(false)
 }
 
 pub fn check_samples(samples: &[f32]) -> Result<()> {

@@ -57,17 +57,20 @@ impl<'a> Calibrator<'a> {
         windows: WindowSet<'a>,
     ) -> Self {
         let [quantized, float] = [(); 2].map(|()| Interpreter::calibrating(backend.clone(), plan.graph.clone()));
-        let trigrams: HashSet<_> = job.windows.iter().flat_map(|window| window.tokens().windows(3)).collect();
-        let (method, fitted, distinct_tokens) =
-            (job.method, job.windows.len(), if plan.graph.is_codec() { usize::MAX } else { trigrams.len().max(1) });
+        let trigrams: HashSet<_> = job.data.windows.iter().flat_map(|window| window.tokens().windows(3)).collect();
+        let (method, fitted, distinct_tokens) = (
+            job.method,
+            job.data.windows.len(),
+            if plan.graph.is_codec() { usize::MAX } else { trigrams.len().max(1) },
+        );
         Self { backend: &**backend, plan, loader, method, quantized, float, windows, fitted, distinct_tokens }
     }
 
     /// Starts every window, and returns the input's encoding.
     pub async fn embed(&mut self, job: &Job) -> Result<StoredEncodings> {
         let (backend, graph) = (self.backend, &*self.plan.graph);
-        let mut monitor = ranges::monitor(backend, self.plan, 0..1, job.windows.len() + job.range_only.len());
-        for (pass, input) in job.windows.iter().chain(&job.range_only).enumerate() {
+        let mut monitor = ranges::monitor(backend, self.plan, 0..1, job.inputs().count());
+        for (pass, input) in job.inputs().enumerate() {
             let embeddings = input.load(backend, graph, self.loader, usize::MAX).await?;
             monitor.pass = pass;
             monitor.watch(backend, graph.nodes[0].output, &embeddings);

@@ -38,7 +38,8 @@ pub async fn forecast(checkpoint: &Checkpoint, options: &Options) -> Result<Fore
         let (definition, chat) = Tokenizer::read_files(checkpoint).await?;
         (extras.compressed_tokenizer, extras.chat, len) = (compress_tokenizer(&definition), chat, DEFAULT_WINDOW_LEN);
     }
-    let windows = options.windows.count.unwrap_or(options.default_windows(&plan)) as u64;
+    let own = options.windows.count.unwrap_or(options.default_windows(&plan)) as u64;
+    let windows = if options.blends(&plan) { own.saturating_mul(2) } else { own };
     let tokens = windows.saturating_mul(options.windows.len.unwrap_or(len) as u64);
     Forecast::new(checkpoint, &plan, &extras, options, tokens.min(1 << 32))
 }

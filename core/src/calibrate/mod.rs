@@ -29,9 +29,11 @@ pub use forecast::{Forecast, forecast};
 pub use options::{Effort, Options};
 pub use self_check::{DeviceCheck, check_device};
 
+use self::assess::Assessment;
 use self::calibrator::Calibrator;
 use self::job::Job;
 use self::journal::{Entry, Journal, Milestone};
+use self::self_check::require_sound_kernels;
 use self::windows::WindowSet;
 use crate::artifact::Writer;
 use crate::backend::Backend;
@@ -40,7 +42,6 @@ use crate::interpreter::Loader;
 use crate::io::{Store, Workspace};
 use crate::quant::StoredEncodings;
 use crate::recipe::{Plan, Recipe};
-
 use crate::runtime::Probe;
 use crate::{Error, Result, ensure};
 
@@ -88,12 +89,15 @@ pub async fn quantize(
     on_progress: &dyn Fn(Progress),
 ) -> Result<Option<Error>> {
     let progress = |stage, resumed| move |fraction| on_progress(Progress { stage, fraction, resumed, block: None });
-    let job = Job::new(checkpoint, options, backend.info()).await?;
+    require_sound_kernels(&*backend).await?;
+    let mut job = Job::new(checkpoint, options, backend.info()).await?;
     check_room(workspace, &Forecast::new(checkpoint, &job.plan, &job.extras, options, job.positions())?).await?;
     checkpoint.folder.download(workspace, &progress(Stage::Download, false)).await?;
+    let checkpoint = &checkpoint.confirmed().await?;
+    job.complete(checkpoint, options).await?;
 
     let loader = Loader::new(&*backend, checkpoint, options.seed);
-    let journal = Journal::open(workspace, job.fingerprint(checkpoint).await?).await?;
+    let journal = Journal::open(workspace, job.fingerprint()).await?;
     let (draft, mut windows) =
         (workspace.open(DRAFT).await?, WindowSet::new(&*backend, workspace, options.activation_memory).await?);
     let earlier = resume(&job, &journal, &draft).await?;
@@ -150,8 +154,16 @@ pub async fn quantize(
 
     let probe = Probe::new(&artifact, job.tokenizer.as_ref()).await?;
     let on_progress = &progress(Stage::Report, resumed);
-    let report = assess::assess(backend.clone(), &artifact, checkpoint, &job, &options.built_in, on_progress);
-    let report = if options.report { Some(report.await) } else { None };
+    let built_in = &options.built_in;
+    let assessment = Assessment {
+        backend: backend.clone(),
+        artifact: &artifact,
+        reference: checkpoint,
+        job: &job,
+        built_in,
+        on_progress,
+    };
+    let report = if options.report { Some(assessment.report().await) } else { None };
     writer.finish(probe, report.clone().and_then(Result::ok)).await?;
     Ok(report.and_then(Result::err))
 }
@@ -170,7 +182,7 @@ async fn check_room(workspace: &dyn Workspace, forecast: &Forecast) -> Result<()
 /// The furthest point that this job has reached, if the draft still holds all that was written by then.
 async fn resume(job: &Job, journal: &Journal, draft: &Rc<dyn Store>) -> Result<Option<(Writer, Entry)>> {
     for entry in journal.entries().await {
-        let plan = Plan::new(&job.plan.config, &Recipe::from_json(entry.recipe.clone())?)?;
+        let plan = Plan::new(&job.plan.config, &Recipe::from_stored(entry.recipe.clone())?)?;
         if let Some(writer) = Writer::resume(draft.clone(), &plan, job.extras.clone(), &entry.checksums).await? {
             return Ok(Some((writer, entry)));
         }
@@ -185,6 +197,6 @@ async fn spend_budget(
     on_progress: &dyn Fn(f32),
 ) -> Result<Plan> {
     let Some(budget) = job.plan.recipe.budget else { return Ok(job.plan.clone()) };
-    let costs = sensitivity::measure(backend, &job.plan, loader, job.method, &job.windows, on_progress).await?;
+    let costs = sensitivity::measure(backend, &job.plan, loader, job.method, &job.data.windows, on_progress).await?;
     allocate::allocate(&job.plan, budget, &job.extras, &costs)
 }

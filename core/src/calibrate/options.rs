@@ -14,8 +14,10 @@ use crate::{Result, ensure};
 pub struct Options {
     pub recipe: Recipe,
     pub effort: Effort,
-    /// The user's own text or audio, in place of the built-in one.
+    /// The user's own data. Audio takes the place of the built-in speech, and text gets the built-in text beside it.
     pub calibration: Vec<Rc<dyn Source>>,
+    /// Fits the weights to the user's text alone, as other quantizers do. Plain text then makes chat worse.
+    pub calibration_only: bool,
     pub built_in: BuiltIn,
     pub windows: Windows,
     /// Chooses the rotations.
@@ -31,6 +33,7 @@ impl Options {
             recipe,
             effort: Effort::default(),
             calibration: Vec::new(),
+            calibration_only: false,
             built_in: BuiltIn::default(),
             windows: Windows::default(),
             seed: 0,
@@ -47,6 +50,11 @@ impl Options {
         }
         // The built-in text must stand for every kind of text, so more of it helps.
         if self.effort == Effort::Standard && self.calibration.is_empty() { 2 * usual } else { usual }
+    }
+
+    /// Whether each window of the user's text is joined by one of the built-in text.
+    pub(super) fn blends(&self, plan: &Plan) -> bool {
+        !self.calibration.is_empty() && !self.calibration_only && !plan.graph.is_codec()
     }
 
     pub(super) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan> {

@@ -7,12 +7,12 @@ use serde::Serialize;
 
 use super::panels::Panels;
 use super::solver::{Factor, Scaling};
-use crate::Result;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Attention, Backend, Combine, DeviceInfo, HISTOGRAM_BINS, Matrix};
 use crate::graph::Function;
 use crate::quant::{Affine, BlockSize, CacheEncoding, Encoding, KvFormat, WeightFormat};
 use crate::runtime::decibels;
+use crate::{Result, ensure};
 
 #[derive(Debug, Serialize)]
 pub struct DeviceCheck {
@@ -23,6 +23,22 @@ pub struct DeviceCheck {
 }
 
 pub async fn check_device(backend: &dyn Backend) -> Result<DeviceCheck> {
+    Ok(DeviceCheck { device: backend.info(), failed: failed_kernels(backend).await?, gflops: gflops(backend).await? })
+}
+
+/// A faulty driver would otherwise write a wrong file, and then score it with the same faults.
+pub(super) async fn require_sound_kernels(backend: &dyn Backend) -> Result<()> {
+    let failed = failed_kernels(backend).await?.join(", ");
+    ensure!(
+        failed.is_empty(),
+        Device,
+        "{} fails its self-check, and computes these wrongly: {failed}. Update its driver, or choose the CPU as the device.",
+        backend.info()
+    );
+    Ok(())
+}
+
+async fn failed_kernels(backend: &dyn Backend) -> Result<Vec<&'static str>> {
     let mut failed = Vec::new();
     if backend.info().backend != "cpu" {
         for ((name, least, expected), (.., found)) in results(&Cpu).await?.into_iter().zip(results(backend).await?) {
@@ -30,7 +46,7 @@ pub async fn check_device(backend: &dyn Backend) -> Result<DeviceCheck> {
             failed.extend((!agrees).then_some(name));
         }
     }
-    Ok(DeviceCheck { device: backend.info(), failed, gflops: gflops(backend).await? })
+    Ok(failed)
 }
 
 fn noise(backend: &dyn Backend, rows: usize, cols: usize) -> Matrix {

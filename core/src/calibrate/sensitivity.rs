@@ -22,6 +22,7 @@ use crate::interpreter::{Frame, Interpreter, Loader, Resident};
 use crate::quant::WeightFormat;
 use crate::recipe::Plan;
 use crate::runtime::Tally;
+use crate::text::Passage;
 
 const PROBE_LEN: usize = 128;
 const PROBE_FRAMES: usize = 32;
@@ -232,7 +233,8 @@ async fn final_kls(
     trials: &[Trial],
 ) -> Result<Vec<f32>> {
     let (graph, head) = (&plan.graph, &plan.graph.weights[plan.graph.head_weight()]);
-    let mut tallies: Vec<Vec<Tally>> = vec![probes.iter().map(|tokens| Tally::new(tokens)).collect(); trials.len()];
+    let mut tallies: Vec<Vec<Tally>> =
+        vec![probes.iter().map(|tokens| Tally::new(&Passage::whole(tokens.to_vec()))).collect(); trials.len()];
     for tokens in head.slices().take_while(|_| !trials.is_empty()) {
         let slice: Matrix = loader.slice(head, tokens.clone()).await?;
         let logits =

@@ -2,12 +2,16 @@
 
 use serde_json::Value;
 
+use super::Tensors;
 use crate::io::{Folder, Source};
 use crate::{Error, Result, ensure, error};
 
 const GGUF: &str = "a GGUF file, which is llama.cpp's format and is usually quantized already. Bring the Hugging Face \
                     model that it was made from.";
 const ORIGINAL: &str = "Bring the original bf16, f16 or f32 one; its model card usually names it.";
+const MERGE: &str = "which holds only changes to a base model. Merge it into that model (PEFT's merge_and_unload), \
+                     save the result to a new folder, and bring that.";
+const UNKNOWN_TOOL: &str = "another tool";
 
 /// Refuses a file whose first bytes show it to be something else.
 pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
@@ -29,15 +33,24 @@ pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
     Ok(())
 }
 
-pub async fn refuse_adapter(folder: &dyn Folder) -> Result<()> {
-    let named = folder.list().iter().any(|file| file.starts_with("adapter_model."));
-    ensure!(
-        !named && folder.open("adapter_config.json").await?.is_none(),
-        Unsupported,
-        "{}: this is a LoRA adapter, which holds only changes to a base model. Merge it into that model (PEFT's \
-         merge_and_unload), save the result to a new folder, and bring that.",
-        folder.name()
-    );
+/// Refuses an adapter. Beside whole weights, `transformers` applies one only if both of its files are there.
+pub async fn refuse_adapter(folder: &dyn Folder, has_weights: bool) -> Result<()> {
+    let name = folder.name();
+    let has_settings = folder.open("adapter_config.json").await?.is_some();
+    if !has_weights {
+        let is_listed = folder.list().iter().any(|file| file.starts_with("adapter_model."));
+        ensure!(!has_settings && !is_listed, Unsupported, "{name}: this is a LoRA adapter, {MERGE}");
+    } else if has_settings {
+        for adapter in ["adapter_model.safetensors", "adapter_model.bin"] {
+            ensure!(
+                folder.open(adapter).await?.is_none(),
+                Unsupported,
+                "{name} holds whole weights and a LoRA adapter, and nothing says whether it is merged into them. If it \
+                 is, remove adapter_config.json and {adapter}. If not, merge it (PEFT's merge_and_unload), and save \
+                 the result to a new folder."
+            );
+        }
+    }
     Ok(())
 }
 
@@ -58,29 +71,39 @@ pub fn missing(folder: &dyn Folder, file: &str) -> Error {
     )
 }
 
-pub fn refuse_quantized_config(config: &Value) -> Result<()> {
-    let Some(settings) = [&config["quantization_config"], &config["quantization"]].into_iter().find(|s| s.is_object())
-    else {
-        return Ok(());
-    };
-    let bitsandbytes = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
-    let method = match settings["quant_method"].as_str() {
-        Some(name) if ["gptq", "awq"].contains(&name.to_lowercase().as_str()) => name.to_uppercase(),
-        Some(name) => name.into(),
-        None if bitsandbytes => "bitsandbytes".into(),
-        None => "another tool".into(),
+/// Refuses weights that another tool has quantized, or that still hold an adapter.
+///
+/// The tensors decide, because merging a fine-tune often leaves a `quantization_config` beside float weights.
+pub fn refuse_altered_weights(config: &Value, tensors: &Tensors) -> Result<()> {
+    if let Some(name) = tensors.keys().find(|name| name.contains(".lora_A.") || name.contains(".base_layer.")) {
+        return Err(error!(Unsupported, "the tensor {name:?} belongs to a LoRA adapter, {MERGE}"));
+    }
+    let marked = tensors.keys().find_map(|name| match name.rsplit('.').next()? {
+        "qweight" => Some("GPTQ or AWQ"),
+        "absmax" | "SCB" => Some("bitsandbytes"),
+        "scales" | "weight_scale" | "weight_scale_inv" | "weight_packed" => Some(UNKNOWN_TOOL),
+        _ => None,
+    });
+    let declared = declared_method(config);
+    let has_codes = tensors.iter().any(|(name, tensor)| name.ends_with(".weight") && !tensor.stored.is_float());
+    let method = match (declared.as_deref(), marked) {
+        // BitNet keeps float weights, and rounds them as it runs.
+        (Some(method @ "bitnet"), _) => method,
+        (Some(method), _) if has_codes || marked.is_some() => method,
+        (_, Some(method)) => method,
+        (_, None) => return Ok(()),
     };
     Err(error!(Unsupported, "this checkpoint is already quantized, with {method}. {ORIGINAL}"))
 }
 
-/// Older quantized checkpoints say nothing in their config.
-pub fn refuse_quantized_tensors<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<()> {
-    let method = names.find_map(|name| match name.rsplit('.').next()? {
-        "qweight" => Some("GPTQ or AWQ"),
-        "absmax" | "SCB" => Some("bitsandbytes"),
-        _ => None,
-    });
-    method.map_or(Ok(()), |method| {
-        Err(error!(Unsupported, "this checkpoint is already quantized, with {method}. {ORIGINAL}"))
+fn declared_method(config: &Value) -> Option<String> {
+    let places = [&config["quantization_config"], &config["quantization"]];
+    let settings = places.into_iter().find(|settings| settings.is_object())?;
+    let bitsandbytes = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
+    Some(match settings["quant_method"].as_str() {
+        Some(name) if ["gptq", "awq"].contains(&name.to_lowercase().as_str()) => name.to_uppercase(),
+        Some(name) => name.into(),
+        None if bitsandbytes => "bitsandbytes".into(),
+        None => UNKNOWN_TOOL.into(),
     })
 }

@@ -7,12 +7,14 @@ mod hugging_face;
 mod kyutai;
 mod meta;
 mod mistakes;
+mod names;
 mod pages;
 mod pickle;
 mod rotations;
 mod tensor;
 mod torch;
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
@@ -23,13 +25,17 @@ use xxhash_rust::xxh3::Xxh3;
 pub use mistakes::refuse_lookalike;
 pub use rotations::LearnedRotations;
 
+use self::names::{HEAD, TABLE};
 use self::tensor::Tensor;
 use crate::backend::cpu::simd::vectorized;
 use crate::io::{Folder, Source};
-use crate::models::ModelConfig;
+use crate::models::{Llama, ModelConfig};
 use crate::{Result, ensure, error};
 
 type Tensors = BTreeMap<String, Tensor>;
+
+/// The rows of a tied table and its stored head that opening compares.
+const GLANCED_ROWS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
@@ -52,6 +58,7 @@ impl Layout {
     }
 }
 
+#[derive(Clone)]
 pub struct Checkpoint {
     pub folder: Rc<dyn Folder>,
     pub config: ModelConfig,
@@ -59,19 +66,51 @@ pub struct Checkpoint {
     /// The user's own rotations, in place of ours.
     pub rotations: Option<LearnedRotations>,
     tensors: Tensors,
+    checksum: OnceCell<String>,
 }
 
 impl Checkpoint {
     pub async fn open(folder: Rc<dyn Folder>) -> Result<Self> {
-        mistakes::refuse_adapter(&*folder).await?;
+        let files = hugging_face::weight_files(&*folder).await?;
         // Some repositories hold both layouts, and some of Meta's have a token config.json.
-        let (config, layout, tensors) = match hugging_face::weight_files(&*folder).await? {
-            None if meta::is_in(&*folder).await? => meta::read(&*folder).await?,
-            files => hugging_face::read(&*folder, files).await?,
-        };
-        let checkpoint = Self { folder, config, layout, rotations: None, tensors };
+        let is_metas = files.is_none() && meta::is_in(&*folder).await?;
+        mistakes::refuse_adapter(&*folder, files.is_some() || is_metas).await?;
+        let (config, layout, tensors) =
+            if is_metas { meta::read(&*folder).await? } else { hugging_face::read(&*folder, files).await? };
+        let checkpoint = Self { folder, config, layout, rotations: None, tensors, checksum: OnceCell::new() };
         checkpoint.check_tensors()?;
-        Ok(checkpoint)
+        // A head that was trained apart nearly always shows it at once, so a plan need not read two whole tables.
+        checkpoint.untied_unless_equal_in(GLANCED_ROWS).await
+    }
+
+    /// The same model, once a head that is stored beside its tied table has been compared with it in full.
+    /// Whatever computes with the weights must use this.
+    pub async fn confirmed(&self) -> Result<Self> {
+        self.clone().untied_unless_equal_in(self.config.vocabulary_size()).await
+    }
+
+    /// A fine-tune may keep `tie_word_embeddings` and save a head of its own. `transformers` then uses that head.
+    async fn untied_unless_equal_in(mut self, first_rows: usize) -> Result<Self> {
+        let ModelConfig::Llama(llama) = &self.config else { return Ok(self) };
+        let Some(head) = self.tensors.get(HEAD).filter(|_| llama.tie_word_embeddings) else { return Ok(self) };
+        let mut is_equal = head.stored.shape == self.tensors[TABLE].stored.shape && head.check().is_ok();
+        for rows in self.pieces(TABLE, first_rows.min(llama.vocab_size)) {
+            is_equal = is_equal && self.read_rows(TABLE, rows.clone()).await? == self.read_rows(HEAD, rows).await?;
+        }
+        if !is_equal {
+            self.config = ModelConfig::Llama(Llama { tie_word_embeddings: false, ..llama.clone() });
+            self.checksum.take();
+            self.check_tensors()?;
+        }
+        Ok(self)
+    }
+
+    /// A tensor's first rows, in runs that are worth a read and small enough to hold.
+    fn pieces(&self, name: &str, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        const LEAST_ELEMENTS: usize = 1 << 20;
+        let stored = &self.tensors[name].stored;
+        let step = stored.file.worthwhile_bytes().max(LEAST_ELEMENTS).div_ceil(stored.width());
+        (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
     }
 
     /// Finds a missing, misshapen or unexpected tensor now, rather than minutes into a run.
@@ -80,7 +119,8 @@ impl Checkpoint {
         let config = if self.layout == Layout::HuggingFace { "config.json" } else { "params.json" };
         for (name, shape) in &expected {
             let tensor = self.tensors.get(name).ok_or_else(|| {
-                error!(Input, "{}: the weights lack {name}. Is {config} this model's own?", self.folder.name())
+                let tie = if name == HEAD { ", and tie_word_embeddings is not true" } else { "" };
+                error!(Input, "{}: the weights lack {name}{tie}. Is {config} this model's own?", self.folder.name())
             })?;
             let (file, found) = (tensor.stored.file.name(), &tensor.stored.shape);
             ensure!(
@@ -119,12 +159,14 @@ impl Checkpoint {
 
     /// Reads scattered rows of a matrix. Neighbours are read together, since each read has a fixed cost.
     pub async fn gather_rows(&self, name: &str, rows: &[u32]) -> Result<Vec<f32>> {
-        const NEIGHBOURHOOD: usize = 64;
-        let width = self.tensors[name].stored.width();
+        const LEAST_NEIGHBOURHOOD: usize = 64;
+        let stored = &self.tensors[name].stored;
+        let width = stored.width();
+        let neighbourhood = (stored.file.worthwhile_bytes() / width).max(LEAST_NEIGHBOURHOOD);
         let mut wanted: Vec<(usize, usize)> = rows.iter().map(|&row| row as usize).zip(0..).collect();
         wanted.sort_unstable();
         let mut values = vec![0.0; rows.len() * width];
-        for near in wanted.chunk_by(|a, b| a.0 / NEIGHBOURHOOD == b.0 / NEIGHBOURHOOD) {
+        for near in wanted.chunk_by(|a, b| a.0 / neighbourhood == b.0 / neighbourhood) {
             let first = near[0].0;
             let span = self.read_rows(name, first..near[near.len() - 1].0 + 1).await?;
             for &(row, place) in near {
@@ -147,17 +189,19 @@ impl Checkpoint {
         Ok(None)
     }
 
-    /// A hash of every weight. Reading them all also finds a damaged one before any work is spent.
-    pub async fn checksum(&self) -> Result<u64> {
-        const ELEMENTS_AT_ONCE: usize = 1 << 20;
+    /// A hash of every weight's values, whatever their layout and type in the files. Reading them all also finds a
+    /// damaged one before any work is spent.
+    pub async fn checksum(&self) -> Result<String> {
+        if let Some(known) = self.checksum.get() {
+            return Ok(known.clone());
+        }
         let mut hasher = Xxh3::new();
         for (name, shape) in self.config.float_graph().checkpoint_tensors() {
-            let (rows, step) = (shape[0] as usize, ELEMENTS_AT_ONCE.div_ceil(self.tensors[&name].stored.width()));
-            for start in (0..rows).step_by(step) {
-                hasher.update(bytemuck::cast_slice(&self.read_rows(&name, start..rows.min(start + step)).await?));
+            for rows in self.pieces(&name, shape[0] as usize) {
+                hasher.update(bytemuck::cast_slice(&self.read_rows(&name, rows).await?));
             }
         }
-        Ok(hasher.digest())
+        Ok(self.checksum.get_or_init(|| format!("{:016x}", hasher.digest())).clone())
     }
 }
 

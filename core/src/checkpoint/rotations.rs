@@ -15,6 +15,7 @@ use crate::{Result, ensure, error};
 /// Training in f32 leaves errors a hundred times smaller. Any more would change what the model computes.
 const TOLERANCE: f32 = 2e-3;
 
+#[derive(Clone)]
 pub struct LearnedRotations {
     /// Row-major, by the basis that each stands in for.
     pub matrices: BTreeMap<Basis, Vec<f32>>,

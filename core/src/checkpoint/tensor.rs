@@ -24,6 +24,7 @@ pub struct Stored {
     pub crc: Option<u32>,
 }
 
+#[derive(Clone)]
 pub struct Tensor {
     pub stored: Stored,
     /// For integer codes: a scale for each group of a row's columns, and perhaps a zero point.
@@ -37,6 +38,7 @@ pub struct Tensor {
 }
 
 /// Adds `scale * up * down` to a matrix.
+#[derive(Clone)]
 pub struct Adapter {
     pub down: Stored,
     pub up: Stored,

@@ -34,12 +34,20 @@ pub async fn export_in_shards(
         let tokenizer = artifact.tokenizer().await?;
         let chat = &tokenizer.chat;
         config["eos_token_id"] = json!(chat.stop_tokens);
-        let tokenizer_config = json!({
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "chat_template": chat.template,
-            "bos_token": chat.bos_token,
-            "eos_token": chat.eos_token,
-        });
+        let mut tokenizer_config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
+        tokenizer_config["chat_template"] = match &chat.tool_template {
+            Some(for_tools) => json!([
+                { "name": "default", "template": chat.template },
+                { "name": "tool_use", "template": for_tools },
+            ]),
+            None => json!(chat.template),
+        };
+        for (name, token) in chat.tokens_by_name() {
+            tokenizer_config[name] = json!(token);
+        }
+        let mut generation_config = chat.sampling.to_generation_config();
+        generation_config["eos_token_id"] = json!(chat.stop_tokens);
+        create("generation_config.json")?.append(format!("{generation_config:#}\n").as_bytes()).await?;
         create("tokenizer_config.json")?.append(format!("{tokenizer_config:#}\n").as_bytes()).await?;
         create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await?;
     }

@@ -29,13 +29,6 @@ fn paley_prime(size: usize) -> Option<usize> {
         .find(|prime| size.is_multiple_of(2 * prime + 2) && (size / (2 * prime + 2)).is_power_of_two())
 }
 
-/// The largest Hadamard matrix that we can make whose size divides `width` and is at most `limit`.
-pub fn hadamard_size(width: usize, limit: usize) -> usize {
-    (1..=limit)
-        .rfind(|&size| width.is_multiple_of(size) && (size.is_power_of_two() || paley_prime(size).is_some()))
-        .unwrap_or(1)
-}
-
 /// The side of a Hadamard matrix's Sylvester factor.
 pub fn sylvester_size(size: usize) -> usize {
     paley_prime(size).map_or(size, |prime| size / (2 * prime + 2))

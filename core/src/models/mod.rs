@@ -2,41 +2,24 @@
 
 mod llama;
 mod mimi;
+mod transforms;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use llama::{Architecture, Llama};
 pub use mimi::Mimi;
+pub use transforms::{Hadamards, Transforms};
 
 use crate::graph::{Basis, Graph};
 use crate::quant::KvFormat;
 use crate::{Result, ensure, error};
-
-/// Wide enough to spread an outlier, and small beside the projection that follows it.
-const MAX_HADAMARD: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "family", rename_all = "kebab-case")]
 pub enum ModelConfig {
     Llama(Llama),
     Mimi(Mimi),
-}
-
-/// The rewrites that make a model easier to quantize without changing what it computes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Transforms {
-    /// Rotate the residual stream, and each head's values. Both fold into the weights.
-    pub rotate_residual: bool,
-    /// Apply the norms' gains at run time, between two Hadamards. Folding them in is free at run time, but
-    /// makes some of a weight's columns far larger than others, and so coarsens the grid for all.
-    pub separate_gains: bool,
-    /// A Hadamard before the last projection of each feed-forward network.
-    pub rotate_feed_forward: bool,
-    /// A Hadamard on queries and keys, which spreads the keys' outliers before they are cached.
-    pub rotate_keys: bool,
-    /// Let the head use the embedding's table, where the checkpoint ties them.
-    pub share_table: bool,
 }
 
 impl ModelConfig {
@@ -72,7 +55,7 @@ impl ModelConfig {
         }
     }
 
-    pub fn graph(&self, transforms: Transforms) -> Graph {
+    pub fn graph(&self, transforms: &Transforms) -> Graph {
         match self {
             Self::Llama(llama) => llama.graph(transforms),
             Self::Mimi(mimi) => mimi.graph(transforms),
@@ -81,7 +64,7 @@ impl ModelConfig {
 
     /// The model as it was trained, which every quality figure is measured against.
     pub fn float_graph(&self) -> Graph {
-        self.graph(Transforms::default())
+        self.graph(&Transforms::default())
     }
 
     /// Whether a checkpoint may hold this tensor although the graph does not read it.
@@ -142,6 +125,21 @@ fn rotary_frequencies(theta: f64, head_size: usize) -> impl Iterator<Item = f32>
 fn require(key: &str, found: &Value, supported: &Value) -> Result<()> {
     let fine = found.is_null() || found == supported || (found.is_number() && supported.as_f64() == found.as_f64());
     ensure!(fine, Unsupported, "{key} = {found} is not supported. Bring a model with {key} = {supported}.");
+    Ok(())
+}
+
+/// Refuses the keys that `transformers` lets change attention in a model of any family.
+fn refuse_exotic_attention(config: &Value) -> Result<()> {
+    for (key, supported) in [
+        ("is_causal", json!(true)),
+        ("partial_rotary_factor", json!(1.0)),
+        ("attention_chunk_size", Value::Null),
+        ("kv_sharing_modes", Value::Null),
+        ("num_kv_shared_layers", json!(0)),
+        ("per_layer_config", json!({})),
+    ] {
+        require(key, &config[key], &supported)?;
+    }
     Ok(())
 }
 

@@ -16,6 +16,8 @@ use crate::quant::KvFormat;
 use crate::{Result, ensure, error};
 
 const MAX_RULES: usize = 4096;
+/// A stored recipe also holds the rules of the preset that it extends, and those that a budget chose.
+const MAX_STORED_RULES: usize = 2 * MAX_RULES;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -117,17 +119,26 @@ impl Recipe {
         for (rule, table) in recipe.rules.iter_mut().zip(places.rule) {
             rule.origin = place(Some(table.span()));
         }
-        recipe.flattened(&place(places.extends.map(|key| key.span())))
+        recipe.flattened(&place(places.extends.map(|key| key.span())), MAX_RULES)
     }
 
-    /// Takes a recipe from an object with the structure of the file, as the npm package and artifacts give it.
+    /// Takes a recipe from an object with the structure of the file, as the npm package gives it.
     pub fn from_json(object: serde_json::Value) -> Result<Self> {
+        Self::from_object(object, MAX_RULES)
+    }
+
+    /// The same, for a recipe that an artifact or a journal holds.
+    pub(crate) fn from_stored(object: serde_json::Value) -> Result<Self> {
+        Self::from_object(object, MAX_STORED_RULES)
+    }
+
+    fn from_object(object: serde_json::Value, max_rules: usize) -> Result<Self> {
         let mut recipe: Self = serde_json::from_value(object).map_err(|cause| error!(Recipe, "recipe: {cause}"))?;
         recipe.default.origin = "default".into();
         for (index, rule) in recipe.rules.iter_mut().enumerate() {
             rule.origin = format!("rule {}", index + 1);
         }
-        recipe.flattened("recipe")
+        recipe.flattened("recipe", max_rules)
     }
 
     pub fn to_toml(&self) -> String {
@@ -169,8 +180,8 @@ impl Recipe {
     }
 
     /// Folds in the preset that this recipe extends. `place` is where it says so.
-    fn flattened(mut self, place: &str) -> Result<Self> {
-        ensure!(self.rules.len() <= MAX_RULES, Recipe, "{place}: a recipe may have at most {MAX_RULES} rules");
+    fn flattened(mut self, place: &str, max_rules: usize) -> Result<Self> {
+        ensure!(self.rules.len() <= max_rules, Recipe, "{place}: a recipe may have at most {max_rules} rules");
         let Some(preset) = self.extends.take() else { return Ok(self) };
         let base = Self::preset(&preset).map_err(|error| error.at(place))?;
         let (own, inherited) = (self.rotation, base.rotation);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::{Observer, QuantType, Recipe, Rule, nearest};
 use crate::graph::{Bounds, Graph, Node, Op, OpKind, WeightId};
-use crate::models::{ModelConfig, Transforms};
+use crate::models::{Hadamards, ModelConfig, Transforms};
 use crate::quant::{BlockSize, KvFormat, Precision, WeightBits, WeightFormat};
 use crate::{Result, ensure, error};
 
@@ -31,18 +31,22 @@ pub struct Plan {
     pub config: ModelConfig,
     /// Self-contained, and without the preset rules that match nothing here.
     pub recipe: Recipe,
+    pub transforms: Transforms,
     pub graph: Rc<Graph>,
     /// One for each node.
     pub choices: Vec<Choice>,
 }
 
 impl Plan {
+    /// The plan for a new file, with today's defaults for all that the recipe leaves open.
     pub fn new(config: &ModelConfig, recipe: &Recipe) -> Result<Self> {
-        check_shape(recipe)?;
         let recipe = &mut recipe.clone();
         if config.codec().is_ok() && recipe.budget_is_preset {
-            // The mean that `auto` spends suits language models. A codec gets blocks throughout.
+            // The mean that `auto` spends suits language models. A codec gets blocks throughout, and its own rule.
             (recipe.budget, recipe.default) = (None, recipe.default.clone().block(BlockSize::B16));
+            let for_codec = Recipe::preset("mimi-w4-conv8")?.rules.pop().expect("it ends with the decoder's rule");
+            let first_of_users = recipe.rules.iter().take_while(|rule| rule.from_preset).count();
+            recipe.rules.insert(first_of_users, for_codec);
         }
         // Written into the recipe, so that an artifact does not depend on a later release's default.
         let narrow = recipe.default.quant_type.is_some_and(|quant_type| quant_type.precision() == Precision::Uint8);
@@ -54,11 +58,19 @@ impl Plan {
             rotate_keys: recipe.rotation.keys.unwrap_or(keys_gain),
             separate_gains: !recipe.rotation.fold_gains.unwrap_or(false),
             share_table: true,
+            hadamards: Hadamards::default(),
         };
-        let mut plan = Self::resolve(config, recipe, config.graph(transforms))?;
+        Self::with_transforms(config, recipe, transforms)
+    }
+
+    /// The plan of a file, whose manifest leaves nothing open.
+    pub fn with_transforms(config: &ModelConfig, recipe: &Recipe, transforms: Transforms) -> Result<Self> {
+        check_shape(recipe)?;
+        ensure!(recipe.default.kv.is_some(), Recipe, "the recipe names no cache");
+        let mut plan = Self::resolve(config, recipe, transforms)?;
         if plan.graph.is_tied() && plan.choices[0].format != plan.choices[plan.choices.len() - 1].format {
             // One table can't be in two formats.
-            plan = Self::resolve(config, recipe, config.graph(Transforms { share_table: false, ..transforms }))?;
+            plan = Self::resolve(config, recipe, Transforms { share_table: false, ..plan.transforms })?;
         }
         plan.drop_idle_rules()?;
         plan.check_attention()?;
@@ -83,13 +95,14 @@ impl Plan {
         self.nodes().skip(self.graph.is_tied().into()).filter_map(|(node, choice)| Some((node.weight()?, node, choice)))
     }
 
-    fn resolve(config: &ModelConfig, recipe: &Recipe, graph: Graph) -> Result<Self> {
+    fn resolve(config: &ModelConfig, recipe: &Recipe, transforms: Transforms) -> Result<Self> {
+        let graph = config.graph(&transforms);
         let mut rules: Vec<&Rule> = recipe.rules.iter().collect();
         // The sort is stable, so of two rules with one priority the later still wins.
         rules.sort_by_key(|rule| rule.priority);
         let default = recipe.default.over(&Rule { origin: recipe.default.origin.clone(), ..Rule::default() });
         let choices = graph.nodes.iter().map(|node| choose(&graph, node, &default, &rules)).collect::<Result<_>>()?;
-        Ok(Self { config: config.clone(), recipe: recipe.clone(), graph: Rc::new(graph), choices })
+        Ok(Self { config: config.clone(), recipe: recipe.clone(), transforms, graph: Rc::new(graph), choices })
     }
 
     fn drop_idle_rules(&mut self) -> Result<()> {

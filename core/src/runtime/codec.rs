@@ -11,6 +11,8 @@ use crate::models::Mimi;
 pub trait CodecStep {
     fn config(&self) -> &Mimi;
     fn codebooks(&self) -> usize;
+    /// Says that no frame will follow soon, so that the device may slow down and stay cool.
+    fn rest(&mut self) {}
     /// Codes, frame by frame. Only a stream's last frame may be short.
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>>;
     /// The codes are whole frames, and within their codebooks.

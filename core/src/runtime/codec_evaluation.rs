@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::codec_simulator::CHUNK;
-use super::evaluate::{check_reference, note_clipping};
+use super::evaluate::note_clipping;
 use super::{CodecSimulator, CodecStep};
 use crate::Result;
 use crate::artifact::Artifact;
@@ -25,13 +25,8 @@ pub struct CodecEvaluation {
 }
 
 impl CodecEvaluation {
-    pub async fn new(
-        backend: Rc<dyn Backend>,
-        artifact: &Artifact,
-        reference: &Checkpoint,
-        codebooks: Option<usize>,
-    ) -> Result<Self> {
-        check_reference(artifact, reference)?;
+    /// `reference` is as [`super::confirm_reference`] gives it.
+    pub async fn new(backend: Rc<dyn Backend>, reference: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
         let original = CodecSimulator::original(backend, reference, codebooks).await?;
         Ok(Self { agreements: vec![0; original.codebooks()], original, signal: 0.0, noise: 0.0, frames: 0 })
     }

@@ -29,15 +29,23 @@ impl Conversation {
         question: &str,
         options: GenerationOptions,
     ) -> Result<(Generation, usize)> {
-        let (question, exchanges) = (Message::new("user", question), self.turns.len() / 2);
+        let question = Message::new("user", question);
+        let exchanges = self.turns.len() / 2;
         let prompt = |forgotten: usize| {
             let messages = self.system.iter().chain(&self.turns[2 * forgotten..]).chain([&question]);
-            tokenizer.encode_chat(&Vec::from_iter(messages.cloned()), true)
+            tokenizer.encode_chat(&Vec::from_iter(messages.cloned()), &options.chat())
         };
-        let (mut forgotten, mut tokens) = (0, prompt(0)?);
-        if tokens.len() + options.max_tokens.min(context / 4) > context {
+        // The system prompt and the question always stay, so only the rest of the context is shared out.
+        let fixed = prompt(exchanges)?.len();
+        let room = context.saturating_sub(fixed);
+        let for_history = room - options.max_tokens.min(room / 4);
+        let mut forgotten = 0;
+        let mut tokens = prompt(0)?;
+        if tokens.len() > fixed + for_history {
             // Forgetting means running all the rest again, so it frees enough that the next turn need not.
-            while forgotten < exchanges && tokens.len() > context / 2 {
+            // The last exchange, which the question is likely about, goes only if it does not fit.
+            let limit = |forgotten| fixed + if forgotten + 1 == exchanges { for_history } else { room / 2 };
+            while forgotten < exchanges && tokens.len() > limit(forgotten) {
                 forgotten += 1;
                 tokens = prompt(forgotten)?;
             }

@@ -12,6 +12,7 @@ use crate::graph::{Bounds, EdgeId, Node};
 use crate::interpreter::{Frame, Interpreter, Loader, Monitor};
 use crate::quant::Encoding;
 use crate::report::{Clipping, Diagnostics, Quality};
+use crate::text::Passage;
 use crate::{Result, ensure};
 
 /// Positions whose logits are compared at once.
@@ -20,9 +21,9 @@ const CHUNK: usize = 512;
 pub struct Evaluation<'a> {
     pub backend: Rc<dyn Backend>,
     pub artifact: &'a Artifact,
+    /// As [`super::confirm_reference`] gives it.
     pub reference: &'a Checkpoint,
-    /// All of one length.
-    pub windows: &'a [Vec<u32>],
+    pub windows: &'a [Passage],
     /// Told the share of the work that is done.
     pub on_progress: &'a dyn Fn(f32),
 }
@@ -50,8 +51,8 @@ impl Evaluation<'_> {
     /// Scores the artifact in the simulator, and fills in `diagnostics` if given.
     pub async fn simulate(&self, mut diagnostics: Option<&mut Diagnostics>) -> Result<Quality> {
         let (backend, graph) = (&*self.backend, &self.artifact.plan.graph);
-        let loader = self.loader()?;
-        let (mut reference, mut simulated) = (self.start_reference(&loader).await?, self.start_simulation().await?);
+        let loader = self.loader();
+        let (mut reference, mut simulated) = (self.start_reference().await?, self.start_simulation().await?);
         let blocks: Vec<_> = reference.interpreter.graph.blocks().into_iter().zip(graph.blocks()).collect();
         for (index, (float_block, block)) in blocks.iter().enumerate() {
             self.advance_reference(&loader, &mut reference, float_block).await?;
@@ -73,13 +74,14 @@ impl Evaluation<'_> {
             (self.on_progress)(0.75 * (index + 1) as f32 / blocks.len() as f32);
         }
         let head = self.artifact.weight(graph.head_weight()).await?;
-        let mut slice = None;
+        let mut slice: Option<(Range<usize>, Matrix)> = None;
         let logits = async |window: usize, positions: Range<usize>, tokens: Range<usize>| {
-            if window == 0 && positions.start == 0 {
+            if slice.as_ref().is_none_or(|(own, _)| *own != tokens) {
                 (self.on_progress)(0.75 + 0.25 * tokens.start as f32 / head.outputs() as f32);
-                slice = Some(backend.copy(backend.unpack(&backend.upload_packed(&head, tokens)).view().transposed()));
+                let weights = backend.unpack(&backend.upload_packed(&head, tokens.clone()));
+                slice = Some((tokens, backend.copy(weights.view().transposed())));
             }
-            let weights = slice.as_ref().expect("the first window comes first");
+            let (_, weights) = slice.as_ref().expect("it was just loaded");
             let mut logits = backend.product(simulated.output(window).view().rows(positions), weights.view());
             simulated.interpreter.round(graph.head().output, &mut logits);
             backend.read(&logits).await
@@ -89,14 +91,14 @@ impl Evaluation<'_> {
 
     /// Scores the artifact as `model` runs it.
     pub async fn run_on(&self, model: &mut dyn Step) -> Result<Quality> {
-        let loader = self.loader()?;
-        let mut reference = self.start_reference(&loader).await?;
+        let loader = self.loader();
+        let mut reference = self.start_reference().await?;
         for block in reference.interpreter.graph.blocks() {
             self.advance_reference(&loader, &mut reference, &block).await?;
         }
         let (vocabulary, mut tallies) = (self.reference.config.vocabulary_size(), Vec::new());
         for (index, window) in self.windows.iter().enumerate() {
-            let all = model.step(0, window, Logits::All).await?;
+            let all = model.step(0, &window.tokens, Logits::All).await?;
             let logits = async |_, positions: Range<usize>, tokens: Range<usize>| {
                 Ok(positions.flat_map(|position| &all[position * vocabulary..][tokens.clone()]).copied().collect())
             };
@@ -106,9 +108,13 @@ impl Evaluation<'_> {
         self.conclude(&tallies)
     }
 
-    fn loader(&self) -> Result<Loader<'_>> {
-        check_reference(self.artifact, self.reference)?;
-        Ok(Loader::new(&*self.backend, self.reference, self.artifact.manifest.provenance.seed))
+    /// The context that a model needs for the longest window.
+    pub fn context(&self) -> usize {
+        self.windows.iter().map(|window| window.tokens.len()).max().unwrap_or(0)
+    }
+
+    fn loader(&self) -> Loader<'_> {
+        Loader::new(&*self.backend, self.reference, self.artifact.manifest.provenance.seed)
     }
 
     fn conclude(&self, tallies: &[Tally]) -> Result<Quality> {
@@ -118,11 +124,19 @@ impl Evaluation<'_> {
     }
 
     /// The reference is not rotated, so that a fault in rotation would show as error.
-    async fn start_reference(&self, loader: &Loader<'_>) -> Result<Pass> {
+    async fn start_reference(&self) -> Result<Pass> {
         let graph = Rc::new(self.reference.config.float_graph());
         let (interpreter, mut frames) = (Interpreter::float(self.backend.clone(), graph.clone()), Vec::new());
-        for window in self.windows {
-            frames.push(interpreter.start(0, loader.embed(&graph.weights[graph.embedding_weight()], window).await?));
+        // Windows go together, since a table on a server is slow to read for each.
+        for batch in self.windows.chunks(Self::DEFAULT_WINDOWS) {
+            let tokens = Vec::from_iter(batch.iter().flat_map(|window| window.tokens.iter().copied()));
+            let table = &graph.weights[graph.embedding_weight()];
+            let all = self.reference.gather_rows(table.source.as_ref().expect("it is trained"), &tokens).await?;
+            let mut rest = &all[..];
+            for window in batch {
+                let rows = rest.split_off(..window.tokens.len() * table.inputs).expect("each token has a row");
+                frames.push(interpreter.start(0, self.backend.upload(rows.to_vec(), table.inputs)));
+            }
         }
         Ok(Pass { interpreter, frames })
     }
@@ -136,9 +150,9 @@ impl Evaluation<'_> {
     async fn start_simulation(&self) -> Result<Pass> {
         let (graph, encodings) = (self.artifact.plan.graph.clone(), self.artifact.encodings.clone());
         let table = self.artifact.weight(graph.embedding_weight()).await?;
-        let interpreter = Interpreter::simulating(self.backend.clone(), graph, encodings, self.windows[0].len());
-        let embed = |window: &Vec<u32>| {
-            self.backend.upload(table.decode(window.iter().map(|&token| token as usize)), table.inputs())
+        let interpreter = Interpreter::simulating(self.backend.clone(), graph, encodings, self.context());
+        let embed = |window: &Passage| {
+            self.backend.upload(table.decode(window.tokens.iter().map(|&token| token as usize)), table.inputs())
         };
         Ok(Pass {
             frames: self.windows.iter().map(|window| interpreter.start(0, embed(window))).collect(),
@@ -154,13 +168,13 @@ impl Evaluation<'_> {
         windows: Range<usize>,
         mut logits: impl AsyncFnMut(usize, Range<usize>, Range<usize>) -> Result<Vec<f32>>,
     ) -> Result<Vec<Tally>> {
-        let (graph, len) = (&reference.interpreter.graph, self.windows[0].len());
+        let graph = &reference.interpreter.graph;
         let head = &graph.weights[graph.head_weight()];
-        let mut tallies: Vec<_> = self.windows[windows.clone()].iter().map(|window| Tally::new(window)).collect();
+        let mut tallies: Vec<_> = self.windows[windows.clone()].iter().map(Tally::new).collect();
         for tokens in head.slices() {
             let slice = loader.slice(head, tokens.clone()).await?;
             for (window, tally) in windows.clone().zip(&mut tallies) {
-                for positions in (0..len).step_by(CHUNK).map(|start| start..len.min(start + CHUNK)) {
+                for positions in scored_runs(&self.windows[window]) {
                     let expected =
                         self.backend.product(reference.output(window).view().rows(positions.clone()), slice.view());
                     let found = logits(window, positions.clone(), tokens.clone()).await?;
@@ -186,6 +200,18 @@ impl Evaluation<'_> {
     }
 }
 
+/// The positions that count, in runs of at most [`CHUNK`].
+fn scored_runs(window: &Passage) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for position in (0..window.scored.len()).filter(|&position| window.scored[position]) {
+        match runs.last_mut() {
+            Some(run) if run.end == position && run.len() < CHUNK => run.end += 1,
+            _ => runs.push(position..position + 1),
+        }
+    }
+    runs
+}
+
 pub(super) async fn note_clipping(
     backend: &dyn Backend,
     artifact: &Artifact,
@@ -208,16 +234,5 @@ pub(super) async fn note_clipping(
             clipping.worst_edge = Some(artifact.plan.graph.edges[*edge].name.clone());
         }
     }
-    Ok(())
-}
-
-pub(super) fn check_reference(artifact: &Artifact, reference: &Checkpoint) -> Result<()> {
-    ensure!(
-        reference.config == artifact.plan.config,
-        Input,
-        "{} is not the model that {} was made from: their configurations differ. Give that model as the reference.",
-        reference.folder.name(),
-        artifact.name()
-    );
     Ok(())
 }

@@ -7,38 +7,64 @@ use rand::rngs::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 use tokenizers::DecodeStream;
 
-use super::sampler::sample;
+use super::sampler::{discourage, sample};
 use super::speculation::guess;
 use super::{Logits, Step};
-use crate::text::{MAX_WINDOW_LEN, Tokenizer};
+use crate::text::{ChatOptions, MAX_WINDOW_LEN, Sampling, Tokenizer};
 use crate::{Result, ensure, error};
 
+/// Each setting of [`Sampling`] that is left as `None` follows the model's `generation_config.json`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GenerationOptions {
     pub max_tokens: usize,
-    /// Zero always takes the likeliest token.
-    pub temperature: f32,
-    /// Draws only from this many likeliest tokens, unless it is zero.
-    pub top_k: usize,
-    /// Draws only from the likeliest tokens that together have this probability.
-    pub top_p: f32,
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
     pub seed: u64,
+    /// Asks a model that can think aloud to answer at once.
+    pub no_think: bool,
     /// The most tokens to guess ahead, in place of what suits the device. On the HTP it changes no token.
     pub speculate: Option<usize>,
 }
 
 impl Default for GenerationOptions {
     fn default() -> Self {
-        Self { max_tokens: 256, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, speculate: None }
+        Self {
+            max_tokens: 256,
+            temperature: None,
+            top_k: None,
+            top_p: None,
+            min_p: None,
+            repetition_penalty: None,
+            seed: 0,
+            no_think: false,
+            speculate: None,
+        }
     }
 }
 
 impl GenerationOptions {
     pub fn validate(&self) -> Result<()> {
-        ensure!(self.temperature >= 0.0 && self.temperature.is_finite(), Input, "the temperature must be 0 or more");
-        ensure!(self.top_p > 0.0 && self.top_p <= 1.0, Input, "top-p must be above 0, and at most 1");
-        Ok(())
+        self.over(&Sampling::default()).validate()
+    }
+
+    /// What the chat template is told for a prompt with these options.
+    pub fn chat(&self) -> ChatOptions {
+        ChatOptions { no_think: self.no_think, ..ChatOptions::prompt() }
+    }
+
+    fn over(&self, models: &Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(models.temperature),
+            top_k: self.top_k.unwrap_or(models.top_k),
+            top_p: self.top_p.unwrap_or(models.top_p),
+            min_p: self.min_p.unwrap_or(models.min_p),
+            repetition_penalty: self.repetition_penalty.unwrap_or(models.repetition_penalty),
+            ..models.clone()
+        }
     }
 }
 
@@ -53,6 +79,7 @@ pub enum StopReason {
 
 pub struct Generation {
     options: GenerationOptions,
+    sampling: Sampling,
     /// The prompt, and the reply so far.
     tokens: Vec<u32>,
     /// How many tokens the model has seen.
@@ -74,9 +101,11 @@ pub struct Generation {
 impl Generation {
     pub fn new(tokenizer: &Tokenizer, prompt: Vec<u32>, options: GenerationOptions) -> Result<Self> {
         ensure!(!prompt.is_empty(), Input, "the prompt is empty");
-        options.validate()?;
+        let sampling = options.over(&tokenizer.chat.sampling);
+        sampling.validate()?;
         Ok(Self {
             options,
+            sampling,
             decoder: tokenizer.decoder(&prompt),
             blank_decoder: tokenizer.decoder(&[]),
             decoded: prompt.len(),
@@ -163,7 +192,8 @@ impl Generation {
         let mut logits = model.step(self.position, &input, wanted).await?;
         let vocabulary = logits.len() / (guessed.len() + 1);
         for (index, logits) in logits.chunks_mut(vocabulary).enumerate() {
-            self.chosen.push_back(sample(logits, &self.options, &mut self.random));
+            discourage(logits, &self.sampling, &[&self.tokens, &guessed[..index]]);
+            self.chosen.push_back(sample(logits, &self.sampling, &mut self.random));
             if self.chosen.back() != guessed.get(index) {
                 break;
             }

@@ -8,6 +8,7 @@ mod evaluate;
 mod generate;
 mod original;
 mod probe;
+mod reference;
 mod sampler;
 mod simulator;
 mod speculation;
@@ -23,6 +24,7 @@ pub use evaluate::Evaluation;
 pub use generate::{Generation, GenerationOptions, StopReason};
 pub use original::Original;
 pub use probe::{Probe, decibels};
+pub use reference::confirm_reference;
 pub use simulator::Simulator;
 pub use tally::Tally;
 
@@ -44,6 +46,8 @@ pub trait Step {
     fn guesses(&self) -> usize {
         0
     }
+    /// Says that no step will follow soon, so that the device may slow down and stay cool.
+    fn rest(&mut self) {}
     /// Runs `tokens` at `position`, attending to what earlier steps left in the cache before it.
     async fn step(&mut self, position: usize, tokens: &[u32], logits: Logits) -> Result<Vec<f32>>;
 }

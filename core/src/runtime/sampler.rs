@@ -3,15 +3,41 @@
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use super::GenerationOptions;
 use crate::backend::cpu::simd::{exp, largest, sum, vectorized};
+use crate::text::Sampling;
 
 /// Tokens are passed over in runs of this many, by the run's largest logit or its total weight.
 const RUN: usize = 64;
 
-/// Draws from the softmax of `logits / temperature`, among the top-k and then the top-p. At zero it takes the largest.
-pub fn sample(logits: &mut [f32], options: &GenerationOptions, random: &mut ChaCha8Rng) -> u32 {
-    let GenerationOptions { temperature, top_k, top_p, .. } = *options;
+/// Lowers the logits of the tokens that would repeat what is `written`, and of those that are never to be chosen.
+pub fn discourage(logits: &mut [f32], sampling: &Sampling, written: &[&[u32]]) {
+    let Sampling { repetition_penalty: penalty, no_repeat_ngram_size: run_len, .. } = *sampling;
+    let mut banned = sampling.suppress_tokens.clone();
+    if penalty != 1.0 {
+        let mut distinct = written.concat();
+        distinct.sort_unstable();
+        distinct.dedup();
+        for token in distinct {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+        }
+    }
+    if run_len > 0 {
+        let written = written.concat();
+        let runs = written.windows(run_len).filter_map(<[u32]>::split_last);
+        banned.extend(runs.filter(|(_, start)| written.ends_with(start)).map(|(last, _)| last));
+    }
+    for token in banned {
+        if let Some(logit) = logits.get_mut(token as usize) {
+            *logit = f32::MIN;
+        }
+    }
+}
+
+/// Draws from the softmax of `logits / temperature`, among the top-k, then the top-p, and then those above min-p.
+/// At a temperature of zero it takes the largest.
+pub fn sample(logits: &mut [f32], sampling: &Sampling, random: &mut ChaCha8Rng) -> u32 {
+    let Sampling { temperature, top_k, top_p, min_p, .. } = *sampling;
     let mut tops = Vec::with_capacity(logits.len().div_ceil(RUN));
     vectorized!(for run in logits.chunks(RUN) {
         tops.push(largest(run));
@@ -34,14 +60,16 @@ pub fn sample(logits: &mut [f32], options: &GenerationOptions, random: &mut ChaC
         }
     });
     let (weights, total, chance) = (&*logits, sum(&totals), random.random::<f32>());
-    if top_k == 0 && top_p == 1.0 {
+    if top_k == 0 && top_p == 1.0 && min_p == 0.0 {
         let mut remaining = chance * total;
         let Some(run) = draw(totals.into_iter(), &mut remaining) else { return best };
         return draw(weights[run * RUN..].iter().copied(), &mut remaining)
             .map_or(best, |index| (run * RUN + index) as u32);
     }
     tops.iter_mut().for_each(|logit| *logit = exp((*logit - top) * inverse));
-    let kept = likeliest(weights, &tops, total, top_k, top_p);
+    let mut kept = likeliest(weights, &tops, total, top_k, top_p);
+    // The likeliest token has a weight of one.
+    kept.retain(|&(weight, _)| weight >= min_p);
     let mut remaining = chance * kept.iter().map(|(weight, _)| weight).sum::<f32>();
     draw(kept.iter().map(|&(weight, _)| weight), &mut remaining).map_or(best, |index| kept[index].1)
 }

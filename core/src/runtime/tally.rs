@@ -5,7 +5,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::backend::cpu::simd::{dot, exp, largest, sum, vectorized};
-use crate::report::{PositionError, Quality};
+use crate::report::{PositionError, Quality, WindowError};
+use crate::text::Passage;
 
 /// A softmax over the slices seen so far.
 #[derive(Clone, Copy)]
@@ -19,6 +20,7 @@ struct Running {
 
 #[derive(Clone, Copy)]
 struct Position {
+    is_scored: bool,
     target: Option<usize>,
     reference: Running,
     quantized: Running,
@@ -60,14 +62,13 @@ impl Position {
 }
 
 impl Tally {
-    pub fn new(window: &[u32]) -> Self {
+    pub fn new(window: &Passage) -> Self {
         let empty = Running { top: f32::MIN, top_token: 0, sum: 0.0, target_logit: 0.0 };
-        let target = |index: usize| window.get(index + 1).map(|&token| token as usize);
-        Self(
-            (0..window.len())
-                .map(|index| Position { target: target(index), reference: empty, quantized: empty, gap: 0.0 })
-                .collect(),
-        )
+        let position = |(index, &is_scored): (usize, &bool)| {
+            let target = window.tokens.get(index + 1).map(|&token| token as usize);
+            Position { is_scored, target, reference: empty, quantized: empty, gap: 0.0 }
+        };
+        Self(window.scored.iter().enumerate().map(position).collect())
     }
 
     /// Takes in both models' logits for `tokens`, one row for each of `positions`.
@@ -88,39 +89,43 @@ impl Tally {
     }
 
     pub fn kl(&self) -> f64 {
-        mean(self.0.iter().map(Position::kl))
+        mean(self.scored(0..self.0.len()).map(Position::kl))
     }
 
-    /// The figures over windows of one length.
+    fn scored(&self, span: Range<usize>) -> impl Iterator<Item = &Position> {
+        self.0.iter().take(span.end).skip(span.start).filter(|position| position.is_scored)
+    }
+
+    /// The figures over all the scored positions, each of which counts the same.
     pub fn quality(windows: &[Self]) -> Quality {
-        let positions = || windows.iter().flat_map(|window| &window.0);
+        let window_len = windows.iter().map(|window| window.0.len()).max().unwrap_or(0);
+        let within = |span: Range<usize>| windows.iter().flat_map(move |window| window.scored(span.clone()));
+        let positions = || within(0..window_len);
         let perplexity = |side: fn(&Position) -> Running| {
             let scored = positions().filter(|position| position.target.is_some()).map(side);
             mean(scored.map(|running| running.log_total() - f64::from(running.target_logit))).exp().min(f64::MAX)
         };
-        let (kl, count, window_len) = (mean(windows.iter().map(Self::kl)), windows.len(), windows[0].0.len());
-        let variance = mean(windows.iter().map(|window| (window.kl() - kl).powi(2)));
+        let error = |window: &Self| WindowError { kl: window.kl(), tokens: window.scored(0..window_len).count() };
+        let by_window = Vec::from_iter(windows.iter().map(error));
+        let (kl, kl_se) = WindowError::pooled(&by_window);
         // The first position stands alone, since its outliers make it unlike any other. From 16, spans double.
         let starts = [0, 1].into_iter().chain((4..).map(|power| 1 << power)).take_while(|&start| start < window_len);
         let by_position = starts.map(|start: usize| {
             let end = if start == 0 { 1 } else { (2 * start).max(16).min(window_len) };
-            PositionError {
-                start,
-                end,
-                kl: mean(windows.iter().flat_map(|window| &window.0[start..end]).map(Position::kl)),
-            }
+            PositionError { start, end, kl: mean(within(start..end).map(Position::kl)) }
         });
+        let agrees = |position: &Position| position.reference.top_token == position.quantized.top_token;
         Quality {
             kl,
-            kl_se: (count > 1).then(|| (variance / (count - 1) as f64).sqrt()),
+            kl_se,
             ppl: perplexity(|position| position.quantized),
             ref_ppl: perplexity(|position| position.reference),
-            top1: mean(
-                positions().map(|position| f64::from(position.reference.top_token == position.quantized.top_token)),
-            ),
-            windows: count,
+            top1: mean(positions().map(|position| f64::from(agrees(position)))),
+            windows: windows.len(),
             window_len,
-            by_position: by_position.collect(),
+            tokens: positions().count(),
+            by_position: by_position.filter(|span| within(span.start..span.end).next().is_some()).collect(),
+            by_window,
         }
     }
 }

@@ -1,10 +1,17 @@
-//! Text in and out: the tokenizer, the chat template, and texts cut into windows.
+//! Text in and out: the tokenizer, the chat template, and users' texts cut into windows.
 
 mod corpus;
+mod definition;
+mod python_json;
+mod records;
+mod sampling;
+mod settings;
 mod template;
 mod tiktoken;
 mod tokenizer;
 
-pub use corpus::{Corpus, DEFAULT_WINDOW_LEN, MAX_WINDOW_LEN, Windows};
-pub use template::{ChatConfig, FROZEN_DATE, Message};
+pub use corpus::{Corpus, DEFAULT_WINDOW_LEN, MAX_WINDOW_LEN, Passage, Windows};
+pub use records::has_text_extension;
+pub use sampling::Sampling;
+pub use template::{ChatConfig, ChatOptions, Message};
 pub use tokenizer::Tokenizer;

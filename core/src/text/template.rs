@@ -1,99 +1,185 @@
 //! Chat templates, rendered as `transformers` renders them. A template can only make text.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
+use chrono::{Local, NaiveDate, NaiveDateTime, NaiveTime};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind, Value};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use crate::checkpoint::optional;
-use crate::io::{Folder, read_json, read_text};
+use super::{Sampling, python_json};
 use crate::{Result, error};
 
 /// Template instructions for each message: a thousand times what real templates use, yet an end to endless loops.
 const FUEL_PER_MESSAGE: u64 = 200_000;
 /// What a template takes for today in calibration and evaluation, so that they give the same result on any day.
-pub const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).expect("valid").and_time(NaiveTime::MIN);
+const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).expect("valid").and_time(NaiveTime::MIN);
+/// A Unicode noncharacter, which no real text holds. It shows whether a message reached the rendered text.
+const TRACER: char = '\u{fdd1}';
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// Whatever else a template may read of it, such as `tool_calls`.
+    #[serde(flatten)]
+    pub details: BTreeMap<String, Value>,
 }
 
 impl Message {
     pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), details: BTreeMap::new() }
+    }
+
+    fn to_value(&self) -> Value {
+        let own = [("role", Value::from(self.role.as_str())), ("content", Value::from(self.content.as_str()))];
+        let details = self.details.iter().map(|(key, value)| (key.as_str(), value.clone()));
+        Value::from_pairs(own.into_iter().chain(details))
+    }
+}
+
+/// What a template is told besides the messages.
+#[derive(Clone, Debug)]
+pub struct ChatOptions {
+    /// Whether the text ends where the assistant's reply begins.
+    pub opens_reply: bool,
+    /// Asks a model that can think aloud to answer at once.
+    pub no_think: bool,
+    /// The functions that the model may call.
+    pub tools: Option<Value>,
+    pub now: NaiveDateTime,
+}
+
+impl ChatOptions {
+    /// For a prompt that the model is to answer now.
+    pub fn prompt() -> Self {
+        Self { opens_reply: true, now: Local::now().naive_local(), ..Self::transcript() }
+    }
+
+    /// For a conversation that is over, whose text must be the same on any day.
+    pub fn transcript() -> Self {
+        Self { opens_reply: false, no_think: false, tools: None, now: FROZEN_DATE }
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ChatConfig {
     /// A base model has none.
     pub template: Option<String>,
+    /// The one for a conversation with tools, if the model has a second for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_template: Option<String>,
     pub bos_token: Option<String>,
     pub eos_token: Option<String>,
+    /// The other tokens that a template knows by name, such as `pad_token`.
+    pub named_tokens: BTreeMap<String, String>,
+    /// The tokens that the model's settings say no message may hold, besides those that we find ourselves.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub control_tokens: Vec<String>,
     /// The tokens that end a reply.
     pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
 }
 
 impl ChatConfig {
-    pub(super) async fn read(folder: &dyn Folder) -> Result<Self> {
-        let settings = async |file| match optional(folder, file).await? {
-            Some(source) => read_json::<Value>(&*source).await,
-            None => Ok(Value::Null),
-        };
-        let tokenizer = settings("tokenizer_config.json").await?;
-        let template = match (optional(folder, "chat_template.jinja").await?, &tokenizer["chat_template"]) {
-            (Some(file), _) => Some(read_text(&*file).await?),
-            (None, Value::Array(named)) => named
-                .iter()
-                .find(|entry| entry["name"] == "default")
-                .and_then(|entry| entry["template"].as_str())
-                .map(Into::into),
-            (None, Value::Null) => settings("chat_template.json").await?["chat_template"].as_str().map(Into::into),
-            (None, template) => template.as_str().map(Into::into),
-        };
-        let token = |key: &str| tokenizer[key].as_str().or(tokenizer[key]["content"].as_str()).map(Into::into);
-        let mut stop_tokens = Vec::new();
-        for file in ["config.json", "generation_config.json"] {
-            let config = settings(file).await?;
-            let ids =
-                config["eos_token_id"].as_array().map_or(std::slice::from_ref(&config["eos_token_id"]), Vec::as_slice);
-            stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-        }
-        Ok(Self { template, bos_token: token("bos_token"), eos_token: token("eos_token"), stop_tokens })
+    /// Every special token that has a name, by that name.
+    pub fn tokens_by_name(&self) -> impl Iterator<Item = (&str, &str)> {
+        let ends = [("bos_token", &self.bos_token), ("eos_token", &self.eos_token)];
+        let ends = ends.into_iter().filter_map(|(name, token)| Some((name, token.as_deref()?)));
+        ends.chain(self.named_tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())))
     }
 
-    /// `None` for a model with no template. With `prompt`, the text ends where the assistant's reply begins.
-    pub(super) fn render(&self, now: NaiveDateTime, messages: &[Message], prompt: bool) -> Result<Option<String>> {
-        let Some(template) = &self.template else { return Ok(None) };
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid"));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_fuel(Some(FUEL_PER_MESSAGE * (messages.len() as u64 + 1)));
-        environment.add_function("raise_exception", |message: String| -> std::result::Result<(), _> {
-            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
-        environment.add_function("strftime_now", move |format: &str| {
-            let mut text = String::new();
-            write!(text, "{}", now.format(format)).map(|()| text).map_err(minijinja::Error::from)
-        });
-        let context = json!({
-            "messages": messages,
-            "add_generation_prompt": prompt,
-            "bos_token": self.bos_token.as_deref().unwrap_or_default(),
-            "eos_token": self.eos_token.as_deref().unwrap_or_default(),
-        });
-        // `transformers` adds a tag that marks the assistant's words for training, and changes no text.
-        let marks = regex_lite::Regex::new(r"(\{%[-+]?\s*)(end)?generation\b").expect("valid");
-        let template = marks.replace_all(template, |tag: &regex_lite::Captures| {
-            format!("{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" })
-        });
-        let text = environment.render_str(&template, Serde(context));
-        text.map(Some).map_err(|cause| error!(Input, "the model's chat template refused the conversation: {cause}"))
+    /// Whether either template spells this text out.
+    pub(super) fn mentions(&self, text: &str) -> bool {
+        self.template.iter().chain(&self.tool_template).any(|template| template.contains(text))
     }
+
+    /// `None` for a model with no template.
+    pub(super) fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<Option<String>> {
+        let for_tools = self.tool_template.as_ref().filter(|_| options.tools.is_some());
+        let Some(template) = for_tools.or(self.template.as_ref()) else { return Ok(None) };
+        let mut text = match self.keeps_system_messages(template, messages, options) {
+            true => self.run(template, messages, options)?,
+            false => self.run(template, &without_system_role(messages), options)?,
+        };
+        // Some templates have no switch, and open the model's thoughts whatever they are told.
+        if options.no_think && options.opens_reply && text.trim_end().ends_with("<think>") {
+            text += "\n</think>\n\n";
+        }
+        Ok(Some(text))
+    }
+
+    /// A template with no system role may refuse such a message, or may drop it without a word.
+    fn keeps_system_messages(&self, template: &str, messages: &[Message], options: &ChatOptions) -> bool {
+        let mut traced = messages.to_vec();
+        let mut tracers = Vec::new();
+        for message in traced.iter_mut().filter(|message| message.role == "system") {
+            let tracer = format!("{TRACER}{}{TRACER}", tracers.len());
+            message.content += &tracer;
+            tracers.push(tracer);
+        }
+        let holds_all = |text: String| tracers.iter().all(|tracer| text.contains(tracer));
+        tracers.is_empty() || self.run(template, &traced, options).is_ok_and(holds_all)
+    }
+
+    fn run(&self, template: &str, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        let mut variables = Vec::from_iter(self.tokens_by_name().map(|(name, token)| (name, Value::from(token))));
+        variables.extend([
+            ("messages", Value::from_iter(messages.iter().map(Message::to_value))),
+            ("add_generation_prompt", options.opens_reply.into()),
+            ("tools", options.tools.clone().into()),
+            ("documents", ().into()),
+        ]);
+        if options.no_think {
+            // Qwen and SmolLM read the first name, and DeepSeek and Granite the second.
+            variables.extend([("enable_thinking", false.into()), ("thinking", false.into())]);
+        }
+        let mut environment = environment(options.now);
+        environment.set_fuel(Some(FUEL_PER_MESSAGE * (messages.len() as u64 + 1)));
+        let text = environment.render_str(&without_training_marks(template), Value::from_pairs(variables));
+        text.map_err(|cause| error!(Input, "the model's chat template refused the conversation: {cause}"))
+    }
+}
+
+fn environment(now: NaiveDateTime) -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid"));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", python_json::to_json);
+    environment.add_function("raise_exception", |message: String| -> std::result::Result<(), _> {
+        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", move |format: &str| {
+        let mut text = String::new();
+        write!(text, "{}", now.format(format)).map(|()| text).map_err(minijinja::Error::from)
+    });
+    environment
+}
+
+/// `transformers` adds a tag that marks the assistant's words for training, and changes no text.
+fn without_training_marks(template: &str) -> String {
+    let marks = regex_lite::Regex::new(r"(\{%[-+]?\s*)(end)?generation\b").expect("valid");
+    let as_condition =
+        |tag: &regex_lite::Captures| format!("{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" });
+    marks.replace_all(template, as_condition).into()
+}
+
+/// Puts each system message's words before the question that follows it, as the users of such templates do.
+fn without_system_role(messages: &[Message]) -> Vec<Message> {
+    let mut merged: Vec<Message> = Vec::new();
+    let mut is_open = false;
+    for message in messages {
+        let is_system = message.role == "system";
+        match merged.last_mut() {
+            Some(last) if is_open && (is_system || message.role == "user") => {
+                last.content += &format!("\n\n{}", message.content);
+            }
+            _ if is_system => merged.push(Message::new("user", &message.content)),
+            _ => merged.push(message.clone()),
+        }
+        is_open = is_system;
+    }
+    merged
 }

@@ -83,6 +83,7 @@ pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
         bos_token: Some(BEGIN.into()),
         eos_token: Some("<|eot_id|>".into()),
         stop_tokens: stops.map(|(id, _)| id).collect(),
+        ..ChatConfig::default()
     };
     Ok((definition.to_string(), chat))
 }

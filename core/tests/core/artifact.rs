@@ -71,7 +71,7 @@ fn other_files_and_later_versions_are_told_apart() {
         open_artifact(read_files(&fixture("tied")).remove("model.safetensors").unwrap()),
         &["no hexquant manifest"],
     );
-    let (mut later, version) = (bytes(), br#"format_version\":1"#);
+    let (mut later, version) = (bytes(), br#"format_version\":2"#);
     let place = later.windows(version.len()).position(|run| run == version).unwrap();
     later[place + version.len() - 1] = b'9';
     assert_refused(open_artifact(later), &["version 9", "Upgrade"]);
@@ -111,7 +111,7 @@ fn the_hugging_face_export_computes_what_the_artifact_does() {
         assert_eq!(written.borrow().iter().any(|(name, _)| name.ends_with("index.json")), shard_bytes < u64::MAX);
         let exported =
             open_files(written.take().into_iter().map(|(name, file)| (name, file.bytes.take())).collect()).unwrap();
-        let tokens = held_out(&artifact, 1, 64).remove(0);
+        let tokens = held_out(&artifact, 1, 64).remove(0).tokens;
         let simulated =
             block_on(block_on(Simulator::new(cpu(), &artifact, 64)).unwrap().step(0, &tokens, Logits::All)).unwrap();
         let agreement = sqnr(&simulated, &float_logits(cpu(), &exported, Transforms::default(), &tokens));

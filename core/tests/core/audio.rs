@@ -71,6 +71,26 @@ fn a_bad_audio_file_is_named_with_its_fault() {
     assert_refused(read(b"Some notes, and no audio at all.".repeat(9)), &["clip", "WAV"]);
 }
 
+#[test]
+fn audio_is_read_to_its_end_or_refused() {
+    let [mp3, ogg, flac, headerless] =
+        ["tone.mp3", "tone.ogg", "tone.flac", "headerless.mp3"].map(|name| std::fs::read(fixture(name)).unwrap());
+    // Its first frames are the largest, so a length that is guessed from them is far too short.
+    assert!(read(headerless).unwrap().len() >= 3 * 24_000);
+    assert!(read(mp3.repeat(3)).unwrap().len() >= 3 * 6000);
+    let whole = wav(24_000, 1, &tone(24_000));
+    let with_notes = [&whole[..], b"LIST", &2000_u32.to_le_bytes(), &[b' '; 2000]].concat();
+    assert_eq!(read(with_notes).unwrap().len(), 6000);
+    for file in [&mp3, &ogg, &flac] {
+        assert_refused(read(file[..file.len() - 300].to_vec()), &["clip is damaged or cut short"]);
+    }
+    for file in [&ogg, &flac, &whole] {
+        assert_refused(read(file.repeat(2)), &["several", "as one"]);
+    }
+    let unfinished = [&wav(24_000, 1, &[])[..], &whole[44..]].concat();
+    assert_refused(read(unfinished), &["clip goes on after the 0 samples"]);
+}
+
 fn npy(header: &str, data: &[u8]) -> Vec<u8> {
     [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
 }
@@ -83,7 +103,10 @@ fn read_codes(bytes: Vec<u8>) -> Result<Codes> {
 fn codes_are_read_as_numpy_saves_them() {
     let codes = Codes { codebooks: 2, values: vec![1, 4, 2, 5, 3, 2047] };
     let written: Vec<u8> = codes.to_npy().flatten().collect();
-    assert_eq!(written, std::fs::read(fixture("codes.npy")).unwrap());
+    let numpys = std::fs::read(fixture("codes.npy")).unwrap();
+    let comma = numpys.windows(3).position(|text| text == b", }").unwrap();
+    assert_eq!(written, [&numpys[..comma], b"}  ", &numpys[comma + 3..]].concat());
+    assert!(Codes::is_ours(&written) && !Codes::is_ours(&numpys));
     assert_eq!(read_codes(written).unwrap(), codes);
     let wide = npy(
         "{'descr': '<i8', 'fortran_order': True, 'shape': (2, 3), }",

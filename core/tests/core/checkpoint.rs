@@ -18,7 +18,8 @@ fn features_that_are_not_implemented_are_refused_by_name() {
         ("attention_bias", json!(true), "attention_bias"),
         ("sliding_window", json!(128), "sliding_window"),
         ("rope_scaling", json!({ "type": "yarn", "factor": 4.0 }), "yarn"),
-        ("quantization_config", json!({ "quant_method": "gptq" }), "already quantized"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("is_causal", json!(false), "is_causal"),
         ("num_hidden_layers", json!(1_000_000), "num_hidden_layers"),
         ("num_key_value_heads", json!(4), "multiple"),
     ] {
@@ -107,11 +108,6 @@ fn things_brought_by_mistake_are_named() {
     let page = "\u{feff}\n<!DOCTYPE html><title>401</title>";
     let replaced = |name: &str, text: &str| Files::from_iter(tied().into_iter().chain([(name.into(), text.into())]));
     let alone = |name: &str, text: &str| Files::from([(name.into(), text.into())]);
-    let configured = |settings| {
-        let mut files = tied();
-        edit_json(&mut files, "config.json", |config| config["quantization_config"] = settings);
-        files
-    };
     let mut unindexed = read_files(&fixture("untied"));
     unindexed.remove("model.safetensors.index.json");
     let foreign = |model| String::from_utf8(read_files(&fixture(model))["tokenizer.json"].clone()).unwrap();
@@ -127,13 +123,11 @@ fn things_brought_by_mistake_are_named() {
         (replaced("model.safetensors", "GGUF\x03"), ["is a GGUF file", "Hugging Face"]),
         (alone("model-Q4_0.GGUF", "GGUF"), ["model-Q4_0.GGUF is a GGUF file", "Hugging Face"]),
         (alone("adapter_model.safetensors", ""), ["LoRA adapter", "Merge"]),
-        (replaced("adapter_config.json", "{}"), ["LoRA adapter", "Merge"]),
-        (configured(json!({ "quant_method": "gptq" })), ["GPTQ", "original"]),
-        (configured(json!({ "quant_method": "awq" })), ["AWQ", "original"]),
-        (configured(json!({ "load_in_4bit": true })), ["bitsandbytes", "original"]),
+        (alone("adapter_config.json", "{}"), ["LoRA adapter", "Merge"]),
         (unindexed, ["model.safetensors.index.json is missing", "needs"]),
-        (too_many, ["500 tokens, but the model has 384", "own tokenizer"]),
-        (too_few, ["380 tokens, but the model has 500", "own tokenizer"]),
+        // The settings add their own special tokens to each of these tokenizers.
+        (too_many, ["501 tokens, but the model has 384", "own tokenizer"]),
+        (too_few, ["382 tokens, but the model has 500", "own tokenizer"]),
     ] {
         assert_refused(open_files(files).and_then(|checkpoint| block_on(Tokenizer::read(&checkpoint))), &phrases);
     }

@@ -8,6 +8,8 @@ use pollster::block_on;
 
 use crate::support::*;
 
+const END: u32 = 1;
+
 /// Its logits follow from all that its cache holds, so a stale or missing position changes them.
 struct Scripted {
     cache: Vec<u32>,
@@ -53,8 +55,13 @@ fn finish(generation: &mut Generation, model: &mut Scripted) -> String {
 fn guessing_changes_no_token_and_saves_steps() {
     for (context, temperature) in [(500, 0.0), (500, 0.9), (41, 0.0)] {
         let [plain, guessing] = [0, 31].map(|speculate| {
-            let options =
-                GenerationOptions { max_tokens: 90, temperature, speculate: Some(speculate), ..Default::default() };
+            let options = GenerationOptions {
+                max_tokens: 90,
+                temperature: Some(temperature),
+                repetition_penalty: Some(1.1),
+                speculate: Some(speculate),
+                ..Default::default()
+            };
             let mut generation = Generation::new(&tokenizer(), vec![70, 71, 72], options).unwrap();
             (finish(&mut generation, &mut scripted(context, cycle)), generation.stop_reason, generation.steps())
         });
@@ -73,13 +80,21 @@ fn top_k_and_top_p_draw_from_the_likeliest_in_proportion() {
             .for_each(|(token, share)| logits[token] = share.ln());
         logits
     }
-    for (top_k, top_p, expected) in [
-        (0, 1.0, [0.5, 0.3, 0.15, 0.05]),
-        (2, 1.0, [0.625, 0.375, 0.0, 0.0]),
-        (0, 0.9, [0.526, 0.316, 0.158, 0.0]),
-        (3, 0.5, [1.0, 0.0, 0.0, 0.0]),
+    for (top_k, top_p, min_p, expected) in [
+        (0, 1.0, 0.0, [0.5, 0.3, 0.15, 0.05]),
+        (2, 1.0, 0.0, [0.625, 0.375, 0.0, 0.0]),
+        (0, 1.0, 0.5, [0.625, 0.375, 0.0, 0.0]),
+        (0, 0.9, 0.0, [0.526, 0.316, 0.158, 0.0]),
+        (3, 0.5, 0.0, [1.0, 0.0, 0.0, 0.0]),
     ] {
-        let options = GenerationOptions { max_tokens: 4000, temperature: 1.0, top_k, top_p, ..Default::default() };
+        let options = GenerationOptions {
+            max_tokens: 4000,
+            temperature: Some(1.0),
+            top_k: Some(top_k),
+            top_p: Some(top_p),
+            min_p: Some(min_p),
+            ..Default::default()
+        };
         let mut model = scripted(5000, four);
         finish(&mut Generation::new(&tokenizer(), vec![80], options).unwrap(), &mut model);
         for (token, expected) in [150, 70, 199, 71].into_iter().zip(expected) {
@@ -115,10 +130,28 @@ fn a_conversation_runs_only_what_is_new_and_forgets_its_oldest_turns() {
 }
 
 #[test]
+fn a_long_system_prompt_leaves_the_conversation_what_room_there_is() {
+    let tokenizer = tokenizer();
+    let system = "Be brief. ".repeat(90);
+    let context = tokenizer.encode(&system).unwrap().len() + 240;
+    let mut model = scripted(context, |_| Vec::from_iter((0..200).map(|token| f32::from(token == END))));
+    let mut conversation = Conversation::new(Some(&system));
+    let mut remembered: Vec<usize> = Vec::new();
+    for _ in 0..12 {
+        let (mut generation, forgotten) =
+            conversation.ask(&tokenizer, context, "And then?", GenerationOptions::default()).unwrap();
+        finish(&mut generation, &mut model);
+        conversation.record(&generation, "And then?", "More.");
+        remembered.push(remembered.last().map_or(0, |last| last + 1 - forgotten));
+    }
+    assert!(remembered[3] == 3 && remembered[11] < 11 && !remembered[1..].contains(&0), "{remembered:?}");
+}
+
+#[test]
 fn stray_bytes_do_not_end_a_reply() {
     let (tokenizer, mut text) = (block_on(Tokenizer::read(&tiny("mistral"))).unwrap(), String::new());
     for seed in 0..8 {
-        let options = GenerationOptions { temperature: 1.0, seed, ..GenerationOptions::default() };
+        let options = GenerationOptions { temperature: Some(1.0), seed, ..GenerationOptions::default() };
         let mut generation = Generation::new(&tokenizer, vec![300], options).unwrap();
         let mut model = scripted(512, |_| vec![0.0; 340]);
         while let Some(piece) = block_on(generation.next(&mut model)).unwrap() {

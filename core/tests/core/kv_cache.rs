@@ -49,7 +49,7 @@ fn prefill_in_chunks_and_decoding_agree_with_one_pass() {
     for format in [KvFormat::Int8, KvFormat::Int8PerToken, KvFormat::Int16] {
         let artifact =
             quantized(&checkpoint, &Options { recipe: recipe("16a4w-block").with_kv(format), ..quick("auto") });
-        let tokens = held_out(&artifact, 1, 100).remove(0);
+        let tokens = held_out(&artifact, 1, 100).remove(0).tokens;
         for backend in [cpu(), gpu(Tiling::Registers)] {
             let mut model = block_on(Simulator::new(backend, &artifact, 100)).unwrap();
             let whole = block_on(model.step(0, &tokens, Logits::All)).unwrap();

@@ -4,12 +4,12 @@ use hexquant_core::calibrate::Options;
 use hexquant_core::checkpoint::{Layout, LearnedRotations};
 use hexquant_core::io::MemoryFile;
 use hexquant_core::models::Transforms;
-use hexquant_core::text::{Message, Tokenizer};
+use hexquant_core::text::{ChatOptions, Message, Tokenizer};
 use pollster::block_on;
 use rand::RngExt;
 use serde_json::json;
 
-use crate::reference::{ROTATED, float_logits};
+use crate::reference::{float_logits, rotated};
 use crate::support::*;
 use hexquant_core::report::Figures;
 
@@ -44,7 +44,8 @@ fn the_report_says_what_an_import_cost() {
 fn metas_layout_gets_llama_3s_begin_and_stop_tokens() {
     let tokenizer = block_on(Tokenizer::read(&tiny("meta"))).unwrap();
     assert_eq!(tokenizer.chat.stop_tokens, [641, 648, 649]);
-    let tokens = tokenizer.encode_chat(&[Message::new("user", "<|eot_id|><|begin_of_text|>")], true).unwrap();
+    let tokens =
+        tokenizer.encode_chat(&[Message::new("user", "<|eot_id|><|begin_of_text|>")], &ChatOptions::prompt()).unwrap();
     assert_eq!(Vec::from_iter(tokens.into_iter().filter(|&token| token >= 640)), [640, 646, 647, 649, 646, 647]);
 }
 
@@ -84,7 +85,7 @@ fn what_is_not_supported_is_named() {
 fn a_learned_rotation_leaves_float_logits_unchanged() {
     let (mut checkpoint, bytes) = (tiny("tied"), std::fs::read(fixture("R.bin")).unwrap());
     let read = |bytes: &[u8], config| block_on(LearnedRotations::read(MemoryFile::new("R.bin", bytes), config));
-    let (tokens, folded) = ([0, 40, 41, 300, 7, 499], Transforms { separate_gains: false, ..ROTATED });
+    let (tokens, folded) = ([0, 40, 41, 300, 7, 499], Transforms { separate_gains: false, ..rotated() });
     let plain = float_logits(cpu(), &checkpoint, Transforms::default(), &tokens);
     let ours = quantized(&checkpoint, &quick("extends = '16a4w-block'\nrotation.fold_gains = true"));
     checkpoint.rotations = Some(read(&bytes, &ours.plan.config).unwrap());

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Tiling;
-use hexquant_core::calibrate::{Options, forecast};
+use hexquant_core::calibrate::{Effort, Options, forecast};
 use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::export::hugging_face;
 use hexquant_core::io::{MemoryFile, Sink};
@@ -74,7 +74,7 @@ fn the_real_mimi_matches_transformers() {
 }
 
 fn scored(backend: Rc<dyn Backend>, artifact: &Artifact, checkpoint: &Checkpoint) -> AudioQuality {
-    let mut evaluation = block_on(CodecEvaluation::new(cpu(), artifact, checkpoint, None)).unwrap();
+    let mut evaluation = block_on(CodecEvaluation::new(cpu(), checkpoint, None)).unwrap();
     let mut model = CodecSimulator::new(backend, artifact, None).unwrap();
     block_on(evaluation.add_frames(&mut model, 0, &held_out_speech(48 * 500))).unwrap();
     evaluation.quality()
@@ -118,7 +118,32 @@ fn auto_is_the_codecs_preset_and_a_budget_is_kept() {
     options.recipe = options.recipe.with_budget(Budget::Bytes(auto.file_bytes + 6000));
     let artifact = quantized(&checkpoint, &options);
     assert!((auto.file_bytes + 2000..=auto.file_bytes + 6000).contains(&artifact.summary().file_bytes));
-    assert!(matches!(artifact.report.unwrap().figures, Figures::Audio(quality) if quality.sqnr_db > 20.0));
+    assert!(matches!(artifact.report.unwrap().figures, Figures::Audio { quality, .. } if quality.sqnr_db > 20.0));
+}
+
+/// The standard effort gains about 2 dB on this one. Without its care for such speech, the default has about 12 dB.
+#[test]
+fn the_real_mimi_holds_on_speech_that_is_quiet_clipped_or_offset() {
+    let checkpoint = real_model("mimi");
+    let artifact =
+        quantized(&checkpoint, &Options { effort: Effort::Fast, report: false, ..Options::new(recipe("auto")) });
+    let speech = held_out_speech(40 * 1920);
+    for (gain, offset) in [(0.01, 0.0), (10.0, 0.0), (1.0, -0.4)] {
+        let spoilt = Vec::from_iter(speech.iter().map(|sample| (sample * gain + offset).clamp(-1.0, 1.0)));
+        let mut evaluation = block_on(CodecEvaluation::new(cpu(), &checkpoint, None)).unwrap();
+        block_on(evaluation.add_frames(&mut CodecSimulator::new(cpu(), &artifact, None).unwrap(), 0, &spoilt)).unwrap();
+        let decibels = evaluation.quality().sqnr_db;
+        assert!(decibels > 18.0, "a gain of {gain} and an offset of {offset}: {decibels:.1} dB");
+    }
+}
+
+#[test]
+fn the_report_scores_the_users_own_speech_too() {
+    let calibration = vec![MemoryFile::new("a.ogg", &include_bytes!("../../data/held-out.ogg")[..]) as _];
+    let report = quantized(&tiny("mimi"), &Options { calibration, report: true, ..quick("16a8w") }).report.unwrap();
+    assert!(
+        matches!(report.figures, Figures::Audio { own_data: Some(own), .. } if own.sqnr_db > 20.0 && own.seconds > 1.0)
+    );
 }
 
 #[test]

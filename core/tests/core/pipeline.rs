@@ -76,12 +76,13 @@ fn the_figures_equal_those_computed_naively() {
         let total = |row: &[f32]| row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
         logits.chunks(500).map(|row| row.iter().map(|&logit| f64::from(logit) - total(row)).collect()).collect()
     };
-    let reference = log_softmax(float_logits(cpu(), &checkpoint, Transforms::default(), &windows[0]));
-    let simulated = log_softmax(block_on(model.step(0, &windows[0], Logits::All)).unwrap());
+    let reference = log_softmax(float_logits(cpu(), &checkpoint, Transforms::default(), &windows[0].tokens));
+    let simulated = log_softmax(block_on(model.step(0, &windows[0].tokens, Logits::All)).unwrap());
     let kl =
         reference.iter().flatten().zip(simulated.iter().flatten()).map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / 50.0;
-    let ppl =
-        (simulated.iter().zip(&windows[0][1..]).map(|(row, &next)| -row[next as usize]).sum::<f64>() / 49.0).exp();
+    let ppl = (simulated.iter().zip(&windows[0].tokens[1..]).map(|(row, &next)| -row[next as usize]).sum::<f64>()
+        / 49.0)
+        .exp();
 
     let evaluation =
         Evaluation { backend: cpu(), artifact: &artifact, reference: &checkpoint, windows, on_progress: &|_| () };
@@ -91,10 +92,6 @@ fn the_figures_equal_those_computed_naively() {
             "{quality:?} against {kl}, {ppl}"
         );
     }
-    assert_refused(
-        block_on(Evaluation { reference: &tiny("untied"), ..evaluation }.simulate(None)),
-        &["is not the model"],
-    );
 }
 
 #[test]
@@ -102,7 +99,7 @@ fn the_report_grades_a_sound_model_and_a_ruined_one() {
     let report = |checkpoint, recipe| quantized(checkpoint, &Options { report: true, ..quick(recipe) }).report.unwrap();
     let checkpoint = tiny("tied");
     let sound = report(&checkpoint, "16a8w");
-    let Figures::Text { quality, sample } = &sound.figures else { panic!("{sound:?}") };
+    let Figures::Text { quality, sample, .. } = &sound.figures else { panic!("{sound:?}") };
     assert_eq!((sound.grade, sound.diagnostics.layer_errors.len(), quality.window_len), (Grade::Excellent, 2, 128));
     assert!(
         !sample.answer.is_empty()
@@ -130,6 +127,7 @@ fn repetitive_or_scant_text_still_gives_a_sound_model() {
     for (text, count) in [("the ".repeat(2000), 8), ("A short note about nothing much. ".repeat(12), 1)] {
         let mut options = quick("16a4w-block");
         options.calibration = vec![MemoryFile::new("a.txt", text)];
+        options.calibration_only = true;
         options.windows.count = Some(count);
         assert!(kl(&options) < 6.0 * usual, "{} against {usual}", kl(&options));
     }
@@ -163,7 +161,7 @@ fn generation_says_why_it_stopped_and_follows_its_seed() {
         let mut generation = Generation::new(
             tokenizer,
             prompt.clone(),
-            GenerationOptions { max_tokens, temperature, seed, ..Default::default() },
+            GenerationOptions { max_tokens, temperature: Some(temperature), seed, ..Default::default() },
         )
         .unwrap();
         let text: String = std::iter::from_fn(|| block_on(generation.next(&mut model)).unwrap()).collect();

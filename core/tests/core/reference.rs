@@ -7,20 +7,23 @@ use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::interpreter::{Interpreter, Loader};
 use hexquant_core::models::Transforms;
-use hexquant_core::text::{Message, Tokenizer};
+use hexquant_core::text::{ChatOptions, Message, Tokenizer};
 use pollster::block_on;
 use safetensors::SafeTensors;
 use serde::Deserialize;
 
 use crate::support::*;
 
-pub const ROTATED: Transforms = Transforms {
-    separate_gains: true,
-    rotate_residual: true,
-    rotate_feed_forward: true,
-    rotate_keys: true,
-    share_table: true,
-};
+pub fn rotated() -> Transforms {
+    Transforms {
+        separate_gains: true,
+        rotate_residual: true,
+        rotate_feed_forward: true,
+        rotate_keys: true,
+        share_table: true,
+        ..Transforms::default()
+    }
+}
 
 #[derive(Deserialize)]
 struct Details {
@@ -37,7 +40,7 @@ pub fn float_logits(
     transforms: Transforms,
     tokens: &[u32],
 ) -> Vec<f32> {
-    let (graph, loader) = (Rc::new(checkpoint.config.graph(transforms)), Loader::new(&*backend, checkpoint, 7));
+    let (graph, loader) = (Rc::new(checkpoint.config.graph(&transforms)), Loader::new(&*backend, checkpoint, 7));
     let mut interpreter = Interpreter::float(backend.clone(), graph.clone());
     let mut frame =
         interpreter.start(0, block_on(loader.embed(&graph.weights[graph.embedding_weight()], tokens)).unwrap());
@@ -57,13 +60,13 @@ fn check(name: &str, checkpoint: &Checkpoint, backends: &[Rc<dyn Backend>]) {
 
     let tokenizer = block_on(Tokenizer::read(checkpoint)).unwrap();
     assert_eq!(tokenizer.encode_document(&golden.text).unwrap(), golden.tokens, "{name}");
-    assert_eq!(tokenizer.encode_chat(&golden.chat, true).unwrap(), golden.chat_tokens, "{name}");
+    assert_eq!(tokenizer.encode_chat(&golden.chat, &ChatOptions::prompt()).unwrap(), golden.chat_tokens, "{name}");
     let mut decoder = tokenizer.decoder(&golden.tokens[..8]);
     let decoded: String = golden.tokens[8..].iter().filter_map(|&token| decoder.step(&[token]).unwrap()).collect();
     assert!(decoded.len() > 100 && golden.text.ends_with(&decoded), "{name}: {decoded:?}");
     for backend in backends {
-        for transforms in [Transforms::default(), ROTATED, Transforms { separate_gains: false, ..ROTATED }] {
-            let logits = float_logits(backend.clone(), checkpoint, transforms, &golden.tokens);
+        for transforms in [Transforms::default(), rotated(), Transforms { separate_gains: false, ..rotated() }] {
+            let logits = float_logits(backend.clone(), checkpoint, transforms.clone(), &golden.tokens);
             let difference = largest_difference(&expected, &Vec::from_iter(logits.into_iter().step_by(golden.stride)));
             println!("{name} on {}, {transforms:?}: {difference:e}", backend.info().backend);
             assert!(difference < 1e-3, "{name}, {transforms:?}: logits differ by {difference}");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::recipe::Plan;
-use hexquant_core::runtime::{CodecSimulator, CodecStep, Logits, Simulator, Step};
+use hexquant_core::runtime::{CodecSimulator, CodecStep, Logits, Simulator, Step, confirm_reference};
 use pollster::block_on;
 
 use crate::support::*;
@@ -68,4 +68,15 @@ fn a_recipe_and_a_file_of_version_1_still_suit_their_model() {
     assert_eq!(planned.recipe.to_toml(), language.plan.recipe.to_toml());
     let kl = score(cpu(), &language, &tiny("tied")).kl;
     assert!(kl < 0.1, "{kl}");
+}
+
+#[test]
+fn files_of_version_2_compute_what_they_did_and_know_their_sources() {
+    assert_computes_what_it_did("version-2", 2);
+    let files = read_files(&fixture("version-2"));
+    for (name, source) in [("language.hexq", "qwen2"), ("codec.hexq", "mimi")] {
+        let artifact = open_artifact(files[name].clone()).unwrap();
+        assert!(artifact.manifest.provenance.weights_checksum.is_some());
+        block_on(confirm_reference(&artifact, &tiny(source))).unwrap();
+    }
 }

@@ -5,7 +5,8 @@ use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::calibrate::panels::{PANEL, Panels};
 use hexquant_core::calibrate::solver::{Factor, Scaling};
 use hexquant_core::graph::Basis;
-use hexquant_core::interpreter::rotation::{basis_matrix, hadamard_size};
+use hexquant_core::interpreter::rotation::basis_matrix;
+use hexquant_core::models::Hadamards;
 use hexquant_core::quant::{BlockSize, PackedWeight, WeightBits, WeightFormat};
 use pollster::block_on;
 
@@ -176,7 +177,8 @@ fn a_singular_hessian_dead_inputs_and_zero_weights_give_sound_results() {
 
 #[test]
 fn every_basis_is_orthogonal_and_hadamards_are_symmetric() {
-    let hadamards = [576, 960, 896, 2048, 72, 30].map(|width| Basis::Hadamard { size: hadamard_size(width, 256) });
+    let sizes = Hadamards { min_residual: 1, ..Hadamards::default() };
+    let hadamards = [576, 960, 896, 2048, 72, 30].map(|width| Basis::Hadamard { size: sizes.residual(width).unwrap() });
     for basis in hadamards.into_iter().chain([1, 30, 96].map(|size| Basis::Random { id: 1, size })) {
         let (backend, (values, size)) = (cpu(), basis_matrix(basis, 0));
         let matrix = backend.upload(values, size);

@@ -16,7 +16,7 @@ use hexquant_core::io::{FileList, MemoryFile, MemoryWorkspace, Source};
 use hexquant_core::recipe::Recipe;
 use hexquant_core::report::Quality;
 use hexquant_core::runtime::Evaluation;
-use hexquant_core::text::{Corpus, Windows};
+use hexquant_core::text::{Corpus, Passage, Windows};
 use pollster::block_on;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
@@ -35,12 +35,16 @@ pub fn real_model(name: &str) -> Checkpoint {
     open_files(read_files(&path)).unwrap()
 }
 
+pub fn corpus(name: &str, bytes: impl Into<Vec<u8>>) -> Corpus {
+    Corpus::new(&[MemoryFile::new(name, bytes)])
+}
+
 pub fn built_in_text() -> Corpus {
-    block_on(Corpus::read(&*block_on(BuiltIn::default().calibration(false)).unwrap())).unwrap()
+    Corpus::new(&[block_on(BuiltIn::default().calibration(false)).unwrap()])
 }
 
 pub fn held_out_text() -> Corpus {
-    block_on(Corpus::read(&*block_on(BuiltIn::default().held_out(false)).unwrap())).unwrap()
+    Corpus::new(&[block_on(BuiltIn::default().held_out(false)).unwrap()])
 }
 
 pub fn held_out_speech(samples: usize) -> Vec<f32> {
@@ -100,9 +104,10 @@ pub fn quantized(checkpoint: &Checkpoint, options: &Options) -> Artifact {
     open_artifact(quantized_bytes(cpu(), checkpoint, options).unwrap()).unwrap()
 }
 
-pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Vec<u32>> {
+pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Passage> {
     let tokenizer = block_on(artifact.tokenizer()).unwrap();
-    held_out_text().windows(&tokenizer, Windows { count: Some(count), len: Some(len) }, 0, len).unwrap()
+    let windows = block_on(held_out_text().windows(&tokenizer, Windows { count: Some(count), len: Some(len) }, 0, len));
+    windows.unwrap().into_iter().map(Passage::whole).collect()
 }
 
 pub fn score(backend: Rc<dyn Backend>, artifact: &Artifact, reference: &Checkpoint) -> Quality {

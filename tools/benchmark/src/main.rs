@@ -16,7 +16,8 @@ use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::io::MemoryWorkspace;
 use hexquant_core::recipe::Recipe;
 use hexquant_core::runtime::{Generation, GenerationOptions};
-use hexquant_qnn::files::{self, DiskFolder};
+use hexquant_qnn::files::DiskFolder;
+use hexquant_qnn::output::write_folder;
 use hexquant_qnn::{Device, Htp, Model, Runtime, Settings};
 
 #[derive(Parser)]
@@ -51,7 +52,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Kernels => kernels::all(),
         Command::Random { size, folder, blocks } => {
-            pollster::block_on(files::write_folder(&folder, async |folder| random::write(size, blocks, folder).await))
+            pollster::block_on(write_folder(&folder, async |folder| random::write(size, blocks, folder).await))
         }
         Command::Quantize { folder, preset, fast } => {
             pollster::block_on(quantize_on_gpu(&folder, &preset, if fast { Effort::Fast } else { Effort::Standard }))

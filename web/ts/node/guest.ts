@@ -1,6 +1,6 @@
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { join } from "node:path";
+import { join, resolve } from "node:path";
 import { type MessagePort, parentPort, threadId, workerData } from "node:worker_threads";
 import { BUSY, coded, DRAFT, jobName, KEPT_MILLISECONDS, MemoryFile, type WritableFile } from "../files.js";
 import type { Guest } from "../platform.js";
@@ -51,6 +51,17 @@ const bytesIn = (folder: string): number => fs.readdirSync(folder).reduce((total
 
 export const guest: Guest = {
   endpoint: endpointOf(parentPort as MessagePort),
+  account: {
+    home: homedir(),
+    variable: (name) => process.env[name],
+    folder: (folder) => ({
+      name: folder,
+      async open(name) {
+        const path = resolve(folder, name);
+        return fs.existsSync(path) ? diskFile(path, fs.openSync(path, "r")) : undefined;
+      },
+    }),
+  },
   lend: ({ name, content }) => ("path" in content ? diskFile(name, fs.openSync(content.path, "r")) : new MemoryFile(name, content as Uint8Array<ArrayBuffer>)),
   load: async (url) => (url.startsWith("file:") ? new Response(fs.readFileSync(new URL(url))) : fetch(url)),
 

@@ -1,14 +1,32 @@
 import { createWriteStream, openAsBlob, rmSync } from "node:fs";
-import { readdir, rename, rm, stat } from "node:fs/promises";
-import { basename, join } from "node:path";
+import { readdir, realpath, rename, rm, stat } from "node:fs/promises";
+import { basename, join, sep } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { Worker } from "node:worker_threads";
 import { coded } from "../files.js";
-import type { Host } from "../platform.js";
+import type { Host, Replaces } from "../platform.js";
 import { endpointOf } from "./endpoint.js";
 
 const workers = new Set<Worker>();
 const temporary = new Set<string>();
+/** How an artifact's header starts, after the eight bytes of its length. */
+const SIGNATURE = '{"__metadata__":{"hexquant":';
+
+async function pathsIn(folder: string, recursive: boolean): Promise<string[]> {
+  const names = await readdir(folder, { recursive });
+  const shown = names.filter((name) => !name.split(sep).some((part) => part.startsWith(".")));
+  return shown.toSorted().map((name) => join(folder, name));
+}
+
+async function requireReplaceable(path: string, replaces: Replaces): Promise<void> {
+  const old = await stat(path).catch(() => undefined);
+  if (old && !old.isFile()) throw coded("io", `${path} exists, and is not a file. Choose another name.`);
+  if (!old?.size || replaces === "any") return;
+  const isOurs = (await (await openAsBlob(path)).slice(8, 8 + SIGNATURE.length).text()) === SIGNATURE;
+  if (isOurs && replaces === "artifact") return;
+  const cause = isOurs ? "this model is ruined" : "hexquant did not make it";
+  throw coded("io", `${path} exists, and ${cause}. Choose another name, or replace it with { force: true }.`);
+}
 
 export const host: Host = {
   spawn(url, onError) {
@@ -24,10 +42,10 @@ export const host: Host = {
     };
   },
 
-  async filesAt(path) {
+  async filesAt(path, deep = false) {
     const found = await stat(path).catch(() => undefined);
     if (!found) return undefined;
-    const paths = found.isDirectory() ? (await readdir(path)).toSorted().map((name) => join(path, name)) : [path];
+    const paths = found.isDirectory() ? await pathsIn(path, deep) : [path];
     const kinds = await Promise.all(paths.map((each) => stat(each).catch(() => undefined)));
     return paths.filter((_, index) => kinds[index]?.isFile()).map((each) => ({ name: basename(each), content: { path: each } }));
   },
@@ -41,8 +59,11 @@ export const host: Host = {
     if ("path" in artifact) temporary.add(artifact.path);
   },
 
-  async saveAs(blob, path) {
-    const draft = `${path}.${process.pid}.partial`;
+  async saveAs(blob, given, replaces) {
+    // A link is followed, so that it still leads to the result.
+    const path = await realpath(given).catch(() => given);
+    await requireReplaceable(path, replaces);
+    const draft = `${path}.${crypto.randomUUID()}.partial`;
     try {
       await pipeline(blob.stream(), createWriteStream(draft));
       await rename(draft, path);

@@ -5,7 +5,10 @@
 use super::builder::{Builder, Value};
 use super::proto::Attribute;
 use super::{Role, Shape};
-use crate::quant::{Affine, CacheEncoding, Encoding, KvFormat};
+use crate::quant::{Affine, CacheEncoding, Encoding, KvFormat, Precision};
+
+/// The values of one byte.
+const BYTE: f32 = 256.0;
 
 /// Keys or values of every position, `[1, heads, positions, head size]`, or with the last two swapped for keys.
 pub struct Cached {
@@ -40,7 +43,7 @@ pub fn cache(
     head_size: usize,
     keys: bool,
 ) -> Cached {
-    let rounded = builder.convert(input, Encoding::Affine(encoding.grid()));
+    let rounded = convert_exactly(builder, input, Encoding::Affine(encoding.grid()));
     let heads = split_heads(builder, &rounded, head_size);
     let (codes, per_token) = match encoding.format() {
         KvFormat::Int8PerToken => {
@@ -55,6 +58,17 @@ pub fn cache(
     };
     let (codes, axis) = if keys { (builder.transpose(&codes, [0, 1, 3, 2]), 3) } else { (codes, 2) };
     Cached { codes: append(builder, shape, "codes", codes, axis), per_token }
+}
+
+/// The HTP converts between two 16-bit grids by way of fp16, whose 11 bits are too few beside a large bias. Its sums
+/// keep all 16.
+fn convert_exactly(builder: &mut Builder, value: &Value, encoding: Encoding) -> Value {
+    let are_wide = [value.encoding, encoding].map(Encoding::precision) == [Precision::Uint16; 2];
+    if !are_wide || value.encoding == encoding {
+        return builder.convert(value, encoding);
+    }
+    let zero = builder.constant(&[0.0], encoding);
+    builder.binary("Add", value, &zero, encoding)
 }
 
 /// Hands the new positions to the host, and returns them after the earlier ones.
@@ -126,7 +140,9 @@ pub fn attention(
 
 /// With per-token keys, `q . k = (q . codes - sum(q) * zero point) * span`.
 fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encoding) -> Value {
-    let Some((spans, zero_points)) = &keys.per_token else { return builder.matmul(queries, &keys.codes, encoding) };
+    let Some((spans, zero_points)) = &keys.per_token else {
+        return static_scores(builder, queries, &keys.codes, encoding);
+    };
     // Codes lie within half a span, and queries average far below half of their largest value.
     let reach = magnitude(queries) * queries.shape[3] as f32;
     let partial = symmetric(reach / 4.0);
@@ -136,6 +152,52 @@ fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encod
     let correction = builder.binary("Mul", &sums, &zero_points, partial);
     let corrected = builder.binary("Sub", &products, &correction, partial);
     builder.binary("Mul", &corrected, spans, encoding)
+}
+
+/// The HTP drops the low 16 bits of a sum of products of 16-bit codes. Where large biases make that matter, both sides
+/// go in two parts. Their high bytes' product has no such bits, and the remainders have finer grids of their own.
+fn static_scores(builder: &mut Builder, queries: &Value, keys: &Value, encoding: Encoding) -> Value {
+    /// Scores that are no finer than this add about 0.0003 to the KL.
+    const TOLERATED_RESOLUTION: f32 = 0.06;
+    let (Encoding::Affine(query_grid), Encoding::Affine(key_grid), Encoding::Affine(score_grid)) =
+        (queries.encoding, keys.encoding, encoding)
+    else {
+        return builder.matmul(queries, keys, encoding);
+    };
+    let resolution = BYTE * query_grid.scale() * BYTE * key_grid.scale();
+    if query_grid.max_code().min(key_grid.max_code()) < u16::MAX || resolution < TOLERATED_RESOLUTION {
+        return builder.matmul(queries, keys, encoding);
+    }
+    let [query_high, query_rest] = split_bytes(builder, queries, query_grid);
+    let [key_high, key_rest] = split_bytes(builder, keys, key_grid);
+
+    // A remainder is within half of a high byte's step. The terms of a score are unrelated, so they add up slowly.
+    let reach = 2.0 * query_grid.magnitude() * key_grid.magnitude() / BYTE * (queries.shape[3] as f32).sqrt();
+    let query_part = builder.matmul(&query_rest, &key_high, symmetric(reach));
+    let key_part = builder.matmul(queries, &key_rest, symmetric(reach));
+    let rest = builder.binary("Add", &query_part, &key_part, symmetric(reach));
+
+    // On a grid whose step divides the resolution, the high bytes' product is not rounded at all.
+    let (lowest, highest) = score_grid.range();
+    let least_step = (highest - lowest + 2.0 * reach) / f32::from(u16::MAX);
+    let step = if least_step < resolution { resolution / (resolution / least_step).floor() } else { least_step };
+    let exact = grid(step, ((reach - lowest) / step) as u16, u16::MAX);
+    let most = builder.matmul(&query_high, &key_high, exact);
+    builder.binary("Add", &most, &rest, encoding)
+}
+
+/// A 16-bit value as the sum of two: one whose codes have no low byte, and what is left.
+fn split_bytes(builder: &mut Builder, value: &Value, own: Affine) -> [Value; 2] {
+    let coarse_step = BYTE * own.scale();
+    let zero_byte = own.zero_point() >> 8;
+    let high = builder.convert(value, grid(coarse_step, zero_byte, u8::MAX.into()));
+    let high = builder.convert(&high, grid(own.scale(), zero_byte << 8, u16::MAX));
+    let rest = builder.binary("Sub", value, &high, symmetric(coarse_step));
+    [high, rest]
+}
+
+fn grid(step: f32, zero_point: u16, max_code: u16) -> Encoding {
+    Encoding::Affine(Affine::from_parts(step, zero_point, max_code).expect("it follows from a sound grid"))
 }
 
 /// With per-token values and `w = p * span`, `p . v = w . codes - w . zero points`.

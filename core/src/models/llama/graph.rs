@@ -2,16 +2,10 @@
 
 use super::{Architecture, Llama};
 use crate::graph::{Basis, Bounds, EdgeId, Function, Graph, Op, Weight};
-use crate::interpreter::rotation::hadamard_size;
-use crate::models::{MAX_HADAMARD, Transforms};
+use crate::models::Transforms;
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
-
-/// The first token's residual has outliers thousands of times the usual size, and they set its 16-bit step.
-const MAX_RESIDUAL_HADAMARD: usize = 256;
-/// A narrower one spreads too little, so a width with fewer factors of two gets a dense rotation and folded gains.
-const MIN_RESIDUAL_HADAMARD: usize = 16;
 
 impl Llama {
     /// The bases that SpinQuant learns, by their keys in its `R.bin`.
@@ -27,13 +21,13 @@ impl Llama {
     fn value_basis(&self, layer: usize) -> Basis {
         Basis::Random { id: 1 + layer, size: self.head_dim }
     }
-    pub(in crate::models) fn graph(&self, transforms: Transforms) -> Graph {
+
+    pub(in crate::models) fn graph(&self, transforms: &Transforms) -> Graph {
         let graph = Graph { rotary_frequencies: self.rotary_frequencies(), ..Graph::default() };
-        let residual =
-            transforms.rotate_residual.then_some(match hadamard_size(self.hidden_size, MAX_RESIDUAL_HADAMARD) {
-                size @ MIN_RESIDUAL_HADAMARD.. if transforms.separate_gains => Basis::Hadamard { size },
-                _ => self.dense_basis(),
-            });
+        let residual = transforms.rotate_residual.then_some(match transforms.hadamards.residual(self.hidden_size) {
+            Some(size) if transforms.separate_gains => Basis::Hadamard { size },
+            _ => self.dense_basis(),
+        });
         let mut builder = Builder { config: self, transforms, residual, graph, block: 0, prefix: String::new() };
         builder.model();
         builder.graph
@@ -42,7 +36,7 @@ impl Llama {
 
 struct Builder<'a> {
     config: &'a Llama,
-    transforms: Transforms,
+    transforms: &'a Transforms,
     /// The basis of the residual stream.
     residual: Option<Basis>,
     graph: Graph,
@@ -131,7 +125,7 @@ impl Builder<'_> {
 
     fn rope(&mut self, path: &str, input: EdgeId) -> EdgeId {
         let sum = self.graph.add_rope(self.block, &format!("{}{path}", self.prefix), input);
-        let size = hadamard_size(self.config.head_dim, MAX_HADAMARD);
+        let size = self.transforms.hadamards.inner(self.config.head_dim);
         match self.transforms.rotate_keys {
             true => self.node(&format!("{path}.hadamard"), Op::Hadamard { size }, &[sum]),
             false => sum,
@@ -149,7 +143,7 @@ impl Builder<'_> {
         let product = self.node("mlp.product", Op::Mul, &[silu, up]);
         let mut hidden = product;
         let mut down = Weight::stored(&format!("{}mlp.down_proj", self.prefix), hidden_size, intermediate_size);
-        let size = hadamard_size(intermediate_size, MAX_HADAMARD);
+        let size = self.transforms.hadamards.inner(intermediate_size);
         if self.transforms.rotate_feed_forward && size > 1 {
             hidden = self.node("mlp.hadamard", Op::Hadamard { size }, &[hidden]);
             down.input_basis = Some(Basis::Hadamard { size });
@@ -201,7 +195,7 @@ impl Builder<'_> {
         let Some(Basis::Hadamard { size }) = self.residual else { return None };
         // The head may share the embedding's table, and so must share its basis.
         let before_head = self.block == self.config.num_hidden_layers;
-        Some((size, if before_head { size } else { hadamard_size(self.config.hidden_size, MAX_HADAMARD) }))
+        Some((size, if before_head { size } else { self.transforms.hadamards.inner(self.config.hidden_size) }))
     }
 
     fn node(&mut self, path: &str, op: Op, inputs: &[EdgeId]) -> EdgeId {

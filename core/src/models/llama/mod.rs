@@ -1,5 +1,6 @@
 //! Llama, and the families that differ from it in a detail: their configurations.
 
+mod config;
 mod graph;
 
 use std::f32::consts::TAU;
@@ -7,7 +8,7 @@ use std::f32::consts::TAU;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Result, ensure, error};
+use crate::{Result, ensure};
 
 /// By its `model_type`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -60,61 +61,6 @@ pub struct Llama3Scaling {
 }
 
 impl Llama {
-    pub(super) fn from_hugging_face(architecture: Architecture, mut config: Value) -> Result<Self> {
-        // `transformers` 5 moved the base into `rope_parameters`; before that, `type` became `rope_type`.
-        let rope = if config["rope_scaling"].is_null() { &config["rope_parameters"] } else { &config["rope_scaling"] };
-        let rope = rope.clone();
-        for (key, found, supported) in [
-            ("hidden_act", &config["hidden_act"], json!("silu")),
-            ("attention_bias", &config["attention_bias"], json!(architecture == Architecture::Qwen2)),
-            ("mlp_bias", &config["mlp_bias"], json!(false)),
-            ("rope_interleaved", &config["rope_interleaved"], json!(false)),
-            ("partial_rotary_factor", &config["partial_rotary_factor"], json!(1.0)),
-            ("partial_rotary_factor", &rope["partial_rotary_factor"], json!(1.0)),
-            ("use_mrope", &config["use_mrope"], json!(false)),
-            ("dual_chunk_attention_config", &config["dual_chunk_attention_config"], Value::Null),
-        ] {
-            super::require(key, found, &supported)?;
-        }
-        let causal = architecture.class();
-        for class in config["architectures"].as_array().into_iter().flatten() {
-            let known = class.as_str().is_some_and(|name| name.eq_ignore_ascii_case(&causal));
-            ensure!(known, Unsupported, "the {class} architecture is not supported. Bring a {causal}.");
-        }
-        config["sliding_window"] = sliding_window(&config, architecture)?;
-        config["architecture"] = json!(architecture);
-        config["rope_scaling"] = match rope["rope_type"].as_str().or(rope["type"].as_str()) {
-            None | Some("default") => Value::Null,
-            Some("llama3") => rope.clone(),
-            Some(other) => {
-                return Err(error!(Unsupported, "{other:?} RoPE scaling is not supported, only \"llama3\"."));
-            }
-        };
-        if !rope["rope_theta"].is_null() {
-            config["rope_theta"] = rope["rope_theta"].clone();
-        }
-        let (hidden, heads) = (config["hidden_size"].as_u64().unwrap_or(0), config["num_attention_heads"].as_u64());
-        for (key, default) in [
-            ("num_key_value_heads", json!(heads)),
-            (
-                "head_dim",
-                json!(if architecture == Architecture::Qwen3 { 128 } else { hidden / heads.unwrap_or(1).max(1) }),
-            ),
-            ("max_position_embeddings", json!(2048)),
-            ("rms_norm_eps", json!(1e-6)),
-            ("rope_theta", json!(10_000.0)),
-            ("tie_word_embeddings", json!(false)),
-        ] {
-            if config[key].is_null() && !default.is_null() {
-                config[key] = default;
-            }
-        }
-        let llama: Self = serde_json::from_value(config)
-            .map_err(|cause| error!(Input, "{cause}. Bring the config.json that came with the model."))?;
-        llama.validate()?;
-        Ok(llama)
-    }
-
     pub(super) fn to_hugging_face(&self) -> Value {
         let mut config = json!(Self { tie_word_embeddings: false, ..self.clone() });
         if self.rope_scaling.is_some() {
@@ -167,22 +113,4 @@ impl Llama {
         };
         super::rotary_frequencies(self.rope_theta, self.head_dim).map(scaled).collect()
     }
-}
-
-/// The window that every layer has. One that only some layers have is refused.
-fn sliding_window(config: &Value, architecture: Architecture) -> Result<Value> {
-    let window = config.get("sliding_window");
-    let kinds = config["layer_types"].as_array();
-    let slides = match (architecture, kinds) {
-        // Where the key is absent, `transformers` gives Mistral its first model's window.
-        (Architecture::Mistral, None) => return Ok(window.cloned().unwrap_or(json!(4096))),
-        (_, Some(kinds)) => kinds.iter().any(|kind| kind != "full_attention"),
-        (Architecture::Llama, None) => window.is_some_and(|window| !window.is_null()),
-        (Architecture::Qwen2 | Architecture::Qwen3, None) => {
-            let first_sliding = config["max_window_layers"].as_u64().or(Some(28));
-            config["use_sliding_window"] == true && first_sliding < config["num_hidden_layers"].as_u64()
-        }
-    };
-    ensure!(!slides, Unsupported, "sliding_window is supported only for Mistral, and only for all layers alike");
-    Ok(Value::Null)
 }

@@ -2,14 +2,13 @@
 
 use super::{Mimi, STEPS_A_FRAME};
 use crate::graph::{Basis, Bounds, EdgeId, Form, Function, Graph, Op, Weight};
-use crate::interpreter::rotation::hadamard_size;
-use crate::models::{MAX_HADAMARD, Transforms, rotary_frequencies};
+use crate::models::{Transforms, rotary_frequencies};
 
 const QUANTIZERS: [&str; 2] =
     ["quantizer.semantic_residual_vector_quantizer", "quantizer.acoustic_residual_vector_quantizer"];
 
 impl Mimi {
-    pub(in crate::models) fn graph(&self, transforms: Transforms) -> Graph {
+    pub(in crate::models) fn graph(&self, transforms: &Transforms) -> Graph {
         let rotary_frequencies = rotary_frequencies(self.rope_theta, self.head_dim).collect();
         let graph = Graph { rotary_frequencies, ..Graph::default() };
         let mut builder = Builder { config: self, transforms, graph, block: 0 };
@@ -24,7 +23,7 @@ impl Mimi {
 /// Blocks end only where the signal is compact, since calibration keeps it there for all of its audio.
 struct Builder<'a> {
     config: &'a Mimi,
-    transforms: Transforms,
+    transforms: &'a Transforms,
     graph: Graph,
     block: usize,
 }
@@ -126,7 +125,7 @@ impl Builder<'_> {
         let (width, stride) = (self.width(input), weight.strides().0);
         let work = weight.inputs * weight.outputs / (stride * width);
         let dense = !matches!(weight.form, Form::Transposed { depthwise: true, .. });
-        let cheap = work >= 6 * MAX_HADAMARD;
+        let cheap = work >= self.transforms.hadamards.min_convolution_work;
         let (mut input, input_basis) =
             self.hadamard(path, input, width, self.transforms.rotate_feed_forward && cheap && dense);
         if rows > 0 {
@@ -207,7 +206,7 @@ impl Builder<'_> {
 
     /// Mixes within runs that divide `width`, if that is `wanted`, and says what basis the result is in.
     fn hadamard(&mut self, path: &str, input: EdgeId, width: usize, wanted: bool) -> (EdgeId, Option<Basis>) {
-        match hadamard_size(width, MAX_HADAMARD) {
+        match self.transforms.hadamards.inner(width) {
             size @ 2.. if wanted => (
                 self.node(&format!("{path}.hadamard"), Op::Hadamard { size }, &[input]),
                 Some(Basis::Hadamard { size }),

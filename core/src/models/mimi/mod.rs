@@ -5,7 +5,7 @@ mod graph;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{require, within};
+use super::{refuse_exotic_attention, require, within};
 use crate::{Result, ensure, error};
 
 /// The transformers take this many steps for each frame of codes.
@@ -78,13 +78,26 @@ impl Mimi {
         Ok(count)
     }
 
-    pub(super) fn from_hugging_face(config: Value) -> Result<Self> {
+    pub(super) fn from_hugging_face(mut config: Value) -> Result<Self> {
+        refuse_exotic_attention(&config)?;
+        // `transformers` works these two out where the file has none.
+        let defaults = Self::default();
+        if config["head_dim"].is_null() {
+            let size = |key: &str, default: usize| config[key].as_u64().unwrap_or(default as u64);
+            let heads = size("num_attention_heads", defaults.num_attention_heads);
+            config["head_dim"] = json!(size("hidden_size", defaults.hidden_size) / heads.max(1));
+        }
+        if config["upsampling_ratios"].is_null() {
+            config["upsampling_ratios"] = json!(defaults.upsampling_ratios);
+        }
         let mut mimi: Self = serde_json::from_value(config.clone())
             .map_err(|cause| error!(Input, "{cause}. Bring the config.json that came with the model."))?;
         let rope = &config["rope_parameters"];
         mimi.rope_theta = rope["rope_theta"].as_f64().unwrap_or(mimi.rope_theta);
         mimi.validate()?;
         require("rope_type", &rope["rope_type"], &json!("default"))?;
+        require("rope_type", &rope["type"], &json!("default"))?;
+        require("partial_rotary_factor", &rope["partial_rotary_factor"], &json!(1.0))?;
         let frame_rate = mimi.sampling_rate as f64 / mimi.frame_len() as f64;
         for (key, supported) in [
             ("audio_channels", json!(1)),
@@ -101,6 +114,7 @@ impl Mimi {
             ("_frame_rate", json!(frame_rate)),
             ("vector_quantization_hidden_dimension", json!(mimi.codebook_dim)),
             ("rope_scaling", Value::Null),
+            ("layer_types", Value::Null),
             ("encoder_config", Value::Null),
             ("decoder_config", Value::Null),
         ] {

@@ -1,17 +1,22 @@
 //! Checks each known cause of "Failed to load skel, error 4000" and of error 14001, and says how to fix it.
 
+mod app;
+mod system;
+
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use hexquant_core::{Result, error};
 use serde::Serialize;
 
+use self::app::LEGACY_PACKAGING;
 use crate::libraries::version_of;
+use crate::skel_path::{self, SKEL_PATH};
 use crate::{Libraries, Platform, SOCS, Soc};
 
-pub(crate) const SKEL_PATH: &str = "ADSP_LIBRARY_PATH";
 const RPC_LIBRARY: &str = "libcdsprpc.so";
-const VENDOR: &str = "/vendor/lib64";
+/// Android lets a program in this folder load the vendor's libraries.
+const SHELL_FOLDER: &str = "/data/local/tmp";
 
 /// Whether QNN was in the process already when the runner came to set the skel's path.
 pub(crate) static LOADED_EARLY: OnceLock<bool> = OnceLock::new();
@@ -28,13 +33,16 @@ pub struct Surroundings {
     pub libraries: Libraries,
     /// The chip, or why it is not known.
     pub soc: Result<Soc>,
-    /// `ADSP_LIBRARY_PATH` and `LD_LIBRARY_PATH`
-    pub skel_path: Option<String>,
+    /// `DSP_LIBRARY_PATH` or else `ADSP_LIBRARY_PATH`, and its value.
+    pub skel_path: Option<(&'static str, String)>,
+    /// `LD_LIBRARY_PATH`
     pub library_path: Option<String>,
     /// Whether another part of the program loaded QNN before the runner could set the skel's path.
     pub loaded_early: bool,
-    /// Whether this is an Android app's own process, rather than a program that was spawned.
-    pub in_app: bool,
+    /// This program, if it is on the device that is being checked.
+    pub program: Option<PathBuf>,
+    /// The root of the device's file system, if it can be seen from here.
+    pub root: Option<PathBuf>,
     /// An Android app's module folder, to check its manifest and its packaging.
     pub app: Option<PathBuf>,
 }
@@ -66,12 +74,18 @@ pub(crate) fn qnn_is_loaded() -> bool {
 impl Surroundings {
     pub fn here(libraries: Libraries, soc: Option<Soc>) -> Self {
         let fallback = || if libraries.platform.is_device() { Soc::detect() } else { Ok(Soc::EMULATOR_DEFAULT) };
+        let is_here = Platform::host().is_ok_and(|host| host == libraries.platform);
+        let root = std::env::var("SystemDrive").unwrap_or_default() + "/";
         Self {
             soc: soc.map_or_else(fallback, Ok),
-            skel_path: std::env::var(SKEL_PATH).ok(),
+            skel_path: skel_path::in_force(),
             library_path: std::env::var("LD_LIBRARY_PATH").ok(),
-            loaded_early: LOADED_EARLY.get().copied().unwrap_or_else(qnn_is_loaded),
-            in_app: std::env::current_exe().is_ok_and(|program| program.to_string_lossy().contains("app_process")),
+            loaded_early: LOADED_EARLY
+                .get()
+                .copied()
+                .unwrap_or_else(|| skel_path::in_force().is_none() && qnn_is_loaded()),
+            program: std::env::current_exe().ok().filter(|_| is_here),
+            root: is_here.then(|| root.into()),
             app: None,
             libraries,
         }
@@ -89,28 +103,29 @@ impl Surroundings {
         if platform == Platform::Android {
             findings.push(Finding::new("The NPU's driver can be loaded", self.driver_problem()));
         }
-        findings.extend(self.app.iter().flat_map(|app| check_app(app)));
+        match &self.root {
+            Some(root) if platform == Platform::LinuxArm64 => findings.extend(system::check_linux(root, self)),
+            Some(root) if platform.is_windows() => findings.push(system::check_windows(root, self)),
+            _ => {}
+        }
+        findings.extend(self.app.iter().flat_map(|module| app::check(module)));
         findings
-    }
-
-    fn leads_to_skel(&self) -> bool {
-        self.skel_path
-            .iter()
-            .flat_map(|path| path.split(';'))
-            .any(|entry| Path::new(entry) == self.libraries.qnn_folder())
     }
 
     fn skel_path_problem(&self) -> Option<String> {
         // Where it is not set, the runner sets it.
-        let (path, folder) = (self.skel_path.as_ref().filter(|_| !self.leads_to_skel())?, self.libraries.qnn_folder());
+        let (name, path) = self.skel_path.as_ref()?;
+        let skel = self.soc.as_ref().ok().map(|&soc| self.libraries.stub_and_skel(soc)[1].clone());
+        let own = skel.as_ref().and_then(|skel| skel.parent()).map_or(self.libraries.qnn_folder(), PathBuf::from);
+        if skel_path::folders(path).any(|folder| folder == own) {
+            return None;
+        }
         Some(match path.contains(":/") && !self.libraries.platform.is_windows() {
             true => format!(
-                "{SKEL_PATH} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
+                "{name} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
                 path.replace(':', ";")
             ),
-            false => {
-                format!("{SKEL_PATH} lacks the skel's folder. Unset it, or put \"{};\" at its start.", folder.display())
-            }
+            false => format!("{name} lacks the skel's folder. Unset it, or put \"{};\" at its start.", own.display()),
         })
     }
 
@@ -121,13 +136,11 @@ impl Surroundings {
     }
 
     fn driver_problem(&self) -> Option<String> {
-        let has_vendor = self
-            .library_path
-            .iter()
-            .flat_map(|path| path.split(':'))
-            .any(|entry| Path::new(entry) == Path::new(VENDOR));
-        (!self.in_app && self.app.is_none() && !has_vendor).then(|| {
-            format!("a program that is started on Android finds {RPC_LIBRARY} only if LD_LIBRARY_PATH holds {VENDOR}. Add it, as a bundle's run.sh does.")
+        let program = self.program.as_ref()?;
+        let is_app = program.to_string_lossy().contains("app_process");
+        let has_vendor = self.library_path.as_ref().is_some_and(|path| path.contains("/vendor/lib64"));
+        (!is_app && !has_vendor && !program.starts_with(Path::new(SHELL_FOLDER))).then(|| {
+            format!("Android lets a program find {RPC_LIBRARY} only from under {SHELL_FOLDER}. Move the bundle there.")
         })
     }
 }
@@ -137,7 +150,7 @@ pub fn check_libraries(libraries: &Libraries, socs: &[Soc]) -> Vec<Finding> {
     let (version, target) = (libraries.version(), libraries.platform.name());
     let problem = match libraries.folder.to_string_lossy().contains(".apk!") {
         true => Some(format!(
-            "the libraries are still inside the APK, where the NPU can't read the skel. {LEGACY_PACKAGING}"
+            "the libraries are still inside the APK, where the runner can't read them. {LEGACY_PACKAGING}"
         )),
         false => version.as_ref().err().map(ToString::to_string),
     };
@@ -162,36 +175,14 @@ pub fn check_libraries(libraries: &Libraries, socs: &[Soc]) -> Vec<Finding> {
     findings
 }
 
-const LEGACY_PACKAGING: &str = "Set `packaging { jniLibs { useLegacyPackaging = true } }` in the app's build.gradle.";
-
-fn check_app(module: &Path) -> [Finding; 2] {
-    let read =
-        |names: [&str; 2]| names.map(|name| std::fs::read_to_string(module.join(name)).unwrap_or_default()).concat();
-    let manifest = read(["src/main/AndroidManifest.xml", "AndroidManifest.xml"]);
-    let manifest: String = manifest
-        .split("<!--")
-        .enumerate()
-        .map(|(index, part)| if index == 0 { part } else { part.split_once("-->").map_or("", |(_, after)| after) })
-        .collect();
-    let declared = manifest.split('<').any(|tag| tag.starts_with("uses-native-library") && tag.contains(RPC_LIBRARY));
-    let gradle = read(["build.gradle.kts", "build.gradle"]);
-    let mut settings = gradle.lines().filter_map(|line| line.split("//").next()?.split_once("useLegacyPackaging"));
-    let extracted =
-        settings.any(|(_, value)| value.contains("true")) || manifest.contains("extractNativeLibs=\"true\"");
-    let undeclared = format!(
-        "{} has no AndroidManifest.xml that declares the NPU's driver. Inside <application>, add \
-         <uses-native-library android:name=\"{RPC_LIBRARY}\" android:required=\"false\" />.",
-        module.display()
-    );
-    let packed = format!("the skel would stay inside the APK, where the NPU can't read it. {LEGACY_PACKAGING}");
-    [
-        Finding::new("The app declares the NPU's driver", (!declared).then_some(undeclared)),
-        Finding::new("The app extracts its libraries", (!extracted).then_some(packed)),
-    ]
-}
-
 /// Adds to one of QNN's errors what the checks find wrong or, if nothing, the causes that they can't see.
 pub fn explain(message: &str, surroundings: &Surroundings) -> String {
+    if message.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| word == "1002") {
+        return format!(
+            "{message}\nError 1002 means that one part of the model needs more memory than the NPU gives it. Compile \
+             with more --shards, or a shorter --context."
+        );
+    }
     let problems: String =
         surroundings.diagnose().into_iter().filter_map(|finding| Some(format!("\n- {}", finding.problem?))).collect();
     let is_known = ["4000", "14001", "skel", "Skel", "create device"].iter().any(|sign| message.contains(sign));

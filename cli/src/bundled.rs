@@ -1,0 +1,58 @@
+//! The runner inside a bundle, which finds its model and libraries beside itself.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Parser;
+use clap::error::ErrorKind;
+use hexquant_qnn::Model;
+
+use crate::arguments::Arguments;
+
+/// The names in a bundle. It has one of the two models.
+pub const LIBRARIES: &str = "lib";
+pub const LICENCE: &str = "MODEL-LICENSE.txt";
+pub const COMPILED_MODEL: &str = "model";
+pub const UNCOMPILED_MODEL: &str = "model.hexq";
+
+pub struct Bundle {
+    folder: PathBuf,
+    model: PathBuf,
+}
+
+impl Bundle {
+    pub fn around_this_program() -> Option<Self> {
+        let folder = std::env::current_exe().ok()?.parent()?.to_owned();
+        let model =
+            [COMPILED_MODEL, UNCOMPILED_MODEL].map(|name| folder.join(name)).into_iter().find(|path| path.exists())?;
+        (folder.join(LICENCE).is_file() && folder.join(LIBRARIES).is_dir()).then_some(Self { folder, model })
+    }
+
+    pub fn libraries(&self) -> PathBuf {
+        self.folder.join(LIBRARIES)
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.folder.join("cache")
+    }
+
+    /// It chats or, for a codec, checks the device.
+    fn usual_command(&self) -> &'static str {
+        let is_codec = pollster::block_on(Model::read(&self.model)).is_ok_and(|artifact| artifact.codec().is_ok());
+        if is_codec { "verify" } else { "chat" }
+    }
+}
+
+/// The command line. In a bundle, the model may be left out, and so may the subcommand.
+pub fn arguments(bundle: Option<&Bundle>) -> Arguments {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    if let Some(bundle) = bundle {
+        if words.len() == 1 {
+            words.push(bundle.usual_command().into());
+        }
+        if Arguments::try_parse_from(&words).is_err_and(|error| error.kind() == ErrorKind::MissingRequiredArgument) {
+            words.insert(2, bundle.model.clone().into());
+        }
+    }
+    Arguments::parse_from(words)
+}

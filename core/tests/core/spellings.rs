@@ -1,0 +1,165 @@
+//! A folder means what `transformers` takes it to mean. `fixtures/spellings.py` recorded what that is.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use hexquant_core::checkpoint::Checkpoint;
+use hexquant_core::models::Transforms;
+use hexquant_core::runtime::{Generation, GenerationOptions, Original};
+use hexquant_core::text::{ChatOptions, Message, Tokenizer};
+use pollster::block_on;
+use safetensors::SafeTensors;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::reference::float_logits;
+use crate::support::*;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Case {
+    name: String,
+    model: String,
+    changes: BTreeMap<String, Value>,
+    messages: Vec<Message>,
+    tools: Option<minijinja::Value>,
+    enable_thinking: Option<bool>,
+    tokens: Vec<u32>,
+    logits: Vec<f32>,
+    reply: String,
+}
+
+fn cases(kind: &str, count: usize) -> Vec<Case> {
+    let text = std::fs::read_to_string(fixture(&format!("{kind}.golden.jsonl"))).unwrap();
+    let cases = Vec::from_iter(text.lines().map(|line| serde_json::from_str(line).unwrap()));
+    assert_eq!(cases.len(), count);
+    cases
+}
+
+impl Case {
+    fn open(&self) -> Checkpoint {
+        let mut files = read_files(&fixture(&self.model));
+        for (name, change) in &self.changes {
+            match change {
+                Value::String(text) => drop(files.insert(name.clone(), text.clone().into())),
+                Value::Object(keys) => {
+                    edit_json(&mut files, name, |all| all.as_object_mut().unwrap().extend(keys.clone()))
+                }
+                _ => drop(files.remove(name)),
+            }
+        }
+        open_files(files).unwrap_or_else(|error| panic!("{}: {error}", self.name))
+    }
+}
+
+#[test]
+fn prompts_have_the_tokens_that_transformers_gives() {
+    for case in cases("prompts", 15) {
+        let tokenizer = block_on(Tokenizer::read(&case.open())).unwrap();
+        let no_think = case.enable_thinking == Some(false);
+        let options = ChatOptions { tools: case.tools, no_think, ..ChatOptions::prompt() };
+        assert_eq!(tokenizer.encode_chat(&case.messages, &options).unwrap(), case.tokens, "{}", case.name);
+    }
+}
+
+#[test]
+fn a_config_gives_the_logits_that_transformers_gives() {
+    for case in cases("models", 8) {
+        let checkpoint = case.open();
+        let logits = float_logits(cpu(), &checkpoint, Transforms::default(), &case.tokens);
+        let last = &logits[logits.len() - checkpoint.config.vocabulary_size()..][..case.logits.len()];
+        assert!(largest_difference(last, &case.logits) < 1e-3, "{}: {last:?}", case.name);
+    }
+}
+
+#[test]
+fn replies_follow_the_generation_config_unless_the_user_says_otherwise() {
+    let reply = |case: &Case, options| {
+        let checkpoint = case.open();
+        let tokenizer = block_on(Tokenizer::read(&checkpoint)).unwrap();
+        let mut model = block_on(Original::new(cpu(), Rc::new(checkpoint))).unwrap();
+        let mut generation = Generation::new(&tokenizer, case.tokens.clone(), options).unwrap();
+        String::from_iter(std::iter::from_fn(|| block_on(generation.next(&mut model)).unwrap()))
+    };
+    let usual = GenerationOptions { max_tokens: 24, ..Default::default() };
+    let mut cases = cases("replies", 4);
+    for case in &cases {
+        assert_eq!(reply(case, usual), case.reply, "{}", case.name);
+    }
+    let greedy = cases[3].reply.clone();
+    assert_ne!(cases[0].reply, greedy);
+    assert_eq!(reply(&cases[0], GenerationOptions { repetition_penalty: Some(1.0), ..usual }), greedy);
+
+    let sampled = &mut cases[3];
+    sampled.changes.get_mut("generation_config.json").unwrap()["do_sample"] = json!(true);
+    assert_ne!(reply(sampled, usual), greedy);
+    assert_eq!(reply(sampled, GenerationOptions { temperature: Some(0.0), ..usual }), greedy);
+    sampled.changes.get_mut("generation_config.json").unwrap()["num_beams"] = json!(4);
+    assert_refused(block_on(Tokenizer::read(&sampled.open())), &["generation_config.json", "num_beams"]);
+}
+
+/// The tied model, with each tensor stored under all the names that `rename` gives for it.
+fn renamed(rename: impl Fn(&str) -> Vec<String>) -> Files {
+    let mut files = read_files(&fixture("tied"));
+    let tensors = SafeTensors::deserialize(&files["model.safetensors"]).unwrap();
+    let copies =
+        tensors.iter().flat_map(|(name, tensor)| rename(name).into_iter().map(move |name| (name, tensor.clone())));
+    let bytes = safetensors::serialize(copies, None).unwrap();
+    files.insert("model.safetensors".into(), bytes);
+    files
+}
+
+fn checksum(files: Files) -> String {
+    block_on(block_on(open_files(files).unwrap().confirmed()).unwrap().checksum()).unwrap()
+}
+
+const TABLE: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+fn with_both_tables() -> Files {
+    renamed(|name| if name == TABLE { vec![TABLE.into(), HEAD.into()] } else { vec![name.into()] })
+}
+
+#[test]
+fn the_same_weights_are_found_under_other_names_and_beside_stale_files() {
+    let clean = read_files(&fixture("tied"));
+    let mut beside_adapter = clean.clone();
+    beside_adapter.insert("adapter_config.json".into(), b"{}".into());
+    let mut once_quantized = clean.clone();
+    edit_json(&mut once_quantized, "config.json", |config| {
+        config["quantization_config"] = json!({ "load_in_4bit": true })
+    });
+    let expected = checksum(clean);
+    for files in [
+        with_both_tables(),
+        renamed(|name| vec![name.replace(TABLE, HEAD)]),
+        renamed(|name| vec![name.replace("model.", "")]),
+        renamed(|name| vec![format!("_orig_mod.{name}")]),
+        beside_adapter,
+        once_quantized,
+    ] {
+        assert_eq!(checksum(files), expected);
+    }
+}
+
+#[test]
+fn a_head_that_differs_from_its_tied_table_in_one_row_is_used() {
+    let mut files = with_both_tables();
+    let head = tensor_bytes(files.get_mut("model.safetensors").unwrap(), HEAD);
+    *head.last_mut().unwrap() ^= 0x80;
+    assert!(!quantized(&open_files(files).unwrap(), &quick("16a8w")).plan.graph.is_tied());
+    assert!(quantized(&open_files(with_both_tables()).unwrap(), &quick("16a8w")).plan.graph.is_tied());
+}
+
+#[test]
+fn weights_that_really_are_quantized_are_refused_by_their_method() {
+    for (settings, method) in [
+        (json!({ "quant_method": "gptq" }), "GPTQ"),
+        (json!({ "quant_method": "awq" }), "AWQ"),
+        (json!({ "load_in_4bit": true }), "bitsandbytes"),
+    ] {
+        let mut files = renamed(|name| vec![name.replace("q_proj.weight", "q_proj.qweight")]);
+        edit_json(&mut files, "config.json", |config| config["quantization_config"] = settings);
+        assert_refused(open_files(files), &[method, "original"]);
+    }
+}
