@@ -13,7 +13,7 @@ test("a bundle's runner checks its install, reads an artifact and answers as the
   const cwd = mkdtempSync(join(tmpdir(), "hexquant-"));
   t.after(() => rmSync(cwd, { recursive: true }));
   const host = (...args) => execFileSync(join(target, "checks/hexquant"), args, { cwd, encoding: "utf8", stdio: "pipe" });
-  // qemu looks for each absolute path under this folder first, so it can play a board's driver and chip.
+  // This folder plays a board's driver and chip. qemu opens each absolute path under it first.
   const root = join(cwd, "root");
   const put = (name, contents = "") => {
     mkdirSync(dirname(join(root, name)), { recursive: true });
@@ -27,9 +27,9 @@ test("a bundle's runner checks its install, reads an artifact and answers as the
   host("setup", "--target", "linux-arm64");
   host("bundle", "a.hexq", "--target", "linux-arm64", "--soc", "QCS9100", "--runner", join(target, BOARD, "debug/hexquant"), "-o", "bundle");
 
-  assert.match(board("doctor", "--soc", "QCS9100").stdout, /FAIL.*no \/dev\/fastrpc-cdsp/);
+  assert.match(board("doctor", "--soc", "QCS9100", "--root", root).stdout, /FAIL.*no \/dev\/fastrpc-cdsp/);
   for (const name of ["dev/fastrpc-cdsp", "dsp/libc++.so.1", "dsp/libc++abi.so.1"]) put(name);
-  const healthy = board("doctor", "--soc", "QCS9100");
+  const healthy = board("doctor", "--soc", "QCS9100", "--root", root);
   assert.equal(healthy.status, 0, healthy.stdout + healthy.stderr);
   assert.match(board("doctor", "--soc", "SM8750").stdout, /FAIL.*libQnnHtpV79Stub\.so is missing/);
   assert.match(board("doctor").stdout, /FAIL.*no Snapdragon/);

@@ -118,7 +118,7 @@ pub async fn bundle(arguments: BundleArguments) -> Result<()> {
             !is_newer(here, &there),
             Unsupported,
             "this host compiles with QNN {here}, but the device's libraries are {there}, which can't load a newer \
-             release's binaries. Bring newer ones, or point HEXQUANT_LIBRARIES at a host release that is no newer. \
+             release's binaries. Give `setup --target` newer ones, from Maven or from Qualcomm's SDK. \
              For a small model, --no-compile lets the device compile."
         );
     }

@@ -43,7 +43,7 @@ impl Case {
             match change {
                 Value::String(text) => drop(files.insert(name.clone(), text.clone().into())),
                 Value::Object(keys) => {
-                    edit_json(&mut files, name, |all| all.as_object_mut().unwrap().extend(keys.clone()))
+                    edit_json(&mut files, name, |all| all.as_object_mut().unwrap().extend(keys.clone()));
                 }
                 _ => drop(files.remove(name)),
             }
@@ -127,7 +127,7 @@ fn the_same_weights_are_found_under_other_names_and_beside_stale_files() {
     beside_adapter.insert("adapter_config.json".into(), b"{}".into());
     let mut once_quantized = clean.clone();
     edit_json(&mut once_quantized, "config.json", |config| {
-        config["quantization_config"] = json!({ "load_in_4bit": true })
+        config["quantization_config"] = json!({ "load_in_4bit": true });
     });
     let expected = checksum(clean);
     for files in [

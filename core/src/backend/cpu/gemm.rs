@@ -38,6 +38,7 @@ impl Operand<'_> {
 }
 
 thread_local! {
+    #[cfg_attr(target_os = "android", allow(clippy::missing_const_for_thread_local, reason = "it is const"))]
     static PACKED: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
 }
 
