@@ -4,7 +4,7 @@ use super::codebooks::Codebook;
 use crate::backend::cpu::IntegerWeight;
 use crate::backend::{Backend, Matrix, PackedRows};
 use crate::graph::{Form, Weight};
-use crate::quant::{Encoding, PackedWeight};
+use crate::quant::{Encoding, PackedWeight, WeightFormat};
 
 pub enum Resident {
     /// In its [`Weight::slices`], each with a column for each output.
@@ -24,7 +24,9 @@ impl Resident {
         input: Option<Encoding>,
         codebooks: usize,
     ) -> Self {
-        if weight.source.is_none() || matches!(weight.form, Form::Codebooks(_)) {
+        // A convolution in fp16 is small, and is used at every sample.
+        let is_half_convolution = packed.format() == WeightFormat::Half && weight.form != Form::Matrix;
+        if weight.source.is_none() || matches!(weight.form, Form::Codebooks(_)) || is_half_convolution {
             return Self::unpacked(backend, weight, packed, codebooks);
         }
         if let Some(Encoding::Affine(grid)) = input

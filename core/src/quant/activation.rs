@@ -170,9 +170,20 @@ impl Encoding {
     pub fn round_all(self, values: &mut [f32]) {
         match self {
             Self::Affine(grid) => values.iter_mut().for_each(|value| *value = grid.round(*value)),
-            Self::Half => values.iter_mut().for_each(|value| {
-                *value = half::f16::from_f32(value.clamp(-65504.0, 65504.0)).to_f32();
-            }),
+            Self::Half => values.iter_mut().for_each(|value| *value = round_to_half(*value)),
         }
     }
+}
+
+/// The nearest finite fp16, in arithmetic that compiles to vectors, as a conversion there and back does not.
+#[inline(always)]
+fn round_to_half(value: f32) -> f32 {
+    const LARGEST: f32 = half::f16::MAX.to_f32_const();
+    const SMALLEST_NORMAL: f32 = half::f16::MIN_POSITIVE.to_f32_const();
+    const EXPONENT_BITS: u32 = 0x7f80_0000;
+    /// An f32 has 13 more bits than an fp16. So in a sum that is this much larger, its last bit is an fp16's step.
+    const SHIFT: f32 = 1.5 * 8192.0;
+    let value = value.clamp(-LARGEST, LARGEST);
+    let power = f32::from_bits((value.to_bits() & EXPONENT_BITS).max(SMALLEST_NORMAL.to_bits()));
+    (value + SHIFT * power - SHIFT * power).copysign(value)
 }

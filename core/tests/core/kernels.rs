@@ -347,3 +347,19 @@ fn packing_and_unpacking() {
         });
     }
 }
+
+#[test]
+fn rounding_to_fp16_equals_a_conversion() {
+    // The step is odd, so it meets every exponent with many kinds of mantissa. The second run is all ties.
+    let all = (0..u32::MAX).step_by(4099).chain((0..u32::MAX).step_by(1 << 12)).map(f32::from_bits);
+    let values = Vec::from_iter(all.filter(|value| !value.is_nan()));
+    let mut rounded = values.clone();
+    Encoding::Half.round_all(&mut rounded);
+    for (value, rounded) in values.into_iter().zip(rounded) {
+        assert_eq!(
+            rounded.to_bits(),
+            half::f16::from_f32(value.clamp(-65504.0, 65504.0)).to_f32().to_bits(),
+            "{value}"
+        );
+    }
+}
