@@ -16,7 +16,11 @@ fn hash_tree(path: &Path, hasher: &mut DefaultHasher) {
 
 fn main() {
     let mut hasher = DefaultHasher::new();
-    for path in ["src", "../Cargo.lock"].map(Path::new).into_iter().filter(|path| path.exists()) {
+    for path in ["src", "../Cargo.lock"]
+        .map(Path::new)
+        .into_iter()
+        .filter(|path| path.exists())
+    {
         println!("cargo::rerun-if-changed={}", path.display());
         hash_tree(path, &mut hasher);
     }

@@ -1,7 +1,11 @@
 //! hexquant's runner, for apps. `include/hexquant.h` is generated from this crate.
 //!
 //! Strings are UTF-8 and end in a zero. Each pointer is null, or valid for the call.
-#![expect(unsafe_code, clippy::missing_safety_doc, reason = "a C interface, with the one contract above")]
+#![expect(
+    unsafe_code,
+    clippy::missing_safety_doc,
+    reason = "a C interface, with the one contract above"
+)]
 
 mod status;
 
@@ -13,7 +17,8 @@ use std::sync::{Mutex, TryLockError};
 use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::doctor::{Finding, Surroundings};
 use hexquant_qnn::{
-    Chat, CodecStep, Decoder, Device, Encoder, GenerationOptions, Libraries, Model, Platform, Settings, StopReason,
+    Chat, CodecStep, Decoder, Device, Encoder, GenerationOptions, Libraries, Model, Platform,
+    Settings, StopReason,
 };
 use pollster::block_on;
 
@@ -60,8 +65,16 @@ impl HexquantSampling {
         let defaults = GenerationOptions::default();
         let unless_zero = |value: f32| (value != 0.0).then_some(value);
         GenerationOptions {
-            max_tokens: if self.max_tokens > 0 { self.max_tokens as usize } else { defaults.max_tokens },
-            temperature: if self.temperature < 0.0 { None } else { Some(self.temperature) },
+            max_tokens: if self.max_tokens > 0 {
+                self.max_tokens as usize
+            } else {
+                defaults.max_tokens
+            },
+            temperature: if self.temperature < 0.0 {
+                None
+            } else {
+                Some(self.temperature)
+            },
             top_k: (self.top_k > 0).then_some(self.top_k as usize),
             top_p: unless_zero(self.top_p),
             repetition_penalty: unless_zero(self.repetition_penalty),
@@ -111,17 +124,26 @@ struct Streams {
 
 impl State {
     fn codec(&mut self) -> Result<&mut Streams> {
-        let Self::Codec(streams) = self else { return Err(error!(Unsupported, "this model is not an audio codec")) };
+        let Self::Codec(streams) = self else {
+            return Err(error!(Unsupported, "this model is not an audio codec"));
+        };
         Ok(streams)
     }
 }
 
 unsafe fn read_settings(given: *const HexquantSettings) -> Result<Settings> {
     let Some(given) = (unsafe { given.as_ref() }) else {
-        return Ok(Settings { device: Device::Htp, ..Settings::default() });
+        return Ok(Settings {
+            device: Device::Htp,
+            ..Settings::default()
+        });
     };
     Ok(Settings {
-        device: if given.on_cpu { Device::Cpu } else { Device::Htp },
+        device: if given.on_cpu {
+            Device::Cpu
+        } else {
+            Device::Htp
+        },
         soc: unsafe { string(given.soc) }?.map(str::parse).transpose()?,
         libraries: unsafe { string(given.libraries) }?.map(PathBuf::from),
         cache: unsafe { string(given.cache) }?.map(PathBuf::from),
@@ -131,7 +153,11 @@ unsafe fn read_settings(given: *const HexquantSettings) -> Result<Settings> {
 
 unsafe fn diagnose(settings: *const HexquantSettings) -> Result<Vec<Finding>> {
     let Settings { libraries, soc, .. } = unsafe { read_settings(settings) }?;
-    Ok(Surroundings::here(Libraries::locate(Platform::host()?, libraries.as_deref())?, soc).diagnose())
+    Ok(Surroundings::here(
+        Libraries::locate(Platform::host()?, libraries.as_deref())?,
+        soc,
+    )
+    .diagnose())
 }
 
 unsafe fn with_state(
@@ -143,7 +169,10 @@ unsafe fn with_state(
         match model.state.try_lock() {
             Ok(mut state) => call(&mut state, &model.cancelled),
             Err(TryLockError::WouldBlock) => Err(error!(Busy, "another call is using this model")),
-            Err(TryLockError::Poisoned(_)) => Err(error!(Device, "an earlier call failed inside. Close the model.")),
+            Err(TryLockError::Poisoned(_)) => Err(error!(
+                Device,
+                "an earlier call failed inside. Close the model."
+            )),
         }
     })
 }
@@ -151,7 +180,11 @@ unsafe fn with_state(
 /// Whether this device's chip, and the libraries, can run models on the NPU. If not, `hexquant_last_error` says why.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_device_supported(settings: *const HexquantSettings) -> bool {
-    let status = guarded(|| unsafe { diagnose(settings) }?.into_iter().try_for_each(Finding::into_result));
+    let status = guarded(|| {
+        unsafe { diagnose(settings) }?
+            .into_iter()
+            .try_for_each(Finding::into_result)
+    });
     matches!(status, HexquantStatus::Ok)
 }
 
@@ -163,8 +196,12 @@ pub unsafe extern "C" fn hexquant_doctor(
     user: *mut c_void,
 ) -> HexquantStatus {
     guarded(|| {
-        let (on_line, findings) = (required(on_line, "on_line")?, unsafe { diagnose(settings) }?);
-        findings.iter().for_each(|finding| on_line(c_string(&finding.to_string()).as_ptr(), user));
+        let (on_line, findings) = (required(on_line, "on_line")?, unsafe {
+            diagnose(settings)
+        }?);
+        findings
+            .iter()
+            .for_each(|finding| on_line(c_string(&finding.to_string()).as_ptr(), user));
         findings.into_iter().try_for_each(Finding::into_result)
     })
 }
@@ -177,25 +214,36 @@ pub unsafe extern "C" fn hexquant_open(
     model: *mut *mut HexquantModel,
 ) -> HexquantStatus {
     guarded(|| {
-        let (result, given) = unsafe { (required(model.as_mut(), "the result")?, settings.as_ref()) };
+        let (result, given) =
+            unsafe { (required(model.as_mut(), "the result")?, settings.as_ref()) };
         *result = std::ptr::null_mut();
-        let mut opened =
-            Model::open(required(unsafe { string(path) }?, "the path")?.as_ref(), unsafe { read_settings(settings) }?)?;
+        let mut opened = Model::open(
+            required(unsafe { string(path) }?, "the path")?.as_ref(),
+            unsafe { read_settings(settings) }?,
+        )?;
         let state = match opened.artifact.codec() {
             Ok(config) => {
-                let model = opened.codec(given.map(|given| given.codebooks as usize).filter(|&count| count > 0))?;
+                let model = opened.codec(
+                    given
+                        .map(|given| given.codebooks as usize)
+                        .filter(|&count| count > 0),
+                )?;
                 State::Codec(Box::new(Streams {
                     model,
                     encoder: Encoder::new(config, config.sampling_rate)?,
                     decoder: Decoder::default(),
                 }))
             }
-            Err(_) => {
-                State::Chat(Box::new(opened.chat(given.map_or(Ok(None), |given| unsafe { string(given.system) })?)?))
-            }
+            Err(_) => State::Chat(Box::new(
+                opened.chat(given.map_or(Ok(None), |given| unsafe { string(given.system) })?)?,
+            )),
         };
         let notices = c_string(&opened.take_notices().join("\n"));
-        let model = HexquantModel { state: Mutex::new(state), cancelled: AtomicBool::new(false), notices };
+        let model = HexquantModel {
+            state: Mutex::new(state),
+            cancelled: AtomicBool::new(false),
+            notices,
+        };
         *result = Box::into_raw(Box::new(model));
         Ok(())
     })
@@ -204,7 +252,9 @@ pub unsafe extern "C" fn hexquant_open(
 /// Why the model runs slower than it might, for the app's log. It is usually empty, and lives as long as the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_notices(model: *const HexquantModel) -> *const c_char {
-    unsafe { model.as_ref() }.map_or(c"", |model| &model.notices).as_ptr()
+    unsafe { model.as_ref() }
+        .map_or(c"", |model| &model.notices)
+        .as_ptr()
 }
 
 /// Frees a model that no call is using.
@@ -227,9 +277,15 @@ pub unsafe extern "C" fn hexquant_stream(
     stop: *mut HexquantStop,
 ) -> HexquantStatus {
     let reply = |state: &mut State, cancelled: &AtomicBool| {
-        let State::Chat(chat) = state else { return Err(error!(Unsupported, "this model is not a language model")) };
-        let (message, on_text) = (required(unsafe { string(message) }?, "the message")?, required(on_text, "on_text")?);
-        let options = unsafe { sampling.as_ref() }.map_or_else(GenerationOptions::default, HexquantSampling::options);
+        let State::Chat(chat) = state else {
+            return Err(error!(Unsupported, "this model is not a language model"));
+        };
+        let (message, on_text) = (
+            required(unsafe { string(message) }?, "the message")?,
+            required(on_text, "on_text")?,
+        );
+        let options = unsafe { sampling.as_ref() }
+            .map_or_else(GenerationOptions::default, HexquantSampling::options);
         cancelled.store(false, Ordering::Relaxed);
         let reply = chat.reply(message, options, |text| {
             on_text(c_string(text).as_ptr(), user);
@@ -266,7 +322,10 @@ pub unsafe extern "C" fn hexquant_reset(model: *const HexquantModel) -> Hexquant
             State::Codec(streams) => {
                 streams.model.rest();
                 let config = streams.model.config();
-                (streams.encoder, streams.decoder) = (Encoder::new(config, config.sampling_rate)?, Decoder::default());
+                (streams.encoder, streams.decoder) = (
+                    Encoder::new(config, config.sampling_rate)?,
+                    Decoder::default(),
+                );
             }
         }
         Ok(())
@@ -281,9 +340,17 @@ pub unsafe extern "C" fn hexquant_codec_format(
 ) -> HexquantStatus {
     let describe = |state: &mut State, _: &AtomicBool| {
         let model = &state.codec()?.model;
-        let [sample_rate, samples, codebooks] =
-            [model.config().sampling_rate, model.config().frame_len(), model.codebooks()].map(|size| size as u32);
-        *required(unsafe { format.as_mut() }, "the format")? = HexquantFormat { sample_rate, samples, codebooks };
+        let [sample_rate, samples, codebooks] = [
+            model.config().sampling_rate,
+            model.config().frame_len(),
+            model.codebooks(),
+        ]
+        .map(|size| size as u32);
+        *required(unsafe { format.as_mut() }, "the format")? = HexquantFormat {
+            sample_rate,
+            samples,
+            codebooks,
+        };
         Ok(())
     };
     unsafe { with_state(model, describe) }
@@ -298,7 +365,11 @@ pub unsafe extern "C" fn hexquant_encode_frame(
 ) -> HexquantStatus {
     let encode = |state: &mut State, _: &AtomicBool| {
         let Streams { model, encoder, .. } = state.codec()?;
-        ensure!(!samples.is_null() && !codes.is_null(), Input, "the samples or the codes are null");
+        ensure!(
+            !samples.is_null() && !codes.is_null(),
+            Input,
+            "the samples or the codes are null"
+        );
         let samples = unsafe { std::slice::from_raw_parts(samples, model.config().frame_len()) };
         let made = block_on(encoder.push(&mut **model, samples))?;
         unsafe { codes.copy_from(made.as_ptr(), made.len()) };
@@ -316,7 +387,11 @@ pub unsafe extern "C" fn hexquant_decode_frame(
 ) -> HexquantStatus {
     let decode = |state: &mut State, _: &AtomicBool| {
         let Streams { model, decoder, .. } = state.codec()?;
-        ensure!(!samples.is_null() && !codes.is_null(), Input, "the samples or the codes are null");
+        ensure!(
+            !samples.is_null() && !codes.is_null(),
+            Input,
+            "the samples or the codes are null"
+        );
         let codes = unsafe { std::slice::from_raw_parts(codes, model.codebooks()) };
         let made = block_on(decoder.push(&mut **model, codes.iter().map(|&code| code.into())))?;
         unsafe { samples.copy_from(made.as_ptr(), made.len()) };

@@ -39,7 +39,8 @@ pub(crate) fn c_string(text: &str) -> CString {
 /// Null is `None`.
 pub(crate) unsafe fn string<'a>(pointer: *const c_char) -> Result<Option<&'a str>> {
     let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str());
-    text.transpose().map_err(|_| error!(Input, "a string is not UTF-8"))
+    text.transpose()
+        .map_err(|_| error!(Input, "a string is not UTF-8"))
 }
 
 pub(crate) fn required<T>(value: Option<T>, name: &str) -> Result<T> {
@@ -49,7 +50,10 @@ pub(crate) fn required<T>(value: Option<T>, name: &str) -> Result<T> {
 pub(crate) fn guarded(call: impl FnOnce() -> Result<()>) -> HexquantStatus {
     let (status, message) = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => return HexquantStatus::Ok,
-        Err(_) => (HexquantStatus::Internal, "hexquant failed inside. Close the model, and report this.".into()),
+        Err(_) => (
+            HexquantStatus::Internal,
+            "hexquant failed inside. Close the model, and report this.".into(),
+        ),
         Ok(Err(error)) => {
             let status = match error.kind {
                 ErrorKind::Io => HexquantStatus::Io,

@@ -127,7 +127,15 @@ impl Target {
             Device::Gpu => hexquant_qnn::Device::Gpu,
             Device::Htp => hexquant_qnn::Device::Htp,
         };
-        Model::open(path, Settings { device, soc: self.soc, context, ..Settings::default() })
+        Model::open(
+            path,
+            Settings {
+                device,
+                soc: self.soc,
+                context,
+                ..Settings::default()
+            },
+        )
     }
 }
 
@@ -143,6 +151,9 @@ pub struct WindowArguments {
 
 impl WindowArguments {
     pub fn wanted(&self) -> Windows {
-        Windows { count: self.windows, len: self.window_len }
+        Windows {
+            count: self.windows,
+            len: self.window_len,
+        }
     }
 }

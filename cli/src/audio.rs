@@ -44,7 +44,11 @@ pub struct AudioArguments {
 
 pub fn open(path: &Path, rate: usize) -> Result<AudioReader> {
     let name = files::open(path)?.name().to_owned();
-    AudioReader::new(&name, File::open(path).map_err(|cause| error!(Io, "{name} can't be read: {cause}"))?, rate)
+    AudioReader::new(
+        &name,
+        File::open(path).map_err(|cause| error!(Io, "{name} can't be read: {cause}"))?,
+        rate,
+    )
 }
 
 impl AudioArguments {
@@ -53,7 +57,8 @@ impl AudioArguments {
     }
 
     fn report(&self, model: &dyn CodecStep, frames: usize) -> Result<()> {
-        let seconds = (frames as f64) * model.config().frame_len() as f64 / model.config().sampling_rate as f64;
+        let seconds = (frames as f64) * model.config().frame_len() as f64
+            / model.config().sampling_rate as f64;
         print(&format!(
             "Wrote {}: {frames} frames of {} codebooks, {seconds:.2} s\n",
             self.output.display(),
@@ -66,17 +71,30 @@ pub async fn encode(arguments: AudioArguments) -> Result<()> {
     let mut source = arguments.target.open(&arguments.artifact, None)?;
     let config = source.artifact.codec()?.clone();
     let mut reader = open(&arguments.input, config.sampling_rate)?;
-    let output = OutputFile::new(&arguments.output, |start, _| Codes::is_ours(start), arguments.force).await?;
+    let output = OutputFile::new(
+        &arguments.output,
+        |start, _| Codes::is_ours(start),
+        arguments.force,
+    )
+    .await?;
     output
         .write(async |file| {
             let mut model = source.codec(arguments.codebooks)?;
             source.take_notices().iter().for_each(|notice| note(notice));
             let (mut encoder, bar) = (Encoder::new(&config, config.sampling_rate)?, Bar::new());
-            let (mut codes, len) =
-                (Codes { codebooks: model.codebooks(), values: Vec::new() }, arguments.batch() * config.frame_len());
-            while let Some(samples) = Some(reader.read(len)?).filter(|samples| !samples.is_empty()) {
+            let (mut codes, len) = (
+                Codes {
+                    codebooks: model.codebooks(),
+                    values: Vec::new(),
+                },
+                arguments.batch() * config.frame_len(),
+            );
+            while let Some(samples) = Some(reader.read(len)?).filter(|samples| !samples.is_empty())
+            {
                 for samples in samples.chunks(len) {
-                    codes.values.extend(encoder.push(&mut *model, samples).await?);
+                    codes
+                        .values
+                        .extend(encoder.push(&mut *model, samples).await?);
                 }
                 bar.show("Encoding", reader.fraction());
             }
@@ -101,36 +119,85 @@ fn sign(wav: &mut File) -> io::Result<()> {
 }
 
 pub async fn decode(arguments: AudioArguments) -> Result<()> {
-    let (mut source, output) = (arguments.target.open(&arguments.artifact, None)?, arguments.output.display());
+    let (mut source, output) = (
+        arguments.target.open(&arguments.artifact, None)?,
+        arguments.output.display(),
+    );
     let config = source.artifact.codec()?.clone();
-    let is_wav = arguments.output.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("wav"));
-    ensure!(is_wav, Input, "{output}: only WAV is written. Give the file that extension.");
+    let is_wav = arguments
+        .output
+        .extension()
+        .is_none_or(|extension| extension.eq_ignore_ascii_case("wav"));
+    ensure!(
+        is_wav,
+        Input,
+        "{output}: only WAV is written. Give the file that extension."
+    );
     let codes = Codes::read(&*files::open(&arguments.input)?, &config).await?;
-    let (used, input) = (arguments.codebooks.unwrap_or(codes.codebooks), arguments.input.display());
-    ensure!(used <= codes.codebooks, Input, "{input} has only {} codebooks", codes.codebooks);
+    let (used, input) = (
+        arguments.codebooks.unwrap_or(codes.codebooks),
+        arguments.input.display(),
+    );
+    ensure!(
+        used <= codes.codebooks,
+        Input,
+        "{input} has only {} codebooks",
+        codes.codebooks
+    );
     let fits = codes.frames() as u64 * config.frame_len() as u64 <= MAX_WAV_SAMPLES;
-    ensure!(fits, Input, "{input} is longer than a WAV file can be. Split it.");
-    let wav_file = OutputFile::new(&arguments.output, |_, end| end.ends_with(MADE_BY_US), arguments.force).await?;
+    ensure!(
+        fits,
+        Input,
+        "{input} is longer than a WAV file can be. Split it."
+    );
+    let wav_file = OutputFile::new(
+        &arguments.output,
+        |_, end| end.ends_with(MADE_BY_US),
+        arguments.force,
+    )
+    .await?;
     let model = wav_file.write(async |file| {
-        let (mut model, failed) = (source.codec(Some(used))?, |cause| files::unwritable(&output, cause));
+        let (mut model, failed) = (source.codec(Some(used))?, |cause| {
+            files::unwritable(&output, cause)
+        });
         source.take_notices().iter().for_each(|notice| note(notice));
         let (sample_rate, sample_format) = (config.sampling_rate as u32, hound::SampleFormat::Int);
-        let format = hound::WavSpec { channels: 1, sample_rate, bits_per_sample: 16, sample_format };
+        let format = hound::WavSpec {
+            channels: 1,
+            sample_rate,
+            bits_per_sample: 16,
+            sample_format,
+        };
         let (mut wav, mut decoder, bar) = (
             hound::WavWriter::new(BufWriter::new(&mut *file), format).map_err(failed)?,
             Decoder::default(),
             Bar::new(),
         );
-        for (index, frames) in codes.values.chunks(arguments.batch() * codes.codebooks).enumerate() {
-            let kept: Vec<i64> =
-                frames.chunks(codes.codebooks).flat_map(|frame| &frame[..used]).map(|&code| code.into()).collect();
+        for (index, frames) in codes
+            .values
+            .chunks(arguments.batch() * codes.codebooks)
+            .enumerate()
+        {
+            let kept: Vec<i64> = frames
+                .chunks(codes.codebooks)
+                .flat_map(|frame| &frame[..used])
+                .map(|&code| code.into())
+                .collect();
             let samples = decoder.push(&mut *model, kept.into_iter()).await?;
             let mut block = wav.get_i16_writer(samples.len() as u32);
-            samples.iter().for_each(|sample| block.write_sample((sample * 32768.0).round() as i16));
+            samples
+                .iter()
+                .for_each(|sample| block.write_sample((sample * 32768.0).round() as i16));
             block.flush().map_err(failed)?;
-            bar.show("Decoding", (index * arguments.batch()) as f32 / codes.frames() as f32);
+            bar.show(
+                "Decoding",
+                (index * arguments.batch()) as f32 / codes.frames() as f32,
+            );
         }
-        wav.finalize().and_then(|()| Ok(sign(file)?)).map(|()| model).map_err(failed)
+        wav.finalize()
+            .and_then(|()| Ok(sign(file)?))
+            .map(|()| model)
+            .map_err(failed)
     });
     arguments.report(&*model.await?, codes.frames())
 }

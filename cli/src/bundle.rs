@@ -35,20 +35,39 @@ pub struct BundleArguments {
 }
 
 fn runner_name(target: Platform) -> &'static str {
-    if target.is_windows() { "hexquant.exe" } else { "hexquant" }
+    if target.is_windows() {
+        "hexquant.exe"
+    } else {
+        "hexquant"
+    }
 }
 
 fn build_command(target: Platform) -> String {
-    let cargo = if target == Platform::Android { "cargo ndk --platform 31" } else { "cargo" };
-    format!("{cargo} build --release --package hexquant --no-default-features --target {}", target.triple())
+    let cargo = if target == Platform::Android {
+        "cargo ndk --platform 31"
+    } else {
+        "cargo"
+    };
+    format!(
+        "{cargo} build --release --package hexquant --no-default-features --target {}",
+        target.triple()
+    )
 }
 
 impl BundleArguments {
     fn find_runner(&self) -> Result<Option<PathBuf>> {
         let built = std::env::current_exe().ok().and_then(|own| {
-            Some(own.parent()?.parent()?.join(self.target.triple()).join("release").join(runner_name(self.target)))
+            Some(
+                own.parent()?
+                    .parent()?
+                    .join(self.target.triple())
+                    .join("release")
+                    .join(runner_name(self.target)),
+            )
         });
-        let Some(runner) = self.runner.clone().or(built.filter(|path| path.is_file())) else { return Ok(None) };
+        let Some(runner) = self.runner.clone().or(built.filter(|path| path.is_file())) else {
+            return Ok(None);
+        };
         let source = files::open(&runner)?;
         let start = pollster::block_on(source.read(0, source.size().min(4096) as usize))?;
         let is_arm = match self.target.is_windows() {
@@ -68,17 +87,34 @@ impl BundleArguments {
     fn copy_libraries(&self, libraries: &Libraries, compiles: bool, folder: &Path) -> Result<()> {
         let (target, qnn) = (self.target, libraries.qnn_folder());
         let mut wanted = libraries.essentials().to_vec();
-        wanted.extend(self.compile.soc.iter().flat_map(|&soc| libraries.stub_and_skel(soc)));
+        wanted.extend(
+            self.compile
+                .soc
+                .iter()
+                .flat_map(|&soc| libraries.stub_and_skel(soc)),
+        );
         wanted.extend(compiles.then(|| libraries.qnn("QnnHtpPrepare")));
-        let catalogues = self.compile.soc.iter().map(|soc| qnn.join(format!("libqnnhtpv{}.cat", soc.architecture)));
+        let catalogues = self
+            .compile
+            .soc
+            .iter()
+            .map(|soc| qnn.join(format!("libqnnhtpv{}.cat", soc.architecture)));
         let notices = files::names_in(&qnn)
             .into_iter()
             .filter(|name| name.to_uppercase().contains("LICENSE") || name.contains("Notices"));
-        let shared = libraries.runtime().with_file_name(target.library("onnxruntime_providers_shared"));
-        wanted
-            .extend(catalogues.chain(notices.map(|name| qnn.join(name))).chain([shared]).filter(|path| path.is_file()));
+        let shared = libraries
+            .runtime()
+            .with_file_name(target.library("onnxruntime_providers_shared"));
+        wanted.extend(
+            catalogues
+                .chain(notices.map(|name| qnn.join(name)))
+                .chain([shared])
+                .filter(|path| path.is_file()),
+        );
         files::make_folder(folder)?;
-        wanted.iter().try_for_each(|path| files::copy(path, &folder.join(path.file_name().expect("it is a file"))))
+        wanted.iter().try_for_each(|path| {
+            files::copy(path, &folder.join(path.file_name().expect("it is a file")))
+        })
     }
 }
 
@@ -87,7 +123,11 @@ fn launch_script(target: Platform) -> (&'static str, String) {
     if target.is_windows() {
         return ("run.cmd", "@\"%~dp0hexquant.exe\" %*\r\n".into());
     }
-    let shell = if target == Platform::Android { "/system/bin/sh" } else { "/bin/sh" };
+    let shell = if target == Platform::Android {
+        "/system/bin/sh"
+    } else {
+        "/bin/sh"
+    };
     let script = format!(
         r#"#!{shell}
 here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
@@ -100,17 +140,36 @@ exec "$here/hexquant" "$@"
 }
 
 pub async fn bundle(arguments: BundleArguments) -> Result<()> {
-    let BundleArguments { ref compile, target, adb, .. } = arguments;
+    let BundleArguments {
+        ref compile,
+        target,
+        adb,
+        ..
+    } = arguments;
     ensure!(
         target.is_device() && !compile.emulator,
         Input,
         "a bundle is for a device: android, linux-arm64 or windows-arm64"
     );
-    ensure!(!adb || target == Platform::Android, Input, "--adb goes only with --target android");
-    let (artifact, runner) = (files::open_artifact(&compile.artifact).await?, arguments.find_runner()?);
-    ensure!(!adb || runner.is_some(), Input, "--adb needs the runner. Build it with `{}`.", build_command(target));
+    ensure!(
+        !adb || target == Platform::Android,
+        Input,
+        "--adb goes only with --target android"
+    );
+    let (artifact, runner) = (
+        files::open_artifact(&compile.artifact).await?,
+        arguments.find_runner()?,
+    );
+    ensure!(
+        !adb || runner.is_some(),
+        Input,
+        "--adb needs the runner. Build it with `{}`.",
+        build_command(target)
+    );
     let libraries = Libraries::locate(target, None)?;
-    doctor::check_libraries(&libraries, &compile.soc).into_iter().try_for_each(Finding::into_result)?;
+    doctor::check_libraries(&libraries, &compile.soc)
+        .into_iter()
+        .try_for_each(Finding::into_result)?;
     let on_device = arguments.no_compile || Platform::host().is_err();
     if !on_device {
         let (here, there) = (&Runtime::get(None)?.version, libraries.version()?);
@@ -122,7 +181,11 @@ pub async fn bundle(arguments: BundleArguments) -> Result<()> {
              For a small model, --no-compile lets the device compile."
         );
     }
-    let model = if on_device { UNCOMPILED_MODEL } else { COMPILED_MODEL };
+    let model = if on_device {
+        UNCOMPILED_MODEL
+    } else {
+        COMPILED_MODEL
+    };
     let (script_name, script) = launch_script(target);
     let mut summary = String::new();
     let write = async |folder: &Path| {
@@ -138,16 +201,31 @@ pub async fn bundle(arguments: BundleArguments) -> Result<()> {
             return files::copy(&compile.artifact, &folder.join(model));
         }
         files::make_folder(&folder.join(model))?;
-        compile.compile_into(&artifact, &folder.join(model)).await.map(|made| summary = made)
+        compile
+            .compile_into(&artifact, &folder.join(model))
+            .await
+            .map(|made| summary = made)
     };
     output::write_folder(&compile.output, write).await?;
-    let start = if target.is_windows() { script_name.into() } else { format!("sh {script_name}") };
-    let missing = if runner.is_none() { missing_runner(target) } else { String::new() };
+    let start = if target.is_windows() {
+        script_name.into()
+    } else {
+        format!("sh {script_name}")
+    };
+    let missing = if runner.is_none() {
+        missing_runner(target)
+    } else {
+        String::new()
+    };
     print(&format!(
         "{summary}Wrote {}. Copy it to the device, and there type `{start}`.\n{missing}",
         compile.output.display()
     ))?;
-    if adb { push_and_run(&compile.output) } else { Ok(()) }
+    if adb {
+        push_and_run(&compile.output)
+    } else {
+        Ok(())
+    }
 }
 
 fn licence(artifact: &Artifact) -> &str {
@@ -169,9 +247,17 @@ fn missing_runner(target: Platform) -> String {
 fn push_and_run(folder: &Path) -> Result<()> {
     let adb = |arguments: &[&str]| {
         // From inside the folder, so that its name reaches no shell and can't pass for an option.
-        let status = Command::new("adb").args(arguments).current_dir(folder).stdout(terminal::real_stdout()).status();
-        let status = status
-            .map_err(|cause| error!(Device, "adb could not be started ({cause}). Install Android's platform tools."))?;
+        let status = Command::new("adb")
+            .args(arguments)
+            .current_dir(folder)
+            .stdout(terminal::real_stdout())
+            .status();
+        let status = status.map_err(|cause| {
+            error!(
+                Device,
+                "adb could not be started ({cause}). Install Android's platform tools."
+            )
+        })?;
         ensure!(
             status.success(),
             Device,
@@ -182,5 +268,14 @@ fn push_and_run(folder: &Path) -> Result<()> {
     };
     adb(&["shell", "rm", "-rf", ON_ANDROID])?;
     adb(&["push", ".", ON_ANDROID])?;
-    adb(&["shell", if std::io::stdin().is_terminal() { "-t" } else { "-T" }, "sh", &format!("{ON_ANDROID}/run.sh")])
+    adb(&[
+        "shell",
+        if std::io::stdin().is_terminal() {
+            "-t"
+        } else {
+            "-T"
+        },
+        "sh",
+        &format!("{ON_ANDROID}/run.sh"),
+    ])
 }

@@ -23,9 +23,12 @@ pub struct Bundle {
 impl Bundle {
     pub fn around_this_program() -> Option<Self> {
         let folder = std::env::current_exe().ok()?.parent()?.to_owned();
-        let model =
-            [COMPILED_MODEL, UNCOMPILED_MODEL].map(|name| folder.join(name)).into_iter().find(|path| path.exists())?;
-        (folder.join(LICENCE).is_file() && folder.join(LIBRARIES).is_dir()).then_some(Self { folder, model })
+        let model = [COMPILED_MODEL, UNCOMPILED_MODEL]
+            .map(|name| folder.join(name))
+            .into_iter()
+            .find(|path| path.exists())?;
+        (folder.join(LICENCE).is_file() && folder.join(LIBRARIES).is_dir())
+            .then_some(Self { folder, model })
     }
 
     pub fn libraries(&self) -> PathBuf {
@@ -38,7 +41,8 @@ impl Bundle {
 
     /// It chats or, for a codec, checks the device.
     fn usual_command(&self) -> &'static str {
-        let is_codec = pollster::block_on(Model::read(&self.model)).is_ok_and(|artifact| artifact.codec().is_ok());
+        let is_codec = pollster::block_on(Model::read(&self.model))
+            .is_ok_and(|artifact| artifact.codec().is_ok());
         if is_codec { "verify" } else { "chat" }
     }
 }
@@ -50,7 +54,9 @@ pub fn arguments(bundle: Option<&Bundle>) -> Arguments {
         if words.len() == 1 {
             words.push(bundle.usual_command().into());
         }
-        if Arguments::try_parse_from(&words).is_err_and(|error| error.kind() == ErrorKind::MissingRequiredArgument) {
+        if Arguments::try_parse_from(&words)
+            .is_err_and(|error| error.kind() == ErrorKind::MissingRequiredArgument)
+        {
             words.insert(2, bundle.model.clone().into());
         }
     }

@@ -38,17 +38,42 @@ pub struct CompileArguments {
 
 impl CompileArguments {
     pub fn options(&self) -> CompileOptions {
-        let Self { emulator, context, prefill, shards, codebooks, .. } = *self;
-        CompileOptions { emulator, context, prefill, shards, codebooks, ..CompileOptions::default() }
+        let Self {
+            emulator,
+            context,
+            prefill,
+            shards,
+            codebooks,
+            ..
+        } = *self;
+        CompileOptions {
+            emulator,
+            context,
+            prefill,
+            shards,
+            codebooks,
+            ..CompileOptions::default()
+        }
     }
 
     /// Compiles into an empty folder, and describes what it made.
     pub async fn compile_into(&self, artifact: &Artifact, folder: &Path) -> Result<String> {
         let (runtime, bar) = (Runtime::get(None)?, Bar::new());
         let on_progress = |share| bar.show("Compiling", share);
-        let all = hexquant_qnn::compile(runtime, artifact, &self.soc, self.options(), folder, &on_progress).await?;
+        let all = hexquant_qnn::compile(
+            runtime,
+            artifact,
+            &self.soc,
+            self.options(),
+            folder,
+            &on_progress,
+        )
+        .await?;
         let describe = |compiled: &hexquant_qnn::Compiled| {
-            let (soc, sizes) = (compiled.folder.file_name().unwrap_or_default().display(), compiled.sizes());
+            let (soc, sizes) = (
+                compiled.folder.file_name().unwrap_or_default().display(),
+                compiled.sizes(),
+            );
             format!(
                 "{soc}, with QNN {}: {}\n",
                 runtime.version,
@@ -60,8 +85,16 @@ impl CompileArguments {
 }
 
 pub async fn compile(arguments: CompileArguments) -> Result<()> {
-    let (artifact, mut summary) = (files::open_artifact(&arguments.artifact).await?, String::new());
-    let write = async |folder: &Path| arguments.compile_into(&artifact, folder).await.map(|made| summary = made);
+    let (artifact, mut summary) = (
+        files::open_artifact(&arguments.artifact).await?,
+        String::new(),
+    );
+    let write = async |folder: &Path| {
+        arguments
+            .compile_into(&artifact, folder)
+            .await
+            .map(|made| summary = made)
+    };
     output::write_folder(&arguments.output, write).await?;
     print(&format!("{summary}Wrote {}\n", arguments.output.display()))
 }

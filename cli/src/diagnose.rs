@@ -47,36 +47,81 @@ pub struct VerifyArguments {
     json: bool,
 }
 
-pub fn doctor(DoctorArguments { soc, target, libraries, app, root, json }: DoctorArguments) -> Result<()> {
-    let libraries = Libraries::locate(target.map_or_else(Platform::host, Ok)?, libraries.as_deref())?;
+pub fn doctor(
+    DoctorArguments {
+        soc,
+        target,
+        libraries,
+        app,
+        root,
+        json,
+    }: DoctorArguments,
+) -> Result<()> {
+    let libraries = Libraries::locate(
+        target.map_or_else(Platform::host, Ok)?,
+        libraries.as_deref(),
+    )?;
     let here = Surroundings::here(libraries, soc);
-    let surroundings = Surroundings { app, root: root.or(here.root.clone()), ..here };
+    let surroundings = Surroundings {
+        app,
+        root: root.or(here.root.clone()),
+        ..here
+    };
     let findings = surroundings.diagnose();
-    let problems = findings.iter().filter(|finding| finding.problem.is_some()).count();
-    let (platform, soc) = (surroundings.libraries.platform, surroundings.soc.ok().map(|soc| soc.part));
+    let problems = findings
+        .iter()
+        .filter(|finding| finding.problem.is_some())
+        .count();
+    let (platform, soc) = (
+        surroundings.libraries.platform,
+        surroundings.soc.ok().map(|soc| soc.part),
+    );
     if json {
         print(&format!(
             "{}\n",
             json!({ "ok": problems == 0, "platform": platform.name(), "soc": soc, "findings": findings })
         ))?;
     } else {
-        let kind = if platform == Platform::LinuxX64 { ", with the HTP emulator" } else { "" };
-        print(&format!("{}{kind}, for {}\n", platform.name(), soc.unwrap_or("an unknown chip")))?;
-        findings.iter().try_for_each(|finding| print(&format!("{finding}\n")))?;
+        let kind = if platform == Platform::LinuxX64 {
+            ", with the HTP emulator"
+        } else {
+            ""
+        };
+        print(&format!(
+            "{}{kind}, for {}\n",
+            platform.name(),
+            soc.unwrap_or("an unknown chip")
+        ))?;
+        findings
+            .iter()
+            .try_for_each(|finding| print(&format!("{finding}\n")))?;
     }
     ensure!(problems == 0, Device, "{problems} of the checks failed");
     Ok(())
 }
 
-pub async fn verify(VerifyArguments { artifact, compiled, soc, json }: VerifyArguments) -> Result<()> {
+pub async fn verify(
+    VerifyArguments {
+        artifact,
+        compiled,
+        soc,
+        json,
+    }: VerifyArguments,
+) -> Result<()> {
     // A cache of its own, so that no earlier success stands in for the checks.
     let scratch = Scratch::new()?;
     let cache = Some(scratch.path().to_owned());
     let model = Model::open(
         compiled.as_ref().unwrap_or(&artifact),
-        Settings { device: Device::Htp, soc, cache, ..Settings::default() },
+        Settings {
+            device: Device::Htp,
+            soc,
+            cache,
+            ..Settings::default()
+        },
     )?;
-    let ((runtime, soc), mut comparisons) = (model.htp().expect("the HTP was asked for"), Vec::new());
+    let ((runtime, soc), mut comparisons) =
+        (model.htp().expect("the HTP was asked for"), Vec::new());
     note(&format!("Verifying on {}", model.device_name()));
     if !artifact.is_dir() {
         let whole = Model::read(&artifact).await?;
@@ -84,9 +129,16 @@ pub async fn verify(VerifyArguments { artifact, compiled, soc, json }: VerifyArg
             .as_ref()
             .map(|folder| Compiled::open(&folder.join(soc.part), &whole, soc, &runtime.version))
             .transpose()?;
-        let show = |Comparison { name, decibels, agrees }: &Comparison| {
+        let show = |Comparison {
+                        name,
+                        decibels,
+                        agrees,
+                    }: &Comparison| {
             let figure = decibels.map_or("codes".into(), |decibels| format!("{decibels:.0} dB"));
-            note(&format!("{}  {figure:>6}  {name}", if *agrees { "ok  " } else { "FAIL" }));
+            note(&format!(
+                "{}  {figure:>6}  {name}",
+                if *agrees { "ok  " } else { "FAIL" }
+            ));
         };
         comparisons = hexquant_qnn::verify(runtime, &whole, soc, compiled.as_ref(), &show).await?;
     }
@@ -102,9 +154,15 @@ pub async fn verify(VerifyArguments { artifact, compiled, soc, json }: VerifyArg
     };
     let device = model.device_name();
     if json {
-        print(&format!("{}\n", json!({ "ok": outcome.is_ok(), "device": device, "comparisons": comparisons })))?;
+        print(&format!(
+            "{}\n",
+            json!({ "ok": outcome.is_ok(), "device": device, "comparisons": comparisons })
+        ))?;
     } else if outcome.is_ok() {
-        print(&format!("{} agrees with the simulator.\n", device.replacen('t', "T", 1)))?;
+        print(&format!(
+            "{} agrees with the simulator.\n",
+            device.replacen('t', "T", 1)
+        ))?;
     }
     outcome
 }

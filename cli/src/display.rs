@@ -19,14 +19,21 @@ fn unit(codec: bool) -> &'static str {
 
 /// `bound` goes before the sizes, such as "at most ".
 pub fn summary(summary: &Summary, bound: &str) -> String {
-    let width = summary.tensors.iter().map(|tensor| tensor.name.len()).max().unwrap_or(0);
+    let width = summary
+        .tensors
+        .iter()
+        .map(|tensor| tensor.name.len())
+        .max()
+        .unwrap_or(0);
     let row = |[name, shape, format, inputs, bits, rule]: [&str; 6]| {
         format!("{name:width$}  {shape:>13}  {format:17}  {inputs:6}  {bits:>5}  {rule}\n")
     };
     let mut text = row(["Tensor", "Shape", "Format", "Inputs", "Bits", "Rule"]);
     for tensor in &summary.tensors {
-        let (shape, bits) =
-            (format!("{} x {}", tensor.shape[0], tensor.shape[1]), format!("{:.2}", tensor.bits_per_weight));
+        let (shape, bits) = (
+            format!("{} x {}", tensor.shape[0], tensor.shape[1]),
+            format!("{:.2}", tensor.bits_per_weight),
+        );
         text += &row([
             &tensor.name,
             &shape,
@@ -36,7 +43,9 @@ pub fn summary(summary: &Summary, bound: &str) -> String {
             &tensor.rule,
         ]);
     }
-    let kv_formats = serde_json::json!(summary.kv_formats).to_string().replace(['[', ']', '"'], "");
+    let kv_formats = serde_json::json!(summary.kv_formats)
+        .to_string()
+        .replace(['[', ']', '"'], "");
     text + &format!(
         "\nLinear layers     {bound}{:.2} bits a weight\nFile              {bound}{}\nRead each {}   {bound}{}\n\
          KV cache          {kv_formats}, {} a position, {} for {}\nDevice memory     {bound}{} with that cache\n",
@@ -52,7 +61,14 @@ pub fn summary(summary: &Summary, bound: &str) -> String {
 }
 
 pub fn provenance(provenance: &Provenance, codec: bool) -> String {
-    let Provenance { hexquant_version, effort, seed, calibration_windows, calibration_window_len, .. } = provenance;
+    let Provenance {
+        hexquant_version,
+        effort,
+        seed,
+        calibration_windows,
+        calibration_window_len,
+        ..
+    } = provenance;
     let whose = match provenance.own_windows {
         None => String::new(),
         Some(0) => " of the built-in data".into(),
@@ -71,12 +87,25 @@ pub fn standard_error(error: Option<f64>) -> String {
 }
 
 pub fn quality(quality: &Quality) -> String {
-    let Quality { kl, kl_se, ppl, ref_ppl, top1, windows, window_len, tokens, by_position, .. } = quality;
+    let Quality {
+        kl,
+        kl_se,
+        ppl,
+        ref_ppl,
+        top1,
+        windows,
+        window_len,
+        tokens,
+        by_position,
+        ..
+    } = quality;
     let extent = match *tokens == windows * window_len {
         true => format!("{windows} windows of {window_len} tokens"),
         false => format!("{tokens} scored tokens, in {windows} passages of up to {window_len}"),
     };
-    let positions = by_position.iter().map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl));
+    let positions = by_position
+        .iter()
+        .map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl));
     format!(
         "KL                {kl:.4}{}, over {extent}\n\
          Perplexity        {ppl:.2}, from {ref_ppl:.2} ({:+.1}%)\nTop-1 agreement   {:.1}%\nKL by position    {}\n",
@@ -87,19 +116,41 @@ pub fn quality(quality: &Quality) -> String {
     )
 }
 
-pub fn diagnostics(Diagnostics { layer_errors, clipping }: &Diagnostics) -> String {
-    let layers = Vec::from_iter(layer_errors.iter().map(|error| format!("{:.1}", 100.0 * error))).join(" ");
+pub fn diagnostics(
+    Diagnostics {
+        layer_errors,
+        clipping,
+    }: &Diagnostics,
+) -> String {
+    let layers = Vec::from_iter(
+        layer_errors
+            .iter()
+            .map(|error| format!("{:.1}", 100.0 * error)),
+    )
+    .join(" ");
     let worst = match &clipping.worst_edge {
         Some(edge) if clipping.clipped_edges > 0 => {
-            format!("; {edge} reached {:.2} times its range", clipping.worst_ratio)
+            format!(
+                "; {edge} reached {:.2} times its range",
+                clipping.worst_ratio
+            )
         }
         _ => String::new(),
     };
-    format!("Error by layer, % {layers}\nClipped ranges    {} of {}{worst}\n", clipping.clipped_edges, clipping.edges)
+    format!(
+        "Error by layer, % {layers}\nClipped ranges    {} of {}{worst}\n",
+        clipping.clipped_edges, clipping.edges
+    )
 }
 
 pub fn audio_quality(quality: &AudioQuality) -> String {
-    let AudioQuality { sqnr_db, first_code_agreement, code_agreement, codebooks, seconds } = quality;
+    let AudioQuality {
+        sqnr_db,
+        first_code_agreement,
+        code_agreement,
+        codebooks,
+        seconds,
+    } = quality;
     format!(
         "Decoder SQNR      {sqnr_db:.1} dB, over {seconds:.0} s of audio\n\
          Codes that agree  {:.1}% in the first codebook, {:.1}% in all {codebooks}\n",
@@ -110,15 +161,30 @@ pub fn audio_quality(quality: &AudioQuality) -> String {
 
 pub fn report(report: &Report) -> String {
     let (data, built_in, own) = match &report.figures {
-        Figures::Text { quality: figures, own_data, sample: Sample { prompt, answer } } => {
+        Figures::Text {
+            quality: figures,
+            own_data,
+            sample: Sample { prompt, answer },
+        } => {
             let sample = format!("Sample            {prompt:?} -> {answer:?}\n");
-            ("text", quality(figures) + &sample, own_data.as_deref().map(quality))
+            (
+                "text",
+                quality(figures) + &sample,
+                own_data.as_deref().map(quality),
+            )
         }
-        Figures::Audio { quality, own_data } => {
-            ("speech", audio_quality(quality), own_data.as_ref().map(audio_quality))
-        }
+        Figures::Audio { quality, own_data } => (
+            "speech",
+            audio_quality(quality),
+            own_data.as_ref().map(audio_quality),
+        ),
     };
-    let own = own.map_or(String::new(), |own| format!("\nOn a held-out part of your {data}:\n{own}"));
+    let own = own.map_or(String::new(), |own| {
+        format!("\nOn a held-out part of your {data}:\n{own}")
+    });
     let diagnostics = diagnostics(&report.diagnostics);
-    format!("\nOn the built-in {data} that calibration never sees:\n{built_in}{diagnostics}{own}\n{}\n", report.verdict)
+    format!(
+        "\nOn the built-in {data} that calibration never sees:\n{built_in}{diagnostics}{own}\n{}\n",
+        report.verdict
+    )
 }

@@ -29,8 +29,12 @@ pub fn open(id: &str, token: Option<&str>) -> Result<Hub> {
     #[cfg(any(windows, target_vendor = "apple"))]
     let tls = tls.provider(ureq::tls::TlsProvider::NativeTls);
     #[cfg(not(any(windows, target_vendor = "apple")))]
-    #[expect(deprecated, reason = "the provider that replaces it takes minutes longer to build")]
-    let tls = tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+    #[expect(
+        deprecated,
+        reason = "the provider that replaces it takes minutes longer to build"
+    )]
+    let tls =
+        tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
     let config = Agent::config_builder()
         .tls_config(tls.build())
         .user_agent(concat!("hexquant/", env!("CARGO_PKG_VERSION")))
@@ -38,10 +42,22 @@ pub fn open(id: &str, token: Option<&str>) -> Result<Hub> {
         .max_redirects(0)
         .timeout_connect(stall)
         .timeout_per_read(stall);
-    let token = token.map(Into::into).or(environment.token).or_else(|| fs::read_to_string(environment.token_path).ok());
-    let cache = Cache { folder: DiskFolder::new(Path::new(&environment.cache)), offline: environment.offline };
+    let token = token
+        .map(Into::into)
+        .or(environment.token)
+        .or_else(|| fs::read_to_string(environment.token_path).ok());
+    let cache = Cache {
+        folder: DiskFolder::new(Path::new(&environment.cache)),
+        offline: environment.offline,
+    };
     let client = Box::new(Client(config.build().into()));
-    Hub::new(client, environment.endpoint.as_deref(), id, token.as_deref(), Some(cache))
+    Hub::new(
+        client,
+        environment.endpoint.as_deref(),
+        id,
+        token.as_deref(),
+        Some(cache),
+    )
 }
 
 impl Client {
@@ -64,10 +80,17 @@ impl Client {
             let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
             let status = response.status();
             // Only the Hub's own reply names the commit, and for a large file that is a redirect.
-            let all = response.headers().keys().filter(|name| !status.is_redirection() || *name == "x-repo-commit");
+            let all = response
+                .headers()
+                .keys()
+                .filter(|name| !status.is_redirection() || *name == "x-repo-commit");
             headers.extend(all.filter_map(|name| Some((name.to_string(), header(name.as_str())?))));
             let Some(location) = header("location").filter(|_| status.is_redirection()) else {
-                let body = response.body_mut().with_config().limit(MAX_TEXT_BYTES).read_to_vec()?;
+                let body = response
+                    .body_mut()
+                    .with_config()
+                    .limit(MAX_TEXT_BYTES)
+                    .read_to_vec()?;
                 return Ok(Response {
                     status: status.as_u16(),
                     headers,
@@ -85,13 +108,22 @@ impl Client {
 
 #[async_trait(?Send)]
 impl Http for Client {
-    async fn get(&self, url: &str, range: &str, token: Option<&str>) -> std::result::Result<Response, String> {
-        self.fetch(url, range, token).map_err(|cause| cause.to_string())
+    async fn get(
+        &self,
+        url: &str,
+        range: &str,
+        token: Option<&str>,
+    ) -> std::result::Result<Response, String> {
+        self.fetch(url, range, token)
+            .map_err(|cause| cause.to_string())
     }
 
     async fn sleep(&self, duration: Duration) {
         if duration > QUIET_WAIT {
-            note(&format!("The Hub asks us to wait for {} s.", duration.as_secs()));
+            note(&format!(
+                "The Hub asks us to wait for {} s.",
+                duration.as_secs()
+            ));
         }
         std::thread::sleep(duration);
     }

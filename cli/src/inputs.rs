@@ -16,20 +16,39 @@ pub fn expand(path: &Path, audio: bool) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let is_wanted = if audio { has_audio_extension } else { has_text_extension };
-    let is_shown = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
+    let is_wanted = if audio {
+        has_audio_extension
+    } else {
+        has_text_extension
+    };
+    let is_shown = |entry: &DirEntry| {
+        entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
+    };
     let mut found = Vec::new();
     for entry in WalkDir::new(path).into_iter().filter_entry(is_shown) {
-        let file = entry.map_err(|cause| error!(Io, "{} can't be read: {cause}", path.display()))?.into_path();
+        let file = entry
+            .map_err(|cause| error!(Io, "{} can't be read: {cause}", path.display()))?
+            .into_path();
         // An empty file adds nothing, and is no reason to refuse the rest.
-        let has_contents = file.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        let has_contents = file
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.len() > 0);
         if has_contents && is_wanted(&file.to_string_lossy()) {
             found.push(file);
         }
     }
     found.sort();
-    let kinds = if audio { "WAV, FLAC, MP3 or Ogg" } else { "text, Markdown or JSON" };
-    ensure!(!found.is_empty(), Io, "{} holds no {kinds} file. Give one, or a folder of them.", path.display());
+    let kinds = if audio {
+        "WAV, FLAC, MP3 or Ogg"
+    } else {
+        "text, Markdown or JSON"
+    };
+    ensure!(
+        !found.is_empty(),
+        Io,
+        "{} holds no {kinds} file. Give one, or a folder of them.",
+        path.display()
+    );
     Ok(found)
 }
 
@@ -43,7 +62,11 @@ struct Closed {
 pub fn sources(paths: &[PathBuf]) -> Result<Vec<Rc<dyn Source>>> {
     let closed = |path: &PathBuf| {
         let file = files::open(path)?;
-        Ok(Rc::new(Closed { name: file.name().into(), path: path.clone(), size: file.size() }) as Rc<dyn Source>)
+        Ok(Rc::new(Closed {
+            name: file.name().into(),
+            path: path.clone(),
+            size: file.size(),
+        }) as Rc<dyn Source>)
     };
     paths.iter().map(closed).collect()
 }

@@ -52,17 +52,26 @@ fn main() -> ExitCode {
         (libc::M_TOP_PAD, 16 << 20),
         (libc::M_ARENA_MAX, 1),
     ] {
-        #[expect(unsafe_code, reason = "it only sets a number, before any other thread exists")]
+        #[expect(
+            unsafe_code,
+            reason = "it only sets a number, before any other thread exists"
+        )]
         unsafe {
             libc::mallopt(setting, value);
         }
     }
     tidy_up_at_interrupt();
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, Into::into)).stack_size(16 << 20).build();
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads.map_or(0, Into::into))
+        .stack_size(16 << 20)
+        .build();
     // The command runs inside the pool, so that its own thread takes a share of every parallel loop.
     let result = match pool {
         Ok(pool) => pool.install(|| pollster::block_on(execute(command))),
-        Err(cause) => Err(hexquant_core::error!(Device, "threads could not be started ({cause}). Lower --threads.")),
+        Err(cause) => Err(hexquant_core::error!(
+            Device,
+            "threads could not be started ({cause}). Lower --threads."
+        )),
     };
     result.map_or_else(
         |error| {
@@ -74,20 +83,28 @@ fn main() -> ExitCode {
 }
 
 /// A signal that the caller has chosen to ignore, as `nohup` does, stays ignored.
-#[cfg_attr(unix, expect(unsafe_code, reason = "it installs no handler of its own"))]
+#[cfg_attr(
+    unix,
+    expect(unsafe_code, reason = "it installs no handler of its own")
+)]
 fn tidy_up_at_interrupt() {
     #[cfg(unix)]
     let ignore = |signal: &i32| unsafe { libc::signal(*signal, libc::SIG_IGN) };
     #[cfg(unix)]
     let ignored = Vec::from_iter(
-        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(|signal| ignore(signal) == libc::SIG_IGN),
+        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP]
+            .into_iter()
+            .filter(|signal| ignore(signal) == libc::SIG_IGN),
     );
     _ = ctrlc::set_handler(|| output::discard_and_exit(INTERRUPTED));
     #[cfg(unix)]
     ignored.iter().for_each(|signal| _ = ignore(signal));
 }
 
-#[expect(unsafe_code, reason = "it runs before any other thread exists to read the environment")]
+#[expect(
+    unsafe_code,
+    reason = "it runs before any other thread exists to read the environment"
+)]
 fn prepare_environment(bundle: Option<&Bundle>, command: &Command) {
     let set_unless_given = |name: &str, value: &Path| {
         if std::env::var_os(name).is_none() {
@@ -118,7 +135,12 @@ async fn execute(command: Command) -> Result<()> {
         Command::Quantize(arguments) => quantize::quantize(arguments).await,
         #[cfg(feature = "host")]
         Command::Plan(arguments) => quantize::plan(arguments).await,
-        Command::Inspect { artifact, json, recipe, no_check } => inspect(&artifact, json, recipe, !no_check).await,
+        Command::Inspect {
+            artifact,
+            json,
+            recipe,
+            no_check,
+        } => inspect(&artifact, json, recipe, !no_check).await,
         Command::Eval(arguments) => eval::eval(arguments).await,
         Command::Run(arguments) => run::run(arguments).await,
         Command::Chat(arguments) => run::chat(arguments),
@@ -129,10 +151,17 @@ async fn execute(command: Command) -> Result<()> {
         Command::Bundle(arguments) => bundle::bundle(arguments).await,
         Command::Verify(arguments) => diagnose::verify(arguments).await,
         Command::Doctor(arguments) => diagnose::doctor(arguments),
-        Command::Export { artifact, to, output, context, codebooks } => {
+        Command::Export {
+            artifact,
+            to,
+            output,
+            context,
+            codebooks,
+        } => {
             let artifact = files::open_artifact(&artifact).await?;
             output::write_folder(&output, async |folder| {
-                let create = &|name: &str| Ok(DiskFile::open_or_create(&folder.join(name))? as Rc<dyn Sink>);
+                let create =
+                    &|name: &str| Ok(DiskFile::open_or_create(&folder.join(name))? as Rc<dyn Sink>);
                 match to {
                     ExportFormat::Hf => hugging_face::export(&artifact, create).await,
                     ExportFormat::Onnx => onnx::export(&artifact, context, codebooks, create).await,
@@ -142,8 +171,12 @@ async fn execute(command: Command) -> Result<()> {
             print(&format!("Wrote {}\n", output.display()))
         }
         Command::Setup { target, from } => {
-            let folder = hexquant_qnn::install(target.map_or_else(Platform::host, Ok)?, from.as_deref())?;
-            print(&format!("The QNN runtime is in {}, with Qualcomm's licence for it.\n", folder.display()))
+            let folder =
+                hexquant_qnn::install(target.map_or_else(Platform::host, Ok)?, from.as_deref())?;
+            print(&format!(
+                "The QNN runtime is in {}, with Qualcomm's licence for it.\n",
+                folder.display()
+            ))
         }
     }
 }
@@ -171,10 +204,15 @@ async fn inspect(path: &Path, json: bool, recipe_only: bool, check: bool) -> Res
         }
         return print(&format!("{object}\n"));
     }
-    let report = artifact.report.as_ref().map_or("It was made without a report.\n".into(), display::report);
+    let report = artifact
+        .report
+        .as_ref()
+        .map_or("It was made without a report.\n".into(), display::report);
     let (summary, provenance) = (
         display::summary(&artifact.summary(), ""),
         display::provenance(&artifact.manifest.provenance, artifact.codec().is_ok()),
     );
-    print(&format!("{summary}\n{provenance}{report}\n# Recipe\n{recipe}"))
+    print(&format!(
+        "{summary}\n{provenance}{report}\n# Recipe\n{recipe}"
+    ))
 }

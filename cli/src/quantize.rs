@@ -29,7 +29,8 @@ use crate::{display, inputs};
 fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
     names: &'static [&str],
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.to_lowercase().into()))
+    PossibleValuesParser::new(names)
+        .try_map(|name| serde_json::from_value(name.to_lowercase().into()))
 }
 
 #[derive(Args)]
@@ -88,28 +89,41 @@ pub struct QuantizeArguments {
 }
 
 fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
-    if let Ok(Budget::Bytes(bytes)) = text.parse() { Ok(bytes) } else { Err("write it as 800MB or 2GB") }
+    if let Ok(Budget::Bytes(bytes)) = text.parse() {
+        Ok(bytes)
+    } else {
+        Err("write it as 800MB or 2GB")
+    }
 }
 
 impl PlanArguments {
     async fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = model::open(&self.model, &self.hub).await?;
         if let Some(path) = &self.rotation {
-            checkpoint.rotations = Some(LearnedRotations::read(files::open(path)?, &checkpoint.config).await?);
+            checkpoint.rotations =
+                Some(LearnedRotations::read(files::open(path)?, &checkpoint.config).await?);
         }
         Ok(checkpoint)
     }
     async fn options(&self) -> Result<Options> {
         let path = Path::new(&self.recipe);
-        let meant_as_file =
-            path.is_file() || self.recipe.contains(['/', '\\']) || self.recipe.to_lowercase().ends_with(".toml");
+        let meant_as_file = path.is_file()
+            || self.recipe.contains(['/', '\\'])
+            || self.recipe.to_lowercase().ends_with(".toml");
         let recipe = match Recipe::preset(&self.recipe) {
-            Err(_) if meant_as_file => Recipe::from_toml(&read_text(&*files::open(path)?).await?, &self.recipe)?,
+            Err(_) if meant_as_file => {
+                Recipe::from_toml(&read_text(&*files::open(path)?).await?, &self.recipe)?
+            }
             preset => preset?,
         };
         let defaults = Options::new(recipe.overridden(self.budget, self.kv));
         let activation_memory = self.activation_memory.unwrap_or(defaults.activation_memory);
-        Ok(Options { effort: self.effort, windows: self.windows.wanted(), activation_memory, ..defaults })
+        Ok(Options {
+            effort: self.effort,
+            windows: self.windows.wanted(),
+            activation_memory,
+            ..defaults
+        })
     }
 }
 
@@ -119,9 +133,19 @@ pub async fn plan(arguments: PlanArguments) -> Result<()> {
     if arguments.json {
         return print(&format!("{}\n", json!(forecast)));
     }
-    let summary = display::summary(&forecast.summary, if forecast.budget.is_some() { "at most " } else { "" });
-    let [memory, disk] = [forecast.quantize_memory_bytes, forecast.quantize_disk_bytes].map(display::size);
-    print(&format!("{summary}Quantizing needs  about {memory} of memory, and {disk} of disk\n"))
+    let summary = display::summary(
+        &forecast.summary,
+        if forecast.budget.is_some() {
+            "at most "
+        } else {
+            ""
+        },
+    );
+    let [memory, disk] =
+        [forecast.quantize_memory_bytes, forecast.quantize_disk_bytes].map(display::size);
+    print(&format!(
+        "{summary}Quantizing needs  about {memory} of memory, and {disk} of disk\n"
+    ))
 }
 
 async fn artifact_output(path: &Path, force: bool) -> Result<OutputFile> {
@@ -129,9 +153,23 @@ async fn artifact_output(path: &Path, force: bool) -> Result<OutputFile> {
 }
 
 pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
-    let QuantizeArguments { plan, output, force, calib, calib_only, device, seed, no_report } = arguments;
+    let QuantizeArguments {
+        plan,
+        output,
+        force,
+        calib,
+        calib_only,
+        device,
+        seed,
+        no_report,
+    } = arguments;
     let checkpoint = plan.checkpoint().await?;
-    let mut options = Options { seed, report: !no_report, calibration_only: calib_only, ..plan.options().await? };
+    let mut options = Options {
+        seed,
+        report: !no_report,
+        calibration_only: calib_only,
+        ..plan.options().await?
+    };
     if let Some(path) = calib {
         let paths = inputs::expand(&path, checkpoint.config.codec().is_ok())?;
         options.calibration = inputs::sources(&paths)?;
@@ -140,10 +178,20 @@ pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
     let mut file = artifact_output(&output, force).await?;
     let workspace = DiskWorkspace::new(file.staging()?);
     let (model, device) = (plan.model.display(), backend.info());
-    note(&format!("Quantizing {model} on {device}. If it is stopped, the same command resumes it."));
-    let on_progress = |Progress { stage, fraction, resumed, .. }| {
+    note(&format!(
+        "Quantizing {model} on {device}. If it is stopped, the same command resumes it."
+    ));
+    let on_progress = |Progress {
+                           stage,
+                           fraction,
+                           resumed,
+                           ..
+                       }| {
         if resumed && !announced.replace(true) {
-            note(&format!("Resuming an earlier run, at {:.0}%", 100.0 * fraction));
+            note(&format!(
+                "Resuming an earlier run, at {:.0}%",
+                100.0 * fraction
+            ));
         }
         match stage {
             Stage::Download => bar.show("Downloading", fraction),
@@ -152,17 +200,23 @@ pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
             Stage::Report => bar.show("Scoring", fraction),
         }
     };
-    let outcome = calibrate::quantize(backend, &checkpoint, &options, &workspace, &on_progress).await;
+    let outcome =
+        calibrate::quantize(backend, &checkpoint, &options, &workspace, &on_progress).await;
     drop((bar, checkpoint));
     match outcome {
         Ok(None) => {}
-        Ok(Some(failure)) => note(&format!("warning: the file is sound, but has no report: {failure}")),
+        Ok(Some(failure)) => note(&format!(
+            "warning: the file is sound, but has no report: {failure}"
+        )),
         Err(failure) => return Err(workspace.abandon(failure)),
     }
 
-    let (summary, report) =
-        files::open_artifact(&workspace.draft()).await.map(|draft| (draft.summary(), draft.report))?;
-    let is_ruined = report.as_ref().is_some_and(|report| report.grade == Grade::Ruined);
+    let (summary, report) = files::open_artifact(&workspace.draft())
+        .await
+        .map(|draft| (draft.summary(), draft.report))?;
+    let is_ruined = report
+        .as_ref()
+        .is_some_and(|report| report.grade == Grade::Ruined);
     let mut kept = String::new();
     if is_ruined && file.is_taken() {
         kept = format!(" {} is as it was.", file.name);

@@ -83,7 +83,11 @@ impl ChatArguments {
 
 fn announce(model: &mut Model) {
     let compiles = model.htp().is_some() && !model.is_compiled();
-    let wait = if compiles { ". The first time, compiling takes a while." } else { "" };
+    let wait = if compiles {
+        ". The first time, compiling takes a while."
+    } else {
+        ""
+    };
     note(&format!("Running on {}{wait}", model.device_name()));
     give_notices(model);
 }
@@ -100,7 +104,14 @@ fn show(stream: impl FnOnce(&mut dyn FnMut(&str) -> bool) -> Result<Reply>) -> R
         matches!(printed, Ok(true))
     })?;
     let is_read = printed? && print_if_read("\n")?;
-    let Reply { tokens, steps, forgotten, time_to_first_token, tokens_per_second, .. } = reply;
+    let Reply {
+        tokens,
+        steps,
+        forgotten,
+        time_to_first_token,
+        tokens_per_second,
+        ..
+    } = reply;
     let ending = match reply.stop_reason {
         Some(StopReason::MaxTokens) => ", stopped by --max-tokens",
         Some(StopReason::ContextFull) => ", stopped because the context is full",
@@ -111,18 +122,32 @@ fn show(stream: impl FnOnce(&mut dyn FnMut(&str) -> bool) -> Result<Reply>) -> R
         "{tokens} tokens in {steps} steps: the first after {first:.2} s, then {tokens_per_second:.1} a second{ending}"
     ));
     if forgotten > 0 {
-        note(&format!("The context was full, so the oldest exchanges were forgotten: {forgotten} of them."));
+        note(&format!(
+            "The context was full, so the oldest exchanges were forgotten: {forgotten} of them."
+        ));
     }
     Ok(is_read)
 }
 
-pub async fn run(RunArguments { common, prompt, raw }: RunArguments) -> Result<()> {
+pub async fn run(
+    RunArguments {
+        common,
+        prompt,
+        raw,
+    }: RunArguments,
+) -> Result<()> {
     let (mut model, options) = common.open()?;
     let tokenizer = model.artifact.tokenizer().await?;
     let system = common.system.map(|system| Message::new("system", &system));
-    let messages: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
-    let prompt =
-        if raw { tokenizer.encode_document(&prompt)? } else { tokenizer.encode_chat(&messages, &options.chat())? };
+    let messages: Vec<_> = system
+        .into_iter()
+        .chain([Message::new("user", &prompt)])
+        .collect();
+    let prompt = if raw {
+        tokenizer.encode_document(&prompt)?
+    } else {
+        tokenizer.encode_chat(&messages, &options.chat())?
+    };
     let (len, mut generation) = (prompt.len(), Generation::new(&tokenizer, prompt, options)?);
     let needed = generation.context_needed(model.artifact.plan.config.max_positions())?;
     announce(&mut model);
@@ -140,7 +165,10 @@ pub async fn run(RunArguments { common, prompt, raw }: RunArguments) -> Result<(
 pub fn chat(arguments: ChatArguments) -> Result<()> {
     let (mut model, mut options) = arguments.open()?;
     announce(&mut model);
-    let (mut chat, mut input) = (model.chat(arguments.system.as_deref())?, std::io::stdin().lock());
+    let (mut chat, mut input) = (
+        model.chat(arguments.system.as_deref())?,
+        std::io::stdin().lock(),
+    );
     give_notices(&mut model);
     let interactive = input.is_terminal();
     if interactive {
@@ -151,7 +179,9 @@ pub fn chat(arguments: ChatArguments) -> Result<()> {
             _ = write!(std::io::stderr(), "\n> ");
         }
         let mut line = String::new();
-        let read = input.read_line(&mut line).map_err(|cause| error!(Input, "the message can't be read: {cause}"))?;
+        let read = input
+            .read_line(&mut line)
+            .map_err(|cause| error!(Input, "the message can't be read: {cause}"))?;
         match line.trim_start_matches('\u{feff}').trim() {
             _ if read == 0 => return Ok(()),
             "/quit" | "/exit" => return Ok(()),
@@ -159,7 +189,9 @@ pub fn chat(arguments: ChatArguments) -> Result<()> {
             "" => {}
             question => match show(|on_text| chat.reply(question, options, on_text)) {
                 // One message that is too long need not end the conversation.
-                Err(error) if interactive && error.kind == ErrorKind::Input => note(&format!("error: {error}")),
+                Err(error) if interactive && error.kind == ErrorKind::Input => {
+                    note(&format!("error: {error}"))
+                }
                 Ok(true) => {}
                 Ok(false) => return Ok(()),
                 Err(error) => return Err(error),

@@ -9,7 +9,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Drops control characters, so that text from a model or a file can't drive the terminal.
 pub fn harmless(text: &str) -> String {
-    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+    text.chars()
+        .filter(|&c| !c.is_control() || c == '\n' || c == '\t')
+        .collect()
 }
 
 /// The real stdout, once [`reserve_stdout`] has run.
@@ -27,7 +29,10 @@ pub fn reserve_stdout() {
 /// For a child process, whose output is the user's too.
 #[cfg(feature = "host")]
 pub fn real_stdout() -> std::process::Stdio {
-    STDOUT.get().and_then(|real| real.try_clone().ok()).map_or_else(std::process::Stdio::inherit, Into::into)
+    STDOUT
+        .get()
+        .and_then(|real| real.try_clone().ok())
+        .map_or_else(std::process::Stdio::inherit, Into::into)
 }
 
 pub fn print(text: &str) -> Result<()> {
@@ -40,7 +45,10 @@ pub fn print_if_read(text: &str) -> Result<bool> {
         Some(real) => Box::new(real),
         None => Box::new(std::io::stdout()),
     };
-    match stdout.write_all(harmless(text).as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(harmless(text).as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Ok(()) => Ok(true),
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
         Err(cause) => Err(error!(Io, "the output can't be written: {cause}")),
@@ -59,8 +67,13 @@ impl Bar {
     const STEPS: f32 = 1000.0;
 
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{msg:12} {bar:40} {percent:>3}%  {eta} left").expect("valid");
-        Self(ProgressBar::new(Self::STEPS as u64).with_style(style).with_finish(ProgressFinish::AndClear))
+        let style = ProgressStyle::with_template("{msg:12} {bar:40} {percent:>3}%  {eta} left")
+            .expect("valid");
+        Self(
+            ProgressBar::new(Self::STEPS as u64)
+                .with_style(style)
+                .with_finish(ProgressFinish::AndClear),
+        )
     }
 
     pub fn show(&self, stage: &'static str, fraction: f32) {

@@ -19,7 +19,11 @@ pub struct DiskWorkspace {
 
 impl DiskWorkspace {
     pub fn new(staging: Staging) -> Self {
-        Self { name: staging.folder.display().to_string(), inherited: bytes_under(&staging.folder) > 0, staging }
+        Self {
+            name: staging.folder.display().to_string(),
+            inherited: bytes_under(&staging.folder) > 0,
+            staging,
+        }
     }
 
     pub fn draft(&self) -> PathBuf {
@@ -28,21 +32,35 @@ impl DiskWorkspace {
 
     /// Gives the finished draft its name. If that fails, the draft is kept.
     pub async fn publish(self, output: &OutputFile) -> Result<()> {
-        output.publish(&self.draft()).await.map_err(|failure| self.kept(&failure))?;
+        output
+            .publish(&self.draft())
+            .await
+            .map_err(|failure| self.kept(&failure))?;
         self.staging.remove();
         Ok(())
     }
 
     /// Adds to a failure where the finished draft is.
     pub fn kept(&self, failure: &Error) -> Error {
-        let message = format!("{failure} The finished file is safe as {}; move it yourself.", self.draft().display());
-        Error { message, kind: failure.kind }
+        let message = format!(
+            "{failure} The finished file is safe as {}; move it yourself.",
+            self.draft().display()
+        );
+        Error {
+            message,
+            kind: failure.kind,
+        }
     }
 
     /// Keeps the progress if another try could use it, and says so.
     pub fn abandon(self, failure: Error) -> Error {
-        if matches!(failure.kind, ErrorKind::Io | ErrorKind::Device) && bytes_under(&self.staging.folder) > 0 {
-            let message = format!("{failure} The same command goes on from what is kept in {}.", self.name);
+        if matches!(failure.kind, ErrorKind::Io | ErrorKind::Device)
+            && bytes_under(&self.staging.folder) > 0
+        {
+            let message = format!(
+                "{failure} The same command goes on from what is kept in {}.",
+                self.name
+            );
             return Error { message, ..failure };
         }
         if !self.inherited {
@@ -64,6 +82,8 @@ impl Workspace for DiskWorkspace {
 
     async fn has_room(&self, bytes: u64) -> bool {
         let folder = &self.staging.folder;
-        fs4::available_space(folder).ok().is_none_or(|free| bytes <= free + bytes_under(folder))
+        fs4::available_space(folder)
+            .ok()
+            .is_none_or(|free| bytes <= free + bytes_under(folder))
     }
 }

@@ -45,7 +45,10 @@ pub struct Error {
 impl Error {
     /// Prefixes the message with the file, or the place in it, that caused the error.
     pub fn at(self, place: impl fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self {
+            kind: self.kind,
+            message: format!("{place}: {}", self.message),
+        }
     }
 }
 

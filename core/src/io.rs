@@ -71,7 +71,11 @@ pub trait Folder {
 /// Decodes text as editors save it: UTF-8, or UTF-16 with a byte-order mark, and any line ends.
 pub async fn read_text(source: &dyn Source) -> Result<String> {
     let (name, size) = (source.name(), source.size());
-    ensure!(size <= MAX_TEXT_BYTES, Input, "{name}: {size} bytes is over the limit of {MAX_TEXT_BYTES} for text");
+    ensure!(
+        size <= MAX_TEXT_BYTES,
+        Input,
+        "{name}: {size} bytes is over the limit of {MAX_TEXT_BYTES} for text"
+    );
     read_text_start(source, size).await
 }
 
@@ -80,9 +84,16 @@ pub async fn read_text_start(source: &dyn Source, len: u64) -> Result<String> {
     let bytes = source.read(0, len.min(source.size()) as usize).await?;
     // A cut may fall inside a character, which has at most four bytes.
     let most_left_out = if len < source.size() { 3 } else { 0 };
-    let text = (0..=most_left_out).find_map(|left_out| decode(&bytes[..bytes.len().saturating_sub(left_out)]));
+    let text = (0..=most_left_out)
+        .find_map(|left_out| decode(&bytes[..bytes.len().saturating_sub(left_out)]));
     let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| error!(Input, "{}: this is not UTF-8 text. Save it as UTF-8.", source.name()))?;
+    let text = text.ok_or_else(|| {
+        error!(
+            Input,
+            "{}: this is not UTF-8 text. Save it as UTF-8.",
+            source.name()
+        )
+    })?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
@@ -100,8 +111,13 @@ fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
 }
 
 pub async fn read_json<T: DeserializeOwned>(source: &dyn Source) -> Result<T> {
-    serde_json::from_str(&read_text(source).await?)
-        .map_err(|cause| error!(Input, "{}: {cause}. Download the file again.", source.name()))
+    serde_json::from_str(&read_text(source).await?).map_err(|cause| {
+        error!(
+            Input,
+            "{}: {cause}. Download the file again.",
+            source.name()
+        )
+    })
 }
 
 /// A file held in memory.
@@ -112,7 +128,10 @@ pub struct MemoryFile {
 
 impl MemoryFile {
     pub fn new(name: &str, bytes: impl Into<Vec<u8>>) -> Rc<Self> {
-        Rc::new(Self { name: name.into(), bytes: RefCell::new(bytes.into()) })
+        Rc::new(Self {
+            name: name.into(),
+            bytes: RefCell::new(bytes.into()),
+        })
     }
 }
 
@@ -153,7 +172,11 @@ pub struct MemoryWorkspace(RefCell<BTreeMap<String, Rc<MemoryFile>>>);
 
 impl MemoryWorkspace {
     pub fn file(&self, name: &str) -> Rc<MemoryFile> {
-        self.0.borrow_mut().entry(name.into()).or_insert_with(|| MemoryFile::new(name, [])).clone()
+        self.0
+            .borrow_mut()
+            .entry(name.into())
+            .or_insert_with(|| MemoryFile::new(name, []))
+            .clone()
     }
 }
 

@@ -46,15 +46,24 @@ impl WindowError {
         let tokens: f64 = windows.iter().map(|window| window.tokens as f64).sum();
         let share = |window: &Self| window.tokens as f64 / tokens;
         let mean: f64 = windows.iter().map(|window| share(window) * window.kl).sum();
-        let spread: f64 = windows.iter().map(|window| (share(window) * (window.kl - mean)).powi(2)).sum();
-        (mean, (windows.len() > 1).then(|| (spread * count / (count - 1.0)).sqrt()))
+        let spread: f64 = windows
+            .iter()
+            .map(|window| (share(window) * (window.kl - mean)).powi(2))
+            .sum();
+        (
+            mean,
+            (windows.len() > 1).then(|| (spread * count / (count - 1.0)).sqrt()),
+        )
     }
 }
 
 impl Quality {
     pub fn minus(&self, other: &Self) -> Difference {
         let pairs = self.by_window.iter().zip(&other.by_window);
-        let gaps = Vec::from_iter(pairs.map(|(own, other)| WindowError { kl: own.kl - other.kl, ..*own }));
+        let gaps = Vec::from_iter(pairs.map(|(own, other)| WindowError {
+            kl: own.kl - other.kl,
+            ..*own
+        }));
         let (kl, kl_se) = WindowError::pooled(&gaps);
         Difference { kl, kl_se }
     }

@@ -51,8 +51,16 @@ impl Header {
     pub fn push(&mut self, name: String, dtype: &str, shape: &[usize]) {
         let shape: Vec<u64> = shape.iter().map(|&size| size as u64).collect();
         let start = self.data_len;
-        self.data_len += shape.iter().product::<u64>() * element_bytes(dtype).expect("a type that we write");
-        self.tensors.insert(name, TensorInfo { dtype: dtype.into(), shape, data_offsets: [start, self.data_len] });
+        self.data_len +=
+            shape.iter().product::<u64>() * element_bytes(dtype).expect("a type that we write");
+        self.tensors.insert(
+            name,
+            TensorInfo {
+                dtype: dtype.into(),
+                shape,
+                data_offsets: [start, self.data_len],
+            },
+        );
     }
 
     /// The length prefix and the JSON, padded so that the data is aligned for memory mapping.
@@ -71,28 +79,64 @@ impl Header {
         ensure!(size >= 10, Input, "it is only {size} bytes long");
         let start = source.read(0, 9).await?;
         let json_len = u64::from_le_bytes(start[..8].try_into().expect("eight bytes"));
-        ensure!(start[8] == b'{' && json_len <= MAX_HEADER_BYTES, Input, "it has no safetensors header");
-        ensure!(8 + json_len <= size, Input, "it is truncated inside its header");
+        ensure!(
+            start[8] == b'{' && json_len <= MAX_HEADER_BYTES,
+            Input,
+            "it has no safetensors header"
+        );
+        ensure!(
+            8 + json_len <= size,
+            Input,
+            "it is truncated inside its header"
+        );
         let raw = source.read(0, 8 + json_len as usize).await?;
         let header = Self::parse(&raw[8..])?;
         let expected = header.data_len.saturating_add(8 + json_len);
-        ensure!(size >= expected, Input, "it is truncated: it has {size} bytes of {expected}");
-        ensure!(size == expected, Input, "it has {} stray bytes at its end", size - expected);
+        ensure!(
+            size >= expected,
+            Input,
+            "it is truncated: it has {size} bytes of {expected}"
+        );
+        ensure!(
+            size == expected,
+            Input,
+            "it has {} stray bytes at its end",
+            size - expected
+        );
         Ok((header, raw))
     }
 
     fn parse(json: &[u8]) -> Result<Self> {
         let malformed = |cause| error!(Input, "its header is malformed ({cause})");
-        let mut entries: BTreeMap<String, serde_json::Value> = serde_json::from_slice(json).map_err(malformed)?;
-        let metadata = entries.remove(METADATA_KEY).filter(|metadata| !metadata.is_null());
-        let metadata = metadata.map(serde_json::from_value).transpose().map_err(malformed)?.unwrap_or_default();
-        let mut header = Self { metadata, ..Self::default() };
+        let mut entries: BTreeMap<String, serde_json::Value> =
+            serde_json::from_slice(json).map_err(malformed)?;
+        let metadata = entries
+            .remove(METADATA_KEY)
+            .filter(|metadata| !metadata.is_null());
+        let metadata = metadata
+            .map(serde_json::from_value)
+            .transpose()
+            .map_err(malformed)?
+            .unwrap_or_default();
+        let mut header = Self {
+            metadata,
+            ..Self::default()
+        };
         for (name, entry) in entries {
             let info: TensorInfo = serde_json::from_value(entry).map_err(malformed)?;
             let [start, end] = info.data_offsets;
-            let fits = |bytes| info.shape.iter().try_fold(bytes, |total: u64, &size| total.checked_mul(size));
-            let consistent = start <= end && element_bytes(&info.dtype).is_none_or(|b| fits(b) == Some(end - start));
-            ensure!(consistent, Input, "the offsets of {name:?} do not match its shape");
+            let fits = |bytes| {
+                info.shape
+                    .iter()
+                    .try_fold(bytes, |total: u64, &size| total.checked_mul(size))
+            };
+            let consistent = start <= end
+                && element_bytes(&info.dtype).is_none_or(|b| fits(b) == Some(end - start));
+            ensure!(
+                consistent,
+                Input,
+                "the offsets of {name:?} do not match its shape"
+            );
             header.data_len = header.data_len.max(end);
             header.tensors.insert(name, info);
         }

@@ -54,17 +54,29 @@ struct Quantization {
 impl GraphAudit {
     /// Counts the encodings in a folder of dumps.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let unreadable = |cause: &dyn std::error::Error| error!(Device, "QNN's graph dump can't be read: {cause}");
+        let unreadable = |cause: &dyn std::error::Error| {
+            error!(Device, "QNN's graph dump can't be read: {cause}")
+        };
         let mut audit = Self::default();
         for entry in folder.read_dir().map_err(|cause| unreadable(&cause))? {
-            let json = entry.and_then(|entry| std::fs::read(entry.path())).map_err(|cause| unreadable(&cause))?;
+            let json = entry
+                .and_then(|entry| std::fs::read(entry.path()))
+                .map_err(|cause| unreadable(&cause))?;
             let dump: Dump = serde_json::from_slice(&json).map_err(|cause| unreadable(&cause))?;
-            let Some(Graph { tensors, nodes }) = dump.graph else { continue };
-            let products =
-                nodes.values().filter(|node| ["MatMul", "FullyConnected", "Conv2d"].contains(&node.kind.as_str()));
+            let Some(Graph { tensors, nodes }) = dump.graph else {
+                continue;
+            };
+            let products = nodes.values().filter(|node| {
+                ["MatMul", "FullyConnected", "Conv2d"].contains(&node.kind.as_str())
+            });
             let results = products.filter_map(|node| tensors.get(node.output_names.first()?));
-            audit.float_products += results.filter(|tensor| tensor.data_type >> 8 == FLOAT).count();
-            for encoding in tensors.values().filter_map(|tensor| tensor.quant_params.as_ref()?.encoding) {
+            audit.float_products += results
+                .filter(|tensor| tensor.data_type >> 8 == FLOAT)
+                .count();
+            for encoding in tensors
+                .values()
+                .filter_map(|tensor| tensor.quant_params.as_ref()?.encoding)
+            {
                 audit.lpbq_tensors += usize::from(encoding == LPBQ);
                 audit.fp16_block_tensors += usize::from(encoding == FLOAT_BLOCKS);
             }

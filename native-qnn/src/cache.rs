@@ -34,11 +34,18 @@ fn last_changed(path: &Path) -> Option<SystemTime> {
 impl Cache {
     /// `given`, or else `HEXQUANT_CACHE`, or else a folder in the user's cache.
     pub fn locate(given: Option<&Path>) -> Result<Self> {
-        let named = given.map(PathBuf::from).or_else(|| std::env::var_os("HEXQUANT_CACHE").map(PathBuf::from));
+        let named = given
+            .map(PathBuf::from)
+            .or_else(|| std::env::var_os("HEXQUANT_CACHE").map(PathBuf::from));
         let folder = named.or_else(|| Some(dirs::cache_dir()?.join("hexquant")));
         let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
         Ok(Self {
-            folder: folder.ok_or_else(|| error!(Io, "this account has no cache folder. Set HEXQUANT_CACHE to one."))?,
+            folder: folder.ok_or_else(|| {
+                error!(
+                    Io,
+                    "this account has no cache folder. Set HEXQUANT_CACHE to one."
+                )
+            })?,
         })
     }
 
@@ -51,14 +58,20 @@ impl Cache {
         let lock = File::create(lock_of(&folder)).map_err(failed)?;
         files::lock(&lock).map_err(failed)?;
         _ = lock.set_modified(SystemTime::now());
-        Ok(Entry { folder, _lock: lock })
+        Ok(Entry {
+            folder,
+            _lock: lock,
+        })
     }
 
     /// Brings the binaries within the limits, but leaves any that are being made or checked.
     pub fn trim(&self) {
         let all = self.folder.join("compiled");
-        let mut entries =
-            Vec::from_iter(names_in(&all).iter().filter_map(|name| Some(all.join(name.strip_suffix(".lock")?))));
+        let mut entries = Vec::from_iter(
+            names_in(&all)
+                .iter()
+                .filter_map(|name| Some(all.join(name.strip_suffix(".lock")?))),
+        );
         entries.sort_by_cached_key(|entry| std::cmp::Reverse(last_changed(&lock_of(entry))));
         let mut bytes = 0;
         for (index, entry) in entries.iter().enumerate() {
@@ -66,7 +79,9 @@ impl Cache {
             if index == 0 || index < MAX_ENTRIES && bytes <= MAX_BYTES {
                 continue;
             }
-            let Ok(lock) = File::open(lock_of(entry)) else { continue };
+            let Ok(lock) = File::open(lock_of(entry)) else {
+                continue;
+            };
             if files::try_lock(&lock).unwrap_or(false) {
                 _ = fs::remove_dir_all(entry);
                 _ = fs::remove_file(lock_of(entry));
@@ -84,6 +99,9 @@ impl Cache {
         _ = fs::create_dir_all(&all).and_then(|()| File::create(all.join(fingerprint)));
         let mut notes = Vec::from_iter(names_in(&all).iter().map(|name| all.join(name)));
         notes.sort_by_cached_key(|note| std::cmp::Reverse(last_changed(note)));
-        notes.iter().skip(MAX_NOTES).for_each(|note| _ = fs::remove_file(note));
+        notes
+            .iter()
+            .skip(MAX_NOTES)
+            .for_each(|note| _ = fs::remove_file(note));
     }
 }

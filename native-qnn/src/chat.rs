@@ -56,15 +56,28 @@ impl Reply {
         }
         let (tokens, elapsed) = (generation.generated(), start.elapsed());
         let (time_to_first_token, early) = first.unwrap_or((elapsed, tokens));
-        let tokens_per_second = (tokens - early) as f32 / (elapsed - time_to_first_token).as_secs_f32().max(1e-9);
+        let tokens_per_second =
+            (tokens - early) as f32 / (elapsed - time_to_first_token).as_secs_f32().max(1e-9);
         let (stop_reason, steps) = (generation.stop_reason, generation.steps());
-        Ok(Self { text, stop_reason, tokens, steps, forgotten: 0, time_to_first_token, tokens_per_second })
+        Ok(Self {
+            text,
+            stop_reason,
+            tokens,
+            steps,
+            forgotten: 0,
+            time_to_first_token,
+            tokens_per_second,
+        })
     }
 }
 
 impl Chat {
     pub(crate) fn new(tokenizer: Tokenizer, model: Box<dyn Step>, system: Option<&str>) -> Self {
-        Self { tokenizer, model, conversation: Conversation::new(system) }
+        Self {
+            tokenizer,
+            model,
+            conversation: Conversation::new(system),
+        }
     }
 
     /// Answers, giving `on_text` each piece in whole characters for as long as it returns true.
@@ -75,7 +88,8 @@ impl Chat {
         on_text: impl FnMut(&str) -> bool,
     ) -> Result<Reply> {
         let (mut generation, forgotten) =
-            self.conversation.ask(&self.tokenizer, self.model.context(), question, options)?;
+            self.conversation
+                .ask(&self.tokenizer, self.model.context(), question, options)?;
         let reply = Reply::stream(&mut generation, &mut *self.model, on_text)?;
         self.conversation.record(&generation, question, &reply.text);
         Ok(Reply { forgotten, ..reply })

@@ -18,7 +18,11 @@ pub struct HtpCodec {
 }
 
 impl HtpCodec {
-    pub fn load(runtime: &'static Runtime, artifact: &Artifact, compiled: &Compiled) -> Result<Self> {
+    pub fn load(
+        runtime: &'static Runtime,
+        artifact: &Artifact,
+        compiled: &Compiled,
+    ) -> Result<Self> {
         let (config, codebooks) = (artifact.codec()?.clone(), compiled.shape().codebooks);
         Ok(Self {
             config,
@@ -50,7 +54,12 @@ impl CodecStep for HtpCodec {
             // The graph's shape is fixed, so a short last frame is filled with silence.
             let mut frame = samples.to_vec();
             frame.resize(len, 0.0);
-            codes.extend(self.encoder.run(position, 1, &frame, 0..1)?.into_iter().map(|code| code as u16));
+            codes.extend(
+                self.encoder
+                    .run(position, 1, &frame, 0..1)?
+                    .into_iter()
+                    .map(|code| code as u16),
+            );
         }
         Ok(codes)
     }

@@ -62,13 +62,25 @@ impl CompileOptions {
                 Input,
                 "a codec has no context, prefill or shards to choose"
             );
-            let halves = vec![0..graph.decoder_start(), graph.decoder_start()..graph.nodes.len()];
-            return Ok((halves, vec![Shape::codec(graph, config.codebooks(self.codebooks)?)]));
+            let halves = vec![
+                0..graph.decoder_start(),
+                graph.decoder_start()..graph.nodes.len(),
+            ];
+            return Ok((
+                halves,
+                vec![Shape::codec(graph, config.codebooks(self.codebooks)?)],
+            ));
         }
-        ensure!(self.codebooks.is_none(), Input, "only a codec has codebooks");
+        ensure!(
+            self.codebooks.is_none(),
+            Input,
+            "only a codec has codebooks"
+        );
         let limit = max_context(artifact);
-        let (context, prefill) =
-            (self.context.unwrap_or(DEFAULT_CONTEXT.min(limit)), self.prefill.unwrap_or(PREFILL_TOKENS));
+        let (context, prefill) = (
+            self.context.unwrap_or(DEFAULT_CONTEXT.min(limit)),
+            self.prefill.unwrap_or(PREFILL_TOKENS),
+        );
         ensure!(
             (LEAST_CONTEXT..=limit).contains(&context),
             Input,
@@ -83,12 +95,18 @@ impl CompileOptions {
         let (shard_bytes, steps) = match self.is_on_device() {
             true => (
                 DEVICE_SHARD_BYTES,
-                unshared_steps(sizes.iter().sum(), prefill).map_err(|error| error.at(artifact.name()))?,
+                unshared_steps(sizes.iter().sum(), prefill)
+                    .map_err(|error| error.at(artifact.name()))?,
             ),
             false => (SHARD_BYTES, vec![prefill, 1]),
         };
-        let shapes = steps.into_iter().map(|tokens| Shape::language(tokens, context));
-        Ok((split(graph.stages(), &sizes, self.shards, shard_bytes)?, shapes.collect()))
+        let shapes = steps
+            .into_iter()
+            .map(|tokens| Shape::language(tokens, context));
+        Ok((
+            split(graph.stages(), &sizes, self.shards, shard_bytes)?,
+            shapes.collect(),
+        ))
     }
 }
 
@@ -100,18 +118,33 @@ fn unshared_steps(weight_bytes: u64, prefill: usize) -> Result<Vec<usize>> {
         "its {} MB of weights are more than one process can hold on the NPU. Quantize it with a smaller budget.",
         weight_bytes / 1_000_000
     );
-    Ok(if 2 * weight_bytes <= NPU_WEIGHT_BYTES { vec![prefill, 1] } else { vec![prefill] })
+    Ok(if 2 * weight_bytes <= NPU_WEIGHT_BYTES {
+        vec![prefill, 1]
+    } else {
+        vec![prefill]
+    })
 }
 
 pub(crate) fn max_context(artifact: &Artifact) -> usize {
-    artifact.plan.config.max_positions().clamp(LEAST_CONTEXT, MAX_WINDOW_LEN)
+    artifact
+        .plan
+        .config
+        .max_positions()
+        .clamp(LEAST_CONTEXT, MAX_WINDOW_LEN)
 }
 
 fn stage_sizes(artifact: &Artifact) -> Vec<u64> {
     let plan = &artifact.plan;
-    let weights =
-        |stage: &Range<usize>| plan.graph.nodes[stage.start.max(1)..stage.end].iter().filter_map(|node| node.weight());
-    plan.graph.stages().iter().map(|stage| weights(stage).map(|id| plan.weight_bytes(id)).sum()).collect()
+    let weights = |stage: &Range<usize>| {
+        plan.graph.nodes[stage.start.max(1)..stage.end]
+            .iter()
+            .filter_map(|node| node.weight())
+    };
+    plan.graph
+        .stages()
+        .iter()
+        .map(|stage| weights(stage).map(|id| plan.weight_bytes(id)).sum())
+        .collect()
 }
 
 /// Cuts the model between blocks, so that the largest shard is as small as it can be.
@@ -134,7 +167,9 @@ fn split(
         for (index, (stage, size)) in stages.iter().zip(sizes).enumerate() {
             let needed_alone = stages.len() - index <= count.saturating_sub(shards.len());
             match shards.last_mut() {
-                Some(shard) if held + size <= limit && !needed_alone => (shard.end, held) = (stage.end, held + size),
+                Some(shard) if held + size <= limit && !needed_alone => {
+                    (shard.end, held) = (stage.end, held + size)
+                }
                 _ => {
                     shards.push(stage.clone());
                     held = *size;
@@ -143,8 +178,13 @@ fn split(
         }
         shards
     };
-    let limits = std::iter::successors(Some(total / count as u64), |limit| Some(limit + limit / 64 + 1));
-    Ok(limits.map(fill).find(|shards| shards.len() == count).expect("a large enough limit fits"))
+    let limits = std::iter::successors(Some(total / count as u64), |limit| {
+        Some(limit + limit / 64 + 1)
+    });
+    Ok(limits
+        .map(fill)
+        .find(|shards| shards.len() == count)
+        .expect("a large enough limit fits"))
 }
 
 /// Makes a folder that a runner needs nothing but QNN for, in the empty folder `output`. `on_progress` is told the
@@ -159,11 +199,26 @@ pub async fn compile(
 ) -> Result<Vec<Compiled>> {
     let ((shards, shapes), mut all) = (options.resolve(artifact)?, Vec::new());
     artifact.verify().await?;
-    artifact.write_stub(&*DiskFile::open_or_create(&output.join(HOST_FILE))?).await?;
-    for (index, &soc) in socs.iter().enumerate().filter(|&(index, soc)| !socs[..index].contains(soc)) {
-        let job = Job { runtime, artifact, soc, shapes: &shapes, shared: options.shares_weights() };
+    artifact
+        .write_stub(&*DiskFile::open_or_create(&output.join(HOST_FILE))?)
+        .await?;
+    for (index, &soc) in socs
+        .iter()
+        .enumerate()
+        .filter(|&(index, soc)| !socs[..index].contains(soc))
+    {
+        let job = Job {
+            runtime,
+            artifact,
+            soc,
+            shapes: &shapes,
+            shared: options.shares_weights(),
+        };
         let on_progress = |share: f32| on_progress((index as f32 + share) / socs.len() as f32);
-        all.push(job.run(&shards, &output.join(soc.part), &on_progress).await?);
+        all.push(
+            job.run(&shards, &output.join(soc.part), &on_progress)
+                .await?,
+        );
     }
     Ok(all)
 }
@@ -178,17 +233,37 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub async fn run(&self, shards: &[Range<usize>], folder: &Path, on_progress: &dyn Fn(f32)) -> Result<Compiled> {
+    pub async fn run(
+        &self,
+        shards: &[Range<usize>],
+        folder: &Path,
+        on_progress: &dyn Fn(f32),
+    ) -> Result<Compiled> {
         files::make_folder(folder)?;
         let mut compiled = Vec::new();
         for (index, nodes) in shards.iter().enumerate() {
             on_progress(index as f32 / shards.len() as f32);
-            compiled.push(self.shard(&format!("shard{}-", index + 1), nodes.clone(), folder).await?);
+            compiled.push(
+                self.shard(&format!("shard{}-", index + 1), nodes.clone(), folder)
+                    .await?,
+            );
         }
-        Compiled::seal(folder, self.artifact, self.soc, self.runtime, self.shared && self.shapes.len() > 1, compiled)
+        Compiled::seal(
+            folder,
+            self.artifact,
+            self.soc,
+            self.runtime,
+            self.shared && self.shapes.len() > 1,
+            compiled,
+        )
     }
 
-    async fn shard(&self, prefix: &str, nodes: Range<usize>, folder: &Path) -> Result<CompiledShard> {
+    async fn shard(
+        &self,
+        prefix: &str,
+        nodes: Range<usize>,
+        folder: &Path,
+    ) -> Result<CompiledShard> {
         let own = self.artifact.plan.nodes().take(nodes.end).skip(nodes.start);
         let lpbq = own
             .filter(|(node, _)| matches!(node.op, Op::Linear(_)))
@@ -196,23 +271,60 @@ impl Job<'_> {
             .count();
         let mut programs = Vec::new();
         for &shape in self.shapes {
-            programs.push((shape, onnx::lower(self.artifact, nodes.clone(), shape).await?));
+            programs.push((
+                shape,
+                onnx::lower(self.artifact, nodes.clone(), shape).await?,
+            ));
         }
         let (_turn, mut graphs) = (self.runtime.turn(), Vec::new());
-        for (index, (shape, onnx::Program { model, inputs, outputs })) in programs.into_iter().enumerate() {
-            let (file, sharing) =
-                (format!("{prefix}step{}.onnx", shape.tokens), Sharing::of(self.shared, index, self.shapes.len()));
-            let audit = self.runtime.compile(&model, &provider_options(self.soc), &folder.join(&file), sharing)?;
-            graphs.push(CompiledGraph { file, shape, inputs, outputs, audit });
+        for (
+            index,
+            (
+                shape,
+                onnx::Program {
+                    model,
+                    inputs,
+                    outputs,
+                },
+            ),
+        ) in programs.into_iter().enumerate()
+        {
+            let (file, sharing) = (
+                format!("{prefix}step{}.onnx", shape.tokens),
+                Sharing::of(self.shared, index, self.shapes.len()),
+            );
+            let audit = self.runtime.compile(
+                &model,
+                &provider_options(self.soc),
+                &folder.join(&file),
+                sharing,
+            )?;
+            graphs.push(CompiledGraph {
+                file,
+                shape,
+                inputs,
+                outputs,
+                audit,
+            });
         }
         // Only now, since a run of sharing that is left open would spoil the process's next one.
-        graphs.iter().try_for_each(|graph| graph.audit.require(lpbq).map(drop))?;
+        graphs
+            .iter()
+            .try_for_each(|graph| graph.audit.require(lpbq).map(drop))?;
         let mut files = BTreeMap::new();
-        for name in names_in(folder).into_iter().filter(|name| name.starts_with(prefix)) {
-            let measured = measure(&folder.join(&name)).map_err(|cause| files::unwritable(folder.display(), cause))?;
+        for name in names_in(folder)
+            .into_iter()
+            .filter(|name| name.starts_with(prefix))
+        {
+            let measured = measure(&folder.join(&name))
+                .map_err(|cause| files::unwritable(folder.display(), cause))?;
             files.insert(name, measured);
         }
-        Ok(CompiledShard { nodes, graphs, files })
+        Ok(CompiledShard {
+            nodes,
+            graphs,
+            files,
+        })
     }
 }
 
@@ -224,6 +336,11 @@ mod tests {
     fn a_device_compiles_no_more_copies_than_its_npu_can_hold() {
         assert_eq!(unshared_steps(900_000_000, 32).unwrap(), [32, 1]);
         assert_eq!(unshared_steps(1_800_000_000, 32).unwrap(), [32]);
-        assert!(unshared_steps(4_200_000_000, 32).unwrap_err().message.contains("4200 MB"));
+        assert!(
+            unshared_steps(4_200_000_000, 32)
+                .unwrap_err()
+                .message
+                .contains("4200 MB")
+        );
     }
 }

@@ -57,7 +57,8 @@ pub struct Compiled {
 }
 
 pub(crate) fn measure(path: &Path) -> std::io::Result<(u64, String)> {
-    let (mut file, mut hasher, mut buffer, mut len) = (File::open(path)?, Xxh3::new(), vec![0; 1 << 20], 0);
+    let (mut file, mut hasher, mut buffer, mut len) =
+        (File::open(path)?, Xxh3::new(), vec![0; 1 << 20], 0);
     while let count @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..count]);
         len += count as u64;
@@ -94,20 +95,34 @@ impl Compiled {
             checksum: String::new(),
         };
         manifest.checksum = manifest.own_checksum();
-        files::write(&folder.join(MANIFEST), serde_json::json!(manifest).to_string())?;
-        Ok(Self { folder: folder.into(), manifest })
+        files::write(
+            &folder.join(MANIFEST),
+            serde_json::json!(manifest).to_string(),
+        )?;
+        Ok(Self {
+            folder: folder.into(),
+            manifest,
+        })
     }
 
     /// The chips that a folder from `hexquant compile` holds binaries for.
     pub fn socs_in(folder: &Path) -> Vec<Soc> {
-        names_in(folder).iter().filter(|name| folder.join(name).is_dir()).filter_map(|name| name.parse().ok()).collect()
+        names_in(folder)
+            .iter()
+            .filter(|name| folder.join(name).is_dir())
+            .filter_map(|name| name.parse().ok())
+            .collect()
     }
 
     /// Opens one chip's folder, if it is for this artifact, chip and QNN, and this machine can load it.
     pub fn open(folder: &Path, artifact: &Artifact, soc: Soc, qnn_version: &str) -> Result<Self> {
         let name = folder.display();
-        let damaged =
-            || error!(Artifact, "{name}: {MANIFEST} is missing or damaged. Copy the folder again, or compile again.");
+        let damaged = || {
+            error!(
+                Artifact,
+                "{name}: {MANIFEST} is missing or damaged. Copy the folder again, or compile again."
+            )
+        };
         let manifest: Manifest = std::fs::read(folder.join(MANIFEST))
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
@@ -144,7 +159,10 @@ impl Compiled {
         if manifest.checksum != manifest.own_checksum() || manifest.shards.is_empty() {
             return Err(damaged());
         }
-        Ok(Self { folder: folder.into(), manifest })
+        Ok(Self {
+            folder: folder.into(),
+            manifest,
+        })
     }
 
     /// Reads every binary, since QNN may crash on a damaged one.
@@ -167,10 +185,27 @@ impl Compiled {
 
     /// Changes whenever its files are copied or made anew, or QNN is.
     pub(crate) fn fingerprint(&self, runtime: &Runtime) -> String {
-        let files = self.manifest.shards.iter().flat_map(|shard| shard.files.keys());
-        let stamps =
-            files.map(|name| self.folder.join(name).metadata().ok().map(|file| (file.len(), file.modified().ok())));
-        checksum(format!("{}{}{:?}", self.manifest.checksum, runtime.version, Vec::from_iter(stamps)).as_bytes())
+        let files = self
+            .manifest
+            .shards
+            .iter()
+            .flat_map(|shard| shard.files.keys());
+        let stamps = files.map(|name| {
+            self.folder
+                .join(name)
+                .metadata()
+                .ok()
+                .map(|file| (file.len(), file.modified().ok()))
+        });
+        checksum(
+            format!(
+                "{}{}{:?}",
+                self.manifest.checksum,
+                runtime.version,
+                Vec::from_iter(stamps)
+            )
+            .as_bytes(),
+        )
     }
 
     /// The longest step, the context, and the codebooks.
@@ -180,12 +215,21 @@ impl Compiled {
 
     /// The bytes of each shard.
     pub fn sizes(&self) -> Vec<u64> {
-        self.manifest.shards.iter().map(|shard| shard.files.values().map(|(len, _)| len).sum()).collect()
+        self.manifest
+            .shards
+            .iter()
+            .map(|shard| shard.files.values().map(|(len, _)| len).sum())
+            .collect()
     }
 
     /// What QNN made of the weights, in the graphs of the shortest step.
     pub fn audit(&self) -> GraphAudit {
-        let audits = || self.manifest.shards.iter().filter_map(|shard| Some(shard.graphs.last()?.audit));
+        let audits = || {
+            self.manifest
+                .shards
+                .iter()
+                .filter_map(|shard| Some(shard.graphs.last()?.audit))
+        };
         GraphAudit {
             lpbq_tensors: audits().map(|audit| audit.lpbq_tensors).sum(),
             fp16_block_tensors: audits().map(|audit| audit.fp16_block_tensors).sum(),
@@ -193,13 +237,24 @@ impl Compiled {
         }
     }
 
-    pub(crate) fn load(&self, runtime: &'static Runtime, artifact: &Artifact, index: usize) -> Result<Shard> {
+    pub(crate) fn load(
+        &self,
+        runtime: &'static Runtime,
+        artifact: &Artifact,
+        index: usize,
+    ) -> Result<Shard> {
         let runs = EMULATED || runtime.libraries.platform.is_device();
         ensure!(
             runs,
             Unsupported,
             "this machine can compile for the HTP, but has neither one nor its emulator. Use --device cpu."
         );
-        Shard::open(runtime, &self.folder, &self.manifest, &self.manifest.shards[index], artifact.plan.graph.clone())
+        Shard::open(
+            runtime,
+            &self.folder,
+            &self.manifest,
+            &self.manifest.shards[index],
+            artifact.plan.graph.clone(),
+        )
     }
 }

@@ -27,16 +27,27 @@ fn unreadable(path: &str, cause: &io::Error) -> Error {
 }
 
 pub fn unwritable(path: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
-    error!(Io, "{path} can't be written: {cause}. Check that its folder exists and has room.")
+    error!(
+        Io,
+        "{path} can't be written: {cause}. Check that its folder exists and has room."
+    )
 }
 
 pub fn open(path: &Path) -> Result<Rc<dyn Source>> {
     let name = path.display().to_string();
     // Checked before opening, which would block on a pipe.
     let metadata = fs::metadata(path).map_err(|cause| unreadable(&name, &cause))?;
-    ensure!(metadata.is_file(), Io, "{name} is not a file. Give the path of one.");
+    ensure!(
+        metadata.is_file(),
+        Io,
+        "{name} is not a file. Give the path of one."
+    );
     let file = File::open(path).map_err(|cause| unreadable(&name, &cause))?;
-    Ok(Rc::new(DiskFile { name, file, size: Cell::new(metadata.len()) }))
+    Ok(Rc::new(DiskFile {
+        name,
+        file,
+        size: Cell::new(metadata.len()),
+    }))
 }
 
 pub async fn open_artifact(path: &Path) -> Result<Artifact> {
@@ -55,20 +66,27 @@ pub fn make_folder(path: &Path) -> Result<()> {
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     open(from)?;
-    fs::copy(from, to).map(drop).map_err(|cause| unwritable(to.display(), cause))
+    fs::copy(from, to)
+        .map(drop)
+        .map_err(|cause| unwritable(to.display(), cause))
 }
 
 /// The names in a folder, in order. One that can't be read has none.
 pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = folder.read_dir().into_iter().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .collect();
     names.sort();
     names
 }
 
 impl DiskFolder {
     pub fn new(path: &Path) -> Rc<Self> {
-        Rc::new(Self { name: path.display().to_string(), path: path.into() })
+        Rc::new(Self {
+            name: path.display().to_string(),
+            path: path.into(),
+        })
     }
 }
 
@@ -84,8 +102,11 @@ impl Source for DiskFile {
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         let (mut file, mut bytes) = (&self.file, vec![0; len]);
-        let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes));
-        read.map(|()| bytes).map_err(|cause| unreadable(&self.name, &cause))
+        let read = file
+            .seek(SeekFrom::Start(offset))
+            .and_then(|_| file.read_exact(&mut bytes));
+        read.map(|()| bytes)
+            .map_err(|cause| unreadable(&self.name, &cause))
     }
 }
 
@@ -104,7 +125,10 @@ impl Sink for DiskFile {
 #[async_trait(?Send)]
 impl Store for DiskFile {
     async fn truncate(&self, len: u64) -> Result<()> {
-        self.file.set_len(len).map(|()| self.size.set(len)).map_err(|cause| unwritable(&self.name, &cause))
+        self.file
+            .set_len(len)
+            .map(|()| self.size.set(len))
+            .map_err(|cause| unwritable(&self.name, &cause))
     }
 }
 
@@ -127,10 +151,19 @@ impl Folder for DiskFolder {
 impl DiskFile {
     pub fn open_or_create(path: &Path) -> Result<Rc<Self>> {
         let name = path.display().to_string();
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path);
         let opened = file.and_then(|file| Ok((file.metadata()?.len(), file)));
         let (size, file) = opened.map_err(|cause| unwritable(&name, &cause))?;
-        Ok(Rc::new(Self { name, file, size: Cell::new(size) }))
+        Ok(Rc::new(Self {
+            name,
+            file,
+            size: Cell::new(size),
+        }))
     }
 }
 
@@ -150,9 +183,14 @@ pub fn try_lock(file: &File) -> io::Result<bool> {
 
 /// Every file in a folder and in those below it, as far as they can be read.
 pub fn files_under(folder: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
-    walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| !entry.file_type().is_dir())
+    walkdir::WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .filter(|entry| !entry.file_type().is_dir())
 }
 
 pub fn bytes_under(folder: &Path) -> u64 {
-    files_under(folder).filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+    files_under(folder)
+        .filter_map(|file| Some(file.metadata().ok()?.len()))
+        .sum()
 }

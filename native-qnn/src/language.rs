@@ -17,10 +17,19 @@ pub struct Htp {
 }
 
 impl Htp {
-    pub fn load(runtime: &'static Runtime, artifact: &Artifact, compiled: &Compiled) -> Result<Self> {
+    pub fn load(
+        runtime: &'static Runtime,
+        artifact: &Artifact,
+        compiled: &Compiled,
+    ) -> Result<Self> {
         artifact.language()?;
-        let shards = (0..compiled.manifest.shards.len()).map(|index| compiled.load(runtime, artifact, index));
-        Ok(Self { artifact: artifact.clone(), shards: shards.collect::<Result<_>>()?, context: compiled.shape().past })
+        let shards = (0..compiled.manifest.shards.len())
+            .map(|index| compiled.load(runtime, artifact, index));
+        Ok(Self {
+            artifact: artifact.clone(),
+            shards: shards.collect::<Result<_>>()?,
+            context: compiled.shape().past,
+        })
     }
 
     /// The time spent inside QNN so far.
@@ -52,7 +61,12 @@ impl Step for Htp {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        ensure!(position + tokens.len() <= self.context, Input, "the context of {} tokens is full", self.context);
+        ensure!(
+            position + tokens.len() <= self.context,
+            Input,
+            "the context of {} tokens is full",
+            self.context
+        );
         let (width, last, mut logits) = (self.shards[0].width(), self.shards.len() - 1, Vec::new());
         for (start, chunk) in (0..).step_by(width).zip(tokens.chunks(width)) {
             let rows = match wanted {
@@ -60,13 +74,20 @@ impl Step for Htp {
                 Logits::Last if start + width >= tokens.len() => chunk.len() - 1..chunk.len(),
                 Logits::Last => 0..0,
             };
-            let mut signal = self.artifact.rows(self.artifact.plan.graph.embedding_weight(), chunk).await?;
+            let mut signal = self
+                .artifact
+                .rows(self.artifact.plan.graph.embedding_weight(), chunk)
+                .await?;
             for (index, shard) in self.shards.iter_mut().enumerate() {
                 signal = shard.run(
                     position + start,
                     chunk.len(),
                     &signal,
-                    if index == last { rows.clone() } else { 0..chunk.len() },
+                    if index == last {
+                        rows.clone()
+                    } else {
+                        0..chunk.len()
+                    },
                 )?;
             }
             if logits.is_empty() {

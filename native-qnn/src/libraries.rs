@@ -25,9 +25,21 @@ pub enum Platform {
 
 const PLATFORMS: [(Platform, &str, &str); 5] = [
     (Platform::LinuxX64, "linux-x64", "x86_64-unknown-linux-gnu"),
-    (Platform::LinuxArm64, "linux-arm64", "aarch64-unknown-linux-gnu"),
-    (Platform::WindowsX64, "windows-x64", "x86_64-pc-windows-msvc"),
-    (Platform::WindowsArm64, "windows-arm64", "aarch64-pc-windows-msvc"),
+    (
+        Platform::LinuxArm64,
+        "linux-arm64",
+        "aarch64-unknown-linux-gnu",
+    ),
+    (
+        Platform::WindowsX64,
+        "windows-x64",
+        "x86_64-pc-windows-msvc",
+    ),
+    (
+        Platform::WindowsArm64,
+        "windows-arm64",
+        "aarch64-pc-windows-msvc",
+    ),
     (Platform::Android, "android", "aarch64-linux-android"),
 ];
 
@@ -35,16 +47,29 @@ impl FromStr for Platform {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = PLATFORMS.into_iter().find(|(_, own, _)| own.eq_ignore_ascii_case(name));
+        let found = PLATFORMS
+            .into_iter()
+            .find(|(_, own, _)| own.eq_ignore_ascii_case(name));
         let known = PLATFORMS.map(|(_, name, _)| name).join(", ");
-        Ok(found.ok_or_else(|| error!(Unsupported, "there is no QNN runtime for {name:?}, only for {known}"))?.0)
+        Ok(found
+            .ok_or_else(|| {
+                error!(
+                    Unsupported,
+                    "there is no QNN runtime for {name:?}, only for {known}"
+                )
+            })?
+            .0)
     }
 }
 
 impl Platform {
     pub fn host() -> Result<Self> {
-        let architecture = std::env::consts::ARCH.replace("x86_64", "x64").replace("aarch64", "arm64");
-        format!("{}-{architecture}", std::env::consts::OS).replace("android-arm64", "android").parse()
+        let architecture = std::env::consts::ARCH
+            .replace("x86_64", "x64")
+            .replace("aarch64", "arm64");
+        format!("{}-{architecture}", std::env::consts::OS)
+            .replace("android-arm64", "android")
+            .parse()
     }
 
     pub fn name(self) -> &'static str {
@@ -66,7 +91,11 @@ impl Platform {
     }
 
     pub fn library(self, name: &str) -> String {
-        if self.is_windows() { format!("{name}.dll") } else { format!("lib{name}.so") }
+        if self.is_windows() {
+            format!("{name}.dll")
+        } else {
+            format!("lib{name}.so")
+        }
     }
 }
 
@@ -80,21 +109,32 @@ pub struct Libraries {
 impl Libraries {
     /// In `folder`, or else in `HEXQUANT_LIBRARIES`, or else where [`crate::install`] puts them.
     pub fn locate(platform: Platform, folder: Option<&Path>) -> Result<Self> {
-        let own =
-            std::env::var_os("HEXQUANT_LIBRARIES").filter(|_| Platform::host().is_ok_and(|host| host == platform));
+        let own = std::env::var_os("HEXQUANT_LIBRARIES")
+            .filter(|_| Platform::host().is_ok_and(|host| host == platform));
         match folder.map(PathBuf::from).or(own.map(PathBuf::from)) {
-            Some(folder) => Ok(Self { platform, folder: std::path::absolute(&folder).unwrap_or(folder) }),
+            Some(folder) => Ok(Self {
+                platform,
+                folder: std::path::absolute(&folder).unwrap_or(folder),
+            }),
             None => Self::installed(platform),
         }
     }
 
     pub(crate) fn installed(platform: Platform) -> Result<Self> {
-        let name = format!("qnn-{PROVIDER_VERSION}-ort-{RUNTIME_VERSION}-{}", platform.name());
-        Ok(Self { platform, folder: Cache::locate(None)?.folder.join(name) })
+        let name = format!(
+            "qnn-{PROVIDER_VERSION}-ort-{RUNTIME_VERSION}-{}",
+            platform.name()
+        );
+        Ok(Self {
+            platform,
+            folder: Cache::locate(None)?.folder.join(name),
+        })
     }
 
     fn inner(&self, nested: &str) -> PathBuf {
-        Some(self.folder.join(nested)).filter(|folder| folder.is_dir()).unwrap_or(self.folder.clone())
+        Some(self.folder.join(nested))
+            .filter(|folder| folder.is_dir())
+            .unwrap_or(self.folder.clone())
     }
 
     /// The folder of the provider and of Qualcomm's libraries.
@@ -107,13 +147,26 @@ impl Libraries {
     }
 
     pub fn runtime(&self) -> PathBuf {
-        let (folder, plain) = (self.inner("onnxruntime/capi"), self.platform.library("onnxruntime"));
-        folder.join(names_in(&folder).into_iter().find(|name| name.starts_with(&plain)).unwrap_or(plain))
+        let (folder, plain) = (
+            self.inner("onnxruntime/capi"),
+            self.platform.library("onnxruntime"),
+        );
+        folder.join(
+            names_in(&folder)
+                .into_iter()
+                .find(|name| name.starts_with(&plain))
+                .unwrap_or(plain),
+        )
     }
 
     /// What every session loads.
     pub fn essentials(&self) -> [PathBuf; 4] {
-        [self.runtime(), self.qnn("onnxruntime_providers_qnn"), self.qnn("QnnHtp"), self.qnn("QnnSystem")]
+        [
+            self.runtime(),
+            self.qnn("onnxruntime_providers_qnn"),
+            self.qnn("QnnHtp"),
+            self.qnn("QnnSystem"),
+        ]
     }
 
     /// The stub that runs on the CPU, and the skel that it loads onto the NPU.
@@ -122,14 +175,24 @@ impl Libraries {
         let name = format!("QnnHtpV{}", soc.architecture);
         let skel_in = |folder: PathBuf| folder.join(format!("lib{name}Skel.so"));
         let (_, path) = skel_path::in_force().unwrap_or_default();
-        let mut places = [self.qnn_folder()].into_iter().chain(skel_path::folders(&path)).map(skel_in);
-        let skel = places.find(|skel| skel.is_file()).unwrap_or(skel_in(self.qnn_folder()));
+        let mut places = [self.qnn_folder()]
+            .into_iter()
+            .chain(skel_path::folders(&path))
+            .map(skel_in);
+        let skel = places
+            .find(|skel| skel.is_file())
+            .unwrap_or(skel_in(self.qnn_folder()));
         [self.qnn(&format!("{name}Stub")), skel]
     }
 
     pub fn require(&self) -> Result<()> {
-        let (missing, target) = (self.essentials().into_iter().find(|path| !path.is_file()), self.platform.name());
-        let missing = missing.map(|path| path.display().to_string()).unwrap_or_default();
+        let (missing, target) = (
+            self.essentials().into_iter().find(|path| !path.is_file()),
+            self.platform.name(),
+        );
+        let missing = missing
+            .map(|path| path.display().to_string())
+            .unwrap_or_default();
         ensure!(
             missing.is_empty(),
             Device,
@@ -142,8 +205,13 @@ impl Libraries {
     pub fn version(&self) -> Result<String> {
         self.require()?;
         let backend = self.qnn("QnnHtp");
-        version_of(&backend)
-            .ok_or_else(|| error!(Device, "{} is damaged. Run `hexquant setup` again.", backend.display()))
+        version_of(&backend).ok_or_else(|| {
+            error!(
+                Device,
+                "{} is damaged. Run `hexquant setup` again.",
+                backend.display()
+            )
+        })
     }
 }
 
@@ -163,6 +231,7 @@ pub(crate) fn version_of(library: &Path) -> Option<String> {
 
 /// Whether a release such as "2.53.0" came after another.
 pub fn is_newer(release: &str, than: &str) -> bool {
-    let numbers = |release: &str| Vec::from_iter(release.split('.').map(|number| number.parse::<u32>().ok()));
+    let numbers =
+        |release: &str| Vec::from_iter(release.split('.').map(|number| number.parse::<u32>().ok()));
     numbers(release) > numbers(than)
 }

@@ -60,12 +60,20 @@ impl Model {
     pub fn open(path: &Path, settings: Settings) -> Result<Self> {
         let folder = path.is_dir().then(|| path.to_owned());
         let artifact = block_on(Self::read(path))?;
-        let (device, compiled_for) = (settings.device, folder.as_deref().map(Compiled::socs_in).unwrap_or_default());
-        let wanted = device == Device::Htp || device == Device::Auto && (folder.is_some() || settings.soc.is_some());
+        let (device, compiled_for) = (
+            settings.device,
+            folder.as_deref().map(Compiled::socs_in).unwrap_or_default(),
+        );
+        let wanted = device == Device::Htp
+            || device == Device::Auto && (folder.is_some() || settings.soc.is_some());
         let mut fallback = None;
         let soc = match settings.soc {
             _ if matches!(device, Device::Cpu | Device::Gpu) => {
-                ensure!(settings.soc.is_none(), Input, "--soc goes only with --device htp");
+                ensure!(
+                    settings.soc.is_none(),
+                    Input,
+                    "--soc goes only with --device htp"
+                );
                 ensure!(
                     folder.is_none(),
                     Input,
@@ -74,9 +82,12 @@ impl Model {
                 );
                 None
             }
-            _ if EMULATED => {
-                wanted.then(|| settings.soc.or(compiled_for.first().copied()).unwrap_or(Soc::EMULATOR_DEFAULT))
-            }
+            _ if EMULATED => wanted.then(|| {
+                settings
+                    .soc
+                    .or(compiled_for.first().copied())
+                    .unwrap_or(Soc::EMULATOR_DEFAULT)
+            }),
             named => match (named, Soc::detect()) {
                 (Some(named), Ok(found)) if named != found => {
                     return Err(error!(
@@ -101,7 +112,13 @@ impl Model {
                 DeviceChoice::Cpu
             }))?),
         };
-        Ok(Self { artifact, folder, settings, place, fallback })
+        Ok(Self {
+            artifact,
+            folder,
+            settings,
+            place,
+            fallback,
+        })
     }
 
     /// The artifact in a `.hexq` file, or what a compiled folder keeps of it.
@@ -124,15 +141,26 @@ impl Model {
         match &self.place {
             Place::Simulator(backend) => backend.info().to_string(),
             Place::Htp(_, soc) => {
-                format!("the HTP{} ({}, v{})", if EMULATED { " emulator" } else { "" }, soc.part, soc.architecture)
+                format!(
+                    "the HTP{} ({}, v{})",
+                    if EMULATED { " emulator" } else { "" },
+                    soc.part,
+                    soc.architecture
+                )
             }
         }
     }
 
     /// Why it runs slower than it might, if it does. Loading the weights may add to these, and each is given once.
     pub fn take_notices(&mut self) -> Vec<String> {
-        let fallback = self.fallback.take().map(|cause| format!("This runs on the CPU, not on the NPU: {cause}"));
-        fallback.into_iter().chain(self.htp().and_then(|(runtime, _)| runtime.take_notice())).collect()
+        let fallback = self
+            .fallback
+            .take()
+            .map(|cause| format!("This runs on the CPU, not on the NPU: {cause}"));
+        fallback
+            .into_iter()
+            .chain(self.htp().and_then(|(runtime, _)| runtime.take_notice()))
+            .collect()
     }
 
     /// Whether it came from a compiled folder.
@@ -142,13 +170,21 @@ impl Model {
 
     /// QNN and the chip, unless it runs in the simulator.
     pub fn htp(&self) -> Option<(&'static Runtime, Soc)> {
-        if let Place::Htp(runtime, soc) = self.place { Some((runtime, soc)) } else { None }
+        if let Place::Htp(runtime, soc) = self.place {
+            Some((runtime, soc))
+        } else {
+            None
+        }
     }
 
     /// Starts a conversation, with its own cache.
     pub fn chat(&self, system: Option<&str>) -> Result<Chat> {
         let tokenizer = block_on(self.artifact.tokenizer())?;
-        Ok(Chat::new(tokenizer, self.language(DEFAULT_CONTEXT)?, system))
+        Ok(Chat::new(
+            tokenizer,
+            self.language(DEFAULT_CONTEXT)?,
+            system,
+        ))
     }
 
     /// The model with a cache of at least `needed` tokens, unless the settings or a compiled folder give another.
@@ -157,13 +193,28 @@ impl Model {
         let (runtime, options) = match &self.place {
             Place::Htp(runtime, _) => (runtime, self.language_options(needed)),
             Place::Simulator(backend) => {
-                let context = self.settings.context.unwrap_or(needed.min(max_context(&self.artifact)));
-                CompileOptions { context: self.settings.context, ..Default::default() }.resolve(&self.artifact)?;
-                return Ok(Box::new(block_on(Simulator::new(backend.clone(), &self.artifact, context))?));
+                let context = self
+                    .settings
+                    .context
+                    .unwrap_or(needed.min(max_context(&self.artifact)));
+                CompileOptions {
+                    context: self.settings.context,
+                    ..Default::default()
+                }
+                .resolve(&self.artifact)?;
+                return Ok(Box::new(block_on(Simulator::new(
+                    backend.clone(),
+                    &self.artifact,
+                    context,
+                ))?));
             }
         };
         let probe = |model: &mut Htp| block_on(self.artifact.probe.check_language(model));
-        let mut model = self.checked(options, |compiled| Htp::load(runtime, &self.artifact, compiled), probe)?;
+        let mut model = self.checked(
+            options,
+            |compiled| Htp::load(runtime, &self.artifact, compiled),
+            probe,
+        )?;
         model.rest();
         Ok(Box::new(model))
     }
@@ -174,12 +225,23 @@ impl Model {
         let runtime = match &self.place {
             Place::Htp(runtime, _) => runtime,
             Place::Simulator(backend) => {
-                return Ok(Box::new(CodecSimulator::new(backend.clone(), &self.artifact, codebooks)?));
+                return Ok(Box::new(CodecSimulator::new(
+                    backend.clone(),
+                    &self.artifact,
+                    codebooks,
+                )?));
             }
         };
         let probe = |model: &mut HtpCodec| block_on(self.artifact.probe.check_codec(model));
-        let options = CompileOptions { codebooks, ..Default::default() };
-        let mut model = self.checked(options, |compiled| HtpCodec::load(runtime, &self.artifact, compiled), probe)?;
+        let options = CompileOptions {
+            codebooks,
+            ..Default::default()
+        };
+        let mut model = self.checked(
+            options,
+            |compiled| HtpCodec::load(runtime, &self.artifact, compiled),
+            probe,
+        )?;
         model.rest();
         Ok(Box::new(model))
     }
@@ -188,14 +250,25 @@ impl Model {
     /// needs no new binaries.
     pub fn language_for_reply(&self, prompt_len: usize, needed: usize) -> Result<Box<dyn Step>> {
         const LEAST_REPLY_ROOM: usize = 512;
-        self.language(if self.htp().is_some() { DEFAULT_CONTEXT.max(prompt_len + LEAST_REPLY_ROOM) } else { needed })
+        self.language(if self.htp().is_some() {
+            DEFAULT_CONTEXT.max(prompt_len + LEAST_REPLY_ROOM)
+        } else {
+            needed
+        })
     }
 
     /// Sizes go in powers of two, so that a few binaries serve every prompt.
     pub fn language_options(&self, needed: usize) -> CompileOptions {
-        let rounded =
-            self.folder.is_none().then(|| needed.max(64).next_power_of_two().min(max_context(&self.artifact)));
-        CompileOptions { context: self.settings.context.or(rounded), ..Default::default() }
+        let rounded = self.folder.is_none().then(|| {
+            needed
+                .max(64)
+                .next_power_of_two()
+                .min(max_context(&self.artifact))
+        });
+        CompileOptions {
+            context: self.settings.context.or(rounded),
+            ..Default::default()
+        }
     }
 
     /// Loads the binaries. The first time that this machine does so, it checks their arithmetic with the probe.
@@ -209,7 +282,10 @@ impl Model {
         let mut model = load(&compiled)?;
         let fingerprint = compiled.fingerprint(self.htp().expect("it has binaries").0);
         let cache = Cache::locate(self.settings.cache.as_deref()).ok();
-        if !cache.as_ref().is_some_and(|cache| cache.has_passed(&fingerprint)) {
+        if !cache
+            .as_ref()
+            .is_some_and(|cache| cache.has_passed(&fingerprint))
+        {
             probe(&mut model).map_err(|cause| self.miscomputes(&cause))?;
             cache.inspect(|cache| cache.note_passed(&fingerprint));
         }
@@ -227,8 +303,12 @@ impl Model {
     /// The folder's binaries for this chip or, for a `.hexq` file, the cache's, which are made if they are not sound.
     /// Every file is checked each time, since damage changes neither a file's size nor its date.
     pub fn compiled(&self, options: CompileOptions) -> Result<Compiled> {
-        let (runtime, soc) =
-            self.htp().ok_or_else(|| error!(Input, "only the HTP has compiled binaries. Use --device htp."))?;
+        let (runtime, soc) = self.htp().ok_or_else(|| {
+            error!(
+                Input,
+                "only the HTP has compiled binaries. Use --device htp."
+            )
+        })?;
         let open = |folder: &Path| Compiled::open(folder, &self.artifact, soc, &runtime.version);
         if let Some(folder) = &self.folder {
             let (name, socs) = (folder.display(), Compiled::socs_in(folder));
@@ -241,9 +321,10 @@ impl Model {
             );
             let compiled = open(&folder.join(soc.part))?;
             let shape = compiled.shape();
-            for (what, wanted, found) in
-                [("context", options.context, shape.past), ("codebooks", options.codebooks, shape.codebooks)]
-            {
+            for (what, wanted, found) in [
+                ("context", options.context, shape.past),
+                ("codebooks", options.codebooks, shape.codebooks),
+            ] {
                 ensure!(
                     wanted.is_none_or(|wanted| wanted == found),
                     Input,
@@ -252,18 +333,33 @@ impl Model {
             }
             return compiled.check_files().map(|()| compiled);
         }
-        let options = CompileOptions { emulator: EMULATED, ..options };
+        let options = CompileOptions {
+            emulator: EMULATED,
+            ..options
+        };
         let (shards, shapes) = options.resolve(&self.artifact)?;
         // Embeddings are later read a row at a time, which no checksum covers.
         block_on(self.artifact.verify())?;
         let cache = Cache::locate(self.settings.cache.as_deref())?;
         let settings = checksum(format!("{shapes:?}{}", hexquant_core::BUILD).as_bytes());
-        let entry = cache.entry(&format!("{}-{}-qnn{}-{settings}", self.artifact.id, soc.part, runtime.version))?;
-        if let Some(compiled) = open(&entry.folder).ok().filter(|compiled| compiled.check_files().is_ok()) {
+        let entry = cache.entry(&format!(
+            "{}-{}-qnn{}-{settings}",
+            self.artifact.id, soc.part, runtime.version
+        ))?;
+        if let Some(compiled) = open(&entry.folder)
+            .ok()
+            .filter(|compiled| compiled.check_files().is_ok())
+        {
             return Ok(compiled);
         }
         _ = fs::remove_dir_all(&entry.folder);
-        let job = Job { runtime, artifact: &self.artifact, soc, shapes: &shapes, shared: options.shares_weights() };
+        let job = Job {
+            runtime,
+            artifact: &self.artifact,
+            soc,
+            shapes: &shapes,
+            shared: options.shares_weights(),
+        };
         let compiled = block_on(job.run(&shards, &entry.folder, &|_| ()));
         cache.trim();
         compiled

@@ -53,8 +53,12 @@ impl Scratch {
     pub fn inside(parent: &Path) -> Result<Self> {
         // It is made under the lock, so that no interrupt comes between making it and listing it.
         let mut folders = unfinished();
-        let made = tempfile::Builder::new().prefix("hexquant-scratch-").tempdir_in(parent);
-        let folder = made.map_err(|cause| unwritable(parent.display(), cause))?.keep();
+        let made = tempfile::Builder::new()
+            .prefix("hexquant-scratch-")
+            .tempdir_in(parent);
+        let folder = made
+            .map_err(|cause| unwritable(parent.display(), cause))?
+            .keep();
         folders.push(folder.clone());
         Ok(Self(folder))
     }
@@ -90,9 +94,14 @@ impl Staging {
         if !folder.exists() {
             fs::create_dir(&folder).map_err(failed)?;
         }
-        let is_ours = folder.is_dir() && (names_in(&folder).is_empty() || folder.join(LOCK).exists());
+        let is_ours =
+            folder.is_dir() && (names_in(&folder).is_empty() || folder.join(LOCK).exists());
         let name = folder.display();
-        ensure!(is_ours, Io, "{name} is in the way, and is not hexquant's. Move it, or choose another name.");
+        ensure!(
+            is_ours,
+            Io,
+            "{name} is in the way, and is not hexquant's. Move it, or choose another name."
+        );
         let lock = File::create(folder.join(LOCK)).map_err(failed)?;
         ensure!(
             files::try_lock(&lock).map_err(failed)?,
@@ -137,8 +146,16 @@ pub struct OutputFile {
 impl OutputFile {
     /// Fails now, before any work, if the file could not be put there.
     pub async fn new(path: &Path, is_ours: Recognizer, force: bool) -> Result<Self> {
-        let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
-        let output = Self { name: path.display().to_string(), path: target.unwrap_or(path.into()), is_ours, force };
+        let target = path
+            .is_symlink()
+            .then(|| path.canonicalize().ok())
+            .flatten();
+        let output = Self {
+            name: path.display().to_string(),
+            path: target.unwrap_or(path.into()),
+            is_ours,
+            force,
+        };
         output.require_replaceable().await?;
         Ok(output)
     }
@@ -178,14 +195,20 @@ impl OutputFile {
     /// Gives a finished draft this name, in one step. Another program may have taken the name meanwhile.
     pub async fn publish(&self, draft: &Path) -> Result<()> {
         self.require_replaceable().await?;
-        let synced = File::options().write(true).open(draft).and_then(|file| file.sync_all());
-        synced.and_then(|()| fs::rename(draft, &self.path)).map_err(|cause| unwritable(&self.name, cause))
+        let synced = File::options()
+            .write(true)
+            .open(draft)
+            .and_then(|file| file.sync_all());
+        synced
+            .and_then(|()| fs::rename(draft, &self.path))
+            .map_err(|cause| unwritable(&self.name, cause))
     }
 
     /// Lets `write` fill a file, which gets this name if it succeeds.
     pub async fn write<T>(&self, write: impl AsyncFnOnce(&mut File) -> Result<T>) -> Result<T> {
         let fill = async |draft: &Path| {
-            let mut file = File::create_new(draft).map_err(|cause| unwritable(&self.name, cause))?;
+            let mut file =
+                File::create_new(draft).map_err(|cause| unwritable(&self.name, cause))?;
             let result = write(&mut file).await?;
             drop(file);
             self.publish(draft).await.map(|()| result)
@@ -195,12 +218,22 @@ impl OutputFile {
 }
 
 /// Lets `write` fill a folder, whose files are in `destination` if it succeeds.
-pub async fn write_folder(destination: &Path, write: impl AsyncFnOnce(&Path) -> Result<()>) -> Result<()> {
+pub async fn write_folder(
+    destination: &Path,
+    write: impl AsyncFnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let name = destination.display().to_string();
     let failed = |cause: std::io::Error| unwritable(&name, cause);
     let require_vacant = || {
-        let is_empty = destination.is_dir() && names_in(destination).iter().all(|name| name == INNER_STAGING);
-        ensure!(is_empty || !destination.exists(), Io, "{name} already holds something. Choose a new or empty folder.");
+        let is_empty = destination.is_dir()
+            && names_in(destination)
+                .iter()
+                .all(|name| name == INNER_STAGING);
+        ensure!(
+            is_empty || !destination.exists(),
+            Io,
+            "{name} already holds something. Choose a new or empty folder."
+        );
         Ok(())
     };
     require_vacant()?;
@@ -217,7 +250,10 @@ pub async fn write_folder(destination: &Path, write: impl AsyncFnOnce(&Path) -> 
         let _no_interrupt = unfinished();
         let move_up = |entry: &String| fs::rename(filled.join(entry), destination.join(entry));
         match destination.exists() {
-            true => names_in(filled).iter().try_for_each(move_up).map_err(failed),
+            true => names_in(filled)
+                .iter()
+                .try_for_each(move_up)
+                .map_err(failed),
             false => fs::rename(filled, destination).map_err(failed),
         }
     };

@@ -36,9 +36,16 @@ pub struct ReadCodes {
 #[wasm_bindgen]
 impl Model {
     pub async fn stream(&self, settings: JsValue) -> Result<Stream> {
-        let Settings { device, codebooks, sample_rate } = from_js(settings, "options")?;
+        let Settings {
+            device,
+            codebooks,
+            sample_rate,
+        } = from_js(settings, "options")?;
         let config = self.config().codec()?;
-        let encoder = Some(Encoder::new(config, sample_rate.unwrap_or(config.sampling_rate))?);
+        let encoder = Some(Encoder::new(
+            config,
+            sample_rate.unwrap_or(config.sampling_rate),
+        )?);
         Ok(Stream {
             model: self.codec(device.unwrap_or_default(), codebooks).await?,
             encoder,
@@ -50,34 +57,53 @@ impl Model {
     pub async fn read_audio(&self, file: JsFile, seconds: f64) -> Result<Vec<f32>> {
         let rate = self.config().codec()?.sampling_rate;
         let wanted = (seconds * rate as f64) as usize;
-        let mut samples = AudioReader::from_source(&*LentFile::new(file), rate).await?.read(wanted)?;
+        let mut samples = AudioReader::from_source(&*LentFile::new(file), rate)
+            .await?
+            .read(wanted)?;
         samples.truncate(wanted);
         Ok(samples)
     }
 
     #[wasm_bindgen(js_name = readCodes)]
     pub async fn read_codes(&self, file: JsFile) -> Result<ReadCodes> {
-        let Codes { codebooks, values } = Codes::read(&*LentFile::new(file), self.config().codec()?).await?;
+        let Codes { codebooks, values } =
+            Codes::read(&*LentFile::new(file), self.config().codec()?).await?;
         Ok(ReadCodes { codebooks, values })
     }
 
     #[wasm_bindgen(js_name = writeCodes)]
     pub fn write_codes(&self, codebooks: usize, values: &[f64]) -> Result<Vec<u8>> {
-        Ok(Codes::new(self.config().codec()?, codebooks, whole(values))?.to_npy().flatten().collect())
+        Ok(
+            Codes::new(self.config().codec()?, codebooks, whole(values))?
+                .to_npy()
+                .flatten()
+                .collect(),
+        )
     }
 }
 
 /// What is not a whole number becomes a code that no codebook has.
 fn whole(values: &[f64]) -> impl ExactSizeIterator<Item = i64> {
-    values.iter().map(|&value| if value.fract() == 0.0 { value as i64 } else { -1 })
+    values.iter().map(|&value| {
+        if value.fract() == 0.0 {
+            value as i64
+        } else {
+            -1
+        }
+    })
 }
 
 #[wasm_bindgen]
 impl Stream {
     /// With no samples, it ends the stream.
     pub async fn encode(&mut self, samples: Option<Vec<f32>>) -> Result<Vec<u16>> {
-        let mut encoder = self.encoder.take().ok_or_else(|| error!(Input, "this stream has ended"))?;
-        let Some(samples) = samples else { return Ok(encoder.finish(&mut self.model).await?) };
+        let mut encoder = self
+            .encoder
+            .take()
+            .ok_or_else(|| error!(Input, "this stream has ended"))?;
+        let Some(samples) = samples else {
+            return Ok(encoder.finish(&mut self.model).await?);
+        };
         let codes = encoder.push(&mut self.model, &samples).await?;
         self.encoder = Some(encoder);
         Ok(codes)

@@ -20,7 +20,12 @@ impl Checkpoint {
     pub(crate) async fn fetch(&self) -> hexquant_core::Result<()> {
         const MAX_BYTES: u64 = 1_500_000_000;
         match self.0.folder.remote_bytes() {
-            ..MAX_BYTES => self.0.folder.download(&MemoryWorkspace::default(), &|_| ()).await,
+            ..MAX_BYTES => {
+                self.0
+                    .folder
+                    .download(&MemoryWorkspace::default(), &|_| ())
+                    .await
+            }
             _ => Ok(()),
         }
     }
@@ -41,7 +46,11 @@ impl Checkpoint {
         for file in sources(given) {
             let name = file.name().to_owned();
             if files.insert(name.clone(), file).is_some() {
-                return Err(error!(Input, "two files are called {name}. Choose the files of one model.").into());
+                return Err(error!(
+                    Input,
+                    "two files are called {name}. Choose the files of one model."
+                )
+                .into());
             }
         }
         let folder: Rc<dyn Folder> = match files.is_empty() {
@@ -50,7 +59,8 @@ impl Checkpoint {
         };
         let mut opened = checkpoint::Checkpoint::open(folder).await?;
         if let Some(file) = rotation {
-            opened.rotations = Some(LearnedRotations::read(LentFile::new(file), &opened.config).await?);
+            opened.rotations =
+                Some(LearnedRotations::read(LentFile::new(file), &opened.config).await?);
         }
         Ok(Self(Rc::new(opened)))
     }

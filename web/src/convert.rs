@@ -26,15 +26,20 @@ impl From<Failure> for JsValue {
 
 /// The message of something that JavaScript threw.
 pub fn describe(thrown: &JsValue) -> String {
-    thrown.dyn_ref::<js_sys::Error>().map_or_else(|| format!("{thrown:?}"), |error| error.message().into())
+    thrown
+        .dyn_ref::<js_sys::Error>()
+        .map_or_else(|| format!("{thrown:?}"), |error| error.message().into())
 }
 
 pub fn to_js(value: &impl Serialize) -> JsValue {
-    value.serialize(&serde_wasm_bindgen::Serializer::json_compatible()).expect("plain data")
+    value
+        .serialize(&serde_wasm_bindgen::Serializer::json_compatible())
+        .expect("plain data")
 }
 
 /// Goes by way of JSON values, because only then does serde see, and refuse, a misspelt key.
 pub fn from_js<T: DeserializeOwned>(value: JsValue, what: &str) -> Result<T> {
-    let value = serde_wasm_bindgen::from_value(value).map_err(|cause| error!(Input, "{what}: {cause}"))?;
+    let value =
+        serde_wasm_bindgen::from_value(value).map_err(|cause| error!(Input, "{what}: {cause}"))?;
     Ok(serde_json::from_value(value).map_err(|cause| error!(Input, "{what}: {cause}"))?)
 }

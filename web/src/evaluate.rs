@@ -42,13 +42,34 @@ pub async fn evaluate(
         let mut evaluation = CodecEvaluation::new(backend, reference, settings.codebooks).await?;
         for (index, file) in data.iter().enumerate() {
             let clip = AudioReader::from_source(&**file, config.sampling_rate).await?;
-            evaluation.add(&mut codec, clip, &|share| on_progress((index as f32 + share) / data.len() as f32)).await?;
+            evaluation
+                .add(&mut codec, clip, &|share| {
+                    on_progress((index as f32 + share) / data.len() as f32)
+                })
+                .await?;
         }
         return Ok(to_js(&evaluation.quality()));
     }
-    let (wanted, limit) =
-        (Windows { count: settings.windows, len: settings.window_length }, model.config().max_positions());
+    let (wanted, limit) = (
+        Windows {
+            count: settings.windows,
+            len: settings.window_length,
+        },
+        model.config().max_positions(),
+    );
     let tokenizer = artifact.tokenizer().await?;
-    let windows = &Corpus::new(&data).passages(&tokenizer, wanted, Evaluation::DEFAULT_WINDOWS, limit).await?;
-    Ok(to_js(&Evaluation { backend, artifact, reference, windows, on_progress }.simulate(None).await?))
+    let windows = &Corpus::new(&data)
+        .passages(&tokenizer, wanted, Evaluation::DEFAULT_WINDOWS, limit)
+        .await?;
+    Ok(to_js(
+        &Evaluation {
+            backend,
+            artifact,
+            reference,
+            windows,
+            on_progress,
+        }
+        .simulate(None)
+        .await?,
+    ))
 }

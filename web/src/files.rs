@@ -25,7 +25,11 @@ extern "C" {
     #[wasm_bindgen(method, getter, js_name = prepare)]
     fn preparer(this: &JsFile) -> JsValue;
     #[wasm_bindgen(method, catch)]
-    async fn prepare(this: &JsFile, offset: f64, len: usize) -> std::result::Result<JsValue, JsValue>;
+    async fn prepare(
+        this: &JsFile,
+        offset: f64,
+        len: usize,
+    ) -> std::result::Result<JsValue, JsValue>;
     #[wasm_bindgen(method, catch)]
     fn read(this: &JsFile, offset: f64, bytes: &mut [u8]) -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method, catch)]
@@ -57,7 +61,11 @@ pub struct LentFolder {
 
 impl LentFile {
     pub fn new(file: JsFile) -> Rc<Self> {
-        Rc::new(Self { name: file.name(), size: Cell::new(file.size() as u64), file })
+        Rc::new(Self {
+            name: file.name(),
+            size: Cell::new(file.size() as u64),
+            file,
+        })
     }
 
     fn unwritable(&self, cause: &JsValue) -> Error {
@@ -70,7 +78,10 @@ impl LentFile {
 }
 
 pub fn sources(files: Vec<JsFile>) -> Vec<Rc<dyn Source>> {
-    files.into_iter().map(|file| LentFile::new(file) as Rc<dyn Source>).collect()
+    files
+        .into_iter()
+        .map(|file| LentFile::new(file) as Rc<dyn Source>)
+        .collect()
 }
 
 /// The user's data. Of several files, only those of the model's kind count, as in a folder of speech with transcripts.
@@ -78,22 +89,34 @@ pub fn data(files: Vec<JsFile>, model: &ModelConfig) -> Result<Vec<Rc<dyn Source
     let mut sources = sources(files);
     if sources.len() > 1 {
         let is_codec = model.codec().is_ok();
-        let is_wanted = if is_codec { has_audio_extension } else { has_text_extension };
+        let is_wanted = if is_codec {
+            has_audio_extension
+        } else {
+            has_text_extension
+        };
         sources.retain(|file| file.size() > 0 && is_wanted(file.name()));
         let kind = if is_codec { "audio" } else { "text" };
-        ensure!(!sources.is_empty(), Io, "the data holds no {kind} file. Check it.");
+        ensure!(
+            !sources.is_empty(),
+            Io,
+            "the data holds no {kind} file. Check it."
+        );
     }
     Ok(sources)
 }
 
 impl LentFolder {
     pub fn new(folder: JsFolder) -> Self {
-        Self { name: folder.name(), folder }
+        Self {
+            name: folder.name(),
+            folder,
+        }
     }
 
     async fn file(&self, name: &str) -> Result<Option<Rc<LentFile>>> {
         let file = self.folder.open_file(name).await;
-        let file = file.map_err(|cause| error!(Io, "{} failed: {}", self.name, describe(&cause)))?;
+        let file =
+            file.map_err(|cause| error!(Io, "{} failed: {}", self.name, describe(&cause)))?;
         Ok((!file.is_undefined()).then(|| LentFile::new(file.unchecked_into())))
     }
 }
@@ -105,7 +128,10 @@ impl Workspace for LentFolder {
     }
 
     async fn open(&self, file: &str) -> Result<Rc<dyn Store>> {
-        Ok(self.file(file).await?.expect("a run's folder makes what it lacks"))
+        Ok(self
+            .file(file)
+            .await?
+            .expect("a run's folder makes what it lacks"))
     }
 
     async fn has_room(&self, bytes: u64) -> bool {
@@ -136,18 +162,32 @@ impl Source for LentFile {
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         let (name, mut bytes) = (&self.name, vec![0; len]);
-        let unreadable = |cause| error!(Io, "{name} can't be read: {}. Check that it is unchanged.", describe(&cause));
+        let unreadable = |cause| {
+            error!(
+                Io,
+                "{name} can't be read: {}. Check that it is unchanged.",
+                describe(&cause)
+            )
+        };
         if self.file.preparer().is_function() {
-            self.file.prepare(offset as f64, len).await.map_err(unreadable)?;
+            self.file
+                .prepare(offset as f64, len)
+                .await
+                .map_err(unreadable)?;
         }
-        self.file.read(offset as f64, &mut bytes).map(|()| bytes).map_err(unreadable)
+        self.file
+            .read(offset as f64, &mut bytes)
+            .map(|()| bytes)
+            .map_err(unreadable)
     }
 }
 
 #[async_trait(?Send)]
 impl Sink for LentFile {
     async fn append(&self, bytes: &[u8]) -> Result<()> {
-        self.file.write(self.size() as f64, bytes).map_err(|cause| self.unwritable(&cause))?;
+        self.file
+            .write(self.size() as f64, bytes)
+            .map_err(|cause| self.unwritable(&cause))?;
         self.size.update(|size| size + bytes.len() as u64);
         Ok(())
     }
@@ -156,6 +196,9 @@ impl Sink for LentFile {
 #[async_trait(?Send)]
 impl Store for LentFile {
     async fn truncate(&self, len: u64) -> Result<()> {
-        self.file.truncate(len as f64).map(|()| self.size.set(len)).map_err(|cause| self.unwritable(&cause))
+        self.file
+            .truncate(len as f64)
+            .map(|()| self.size.set(len))
+            .map_err(|cause| self.unwritable(&cause))
     }
 }

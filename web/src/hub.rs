@@ -12,7 +12,8 @@ use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use web_sys::{
-    AbortController, ReadableStreamDefaultReader, ReadableStreamReadResult, RequestCache, RequestCredentials,
+    AbortController, ReadableStreamDefaultReader, ReadableStreamReadResult, RequestCache,
+    RequestCredentials,
 };
 
 use crate::convert::describe;
@@ -38,21 +39,43 @@ pub async fn open(
     account: Option<JsAccount>,
 ) -> hexquant_core::Result<Hub> {
     let Some(account) = account else {
-        let http = Fetch { stall_seconds: Environment::DEFAULT_STALL_SECONDS };
-        return Hub::new(Box::new(http), endpoint.as_deref(), id, token.as_deref(), None);
+        let http = Fetch {
+            stall_seconds: Environment::DEFAULT_STALL_SECONDS,
+        };
+        return Hub::new(
+            Box::new(http),
+            endpoint.as_deref(),
+            id,
+            token.as_deref(),
+            None,
+        );
     };
     let environment = Environment::read(&account.home(), |name| account.variable(name));
     let folder = |path: &str| Rc::new(LentFolder::new(account.folder(path)));
     // The account's token is for the account's Hub, and not for a server that the program names.
     if token.is_none() && endpoint.is_none() {
-        token = match (environment.token, folder(".").open(&environment.token_path).await?) {
+        token = match (
+            environment.token,
+            folder(".").open(&environment.token_path).await?,
+        ) {
             (None, Some(file)) => Some(read_text(&*file).await?),
             (given, _) => given,
         };
     }
-    let http = Fetch { stall_seconds: environment.stall_seconds };
-    let cache = Cache { folder: folder(&environment.cache), offline: environment.offline };
-    Hub::new(Box::new(http), endpoint.or(environment.endpoint).as_deref(), id, token.as_deref(), Some(cache))
+    let http = Fetch {
+        stall_seconds: environment.stall_seconds,
+    };
+    let cache = Cache {
+        folder: folder(&environment.cache),
+        offline: environment.offline,
+    };
+    Hub::new(
+        Box::new(http),
+        endpoint.or(environment.endpoint).as_deref(),
+        id,
+        token.as_deref(),
+        Some(cache),
+    )
 }
 
 struct Fetch {
@@ -66,7 +89,8 @@ impl Http for Fetch {
         // Each is called off when it is dropped.
         let watchdog = || {
             let abort = abort.clone();
-            let stalled = move || abort.abort_with_reason(&js_sys::Error::new("the server sends nothing"));
+            let stalled =
+                move || abort.abort_with_reason(&js_sys::Error::new("the server sends nothing"));
             Timeout::new(self.stall_seconds.saturating_mul(1000), stalled)
         };
         let mut request = Request::get(url)
@@ -81,11 +105,20 @@ impl Http for Fetch {
         let response = request.send().await.map_err(|cause| cause.to_string())?;
         drop(waiting);
         let mut body = Vec::new();
-        let reader = response.body().map(|stream| stream.get_reader().unchecked_into::<ReadableStreamDefaultReader>());
+        let reader = response.body().map(|stream| {
+            stream
+                .get_reader()
+                .unchecked_into::<ReadableStreamDefaultReader>()
+        });
         while let Some(reader) = &reader {
             let _waiting = watchdog();
-            let piece = JsFuture::from(reader.read()).await.map_err(|cause| describe(&cause))?;
-            let Ok(bytes) = piece.unchecked_into::<ReadableStreamReadResult>().get_value().dyn_into::<Uint8Array>()
+            let piece = JsFuture::from(reader.read())
+                .await
+                .map_err(|cause| describe(&cause))?;
+            let Ok(bytes) = piece
+                .unchecked_into::<ReadableStreamReadResult>()
+                .get_value()
+                .dyn_into::<Uint8Array>()
             else {
                 break;
             };
@@ -96,7 +129,12 @@ impl Http for Fetch {
             }
         }
         let headers = response.headers().entries().collect();
-        Ok(Response { status: response.status(), headers, is_from_elsewhere: response.redirected(), body })
+        Ok(Response {
+            status: response.status(),
+            headers,
+            is_from_elsewhere: response.redirected(),
+            body,
+        })
     }
 
     async fn sleep(&self, duration: Duration) {

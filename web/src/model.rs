@@ -10,7 +10,9 @@ use hexquant_core::error;
 use hexquant_core::export::{hugging_face, onnx};
 use hexquant_core::io::Sink;
 use hexquant_core::models::ModelConfig;
-use hexquant_core::runtime::{CodecSimulator, Generation, GenerationOptions, Original, Simulator, Step};
+use hexquant_core::runtime::{
+    CodecSimulator, Generation, GenerationOptions, Original, Simulator, Step,
+};
 use hexquant_core::text::{MAX_WINDOW_LEN, Message, Tokenizer};
 use js_sys::Function;
 use serde::Deserialize;
@@ -59,12 +61,19 @@ struct Request {
 #[serde(tag = "format", rename_all = "lowercase", deny_unknown_fields)]
 enum Export {
     Hf {},
-    Onnx { context: Option<usize>, codebooks: Option<usize> },
+    Onnx {
+        context: Option<usize>,
+        codebooks: Option<usize>,
+    },
 }
 
 impl Model {
     fn new(weights: Weights) -> Self {
-        Self { weights, tokenizer: RefCell::default(), idle: Idle::default() }
+        Self {
+            weights,
+            tokenizer: RefCell::default(),
+            idle: Idle::default(),
+        }
     }
 
     pub(crate) fn config(&self) -> &ModelConfig {
@@ -87,7 +96,9 @@ impl Model {
         codebooks: Option<usize>,
     ) -> hexquant_core::Result<CodecSimulator> {
         match &self.weights {
-            Weights::Quantized(artifact) => CodecSimulator::new(backend::open(device).await?, artifact, codebooks),
+            Weights::Quantized(artifact) => {
+                CodecSimulator::new(backend::open(device).await?, artifact, codebooks)
+            }
             Weights::Float(checkpoint) => {
                 CodecSimulator::original(backend::open(device).await?, checkpoint, codebooks).await
             }
@@ -120,26 +131,52 @@ impl Model {
     pub async fn original(checkpoint: &Checkpoint) -> Result<Model> {
         Original::check_size(&checkpoint.0)?;
         checkpoint.fetch().await?;
-        Ok(Self::new(Weights::Float(Rc::new(checkpoint.0.confirmed().await?))))
+        Ok(Self::new(Weights::Float(Rc::new(
+            checkpoint.0.confirmed().await?,
+        ))))
     }
 
     pub fn describe(&self) -> JsValue {
-        let Weights::Quantized(artifact) = &self.weights else { return to_js(&json!({ "model": self.config() })) };
+        let Weights::Quantized(artifact) = &self.weights else {
+            return to_js(&json!({ "model": self.config() }));
+        };
         let (summary, recipe) = (artifact.summary(), artifact.plan.recipe.to_toml());
-        to_js(&json!({ "model": self.config(), "summary": summary, "report": artifact.report, "recipe": recipe }))
+        to_js(
+            &json!({ "model": self.config(), "summary": summary, "report": artifact.report, "recipe": recipe }),
+        )
     }
 
     pub async fn reply(&self, request: JsValue) -> Result<Reply> {
-        let (request, tokenizer) = (from_js::<Request>(request, "generate")?, self.tokenizer().await?);
+        let (request, tokenizer) = (
+            from_js::<Request>(request, "generate")?,
+            self.tokenizer().await?,
+        );
         let prompt = match &request.messages {
             Some(messages) => tokenizer.encode_chat(messages, &request.options.chat())?,
             None => tokenizer.encode_document(&request.raw)?,
         };
-        let generation = Generation::new(&tokenizer, prompt, GenerationOptions { speculate: None, ..request.options })?;
-        let (limit, device) = (self.config().max_positions(), request.device.unwrap_or_default());
+        let generation = Generation::new(
+            &tokenizer,
+            prompt,
+            GenerationOptions {
+                speculate: None,
+                ..request.options
+            },
+        )?;
+        let (limit, device) = (
+            self.config().max_positions(),
+            request.device.unwrap_or_default(),
+        );
         let needed = generation.context_needed(limit)?;
-        let context = needed.max(1024).next_power_of_two().min(limit).min(MAX_WINDOW_LEN);
-        let idle = self.idle.take().filter(|(own, model)| *own == device && model.context() >= needed);
+        let context = needed
+            .max(1024)
+            .next_power_of_two()
+            .min(limit)
+            .min(MAX_WINDOW_LEN);
+        let idle = self
+            .idle
+            .take()
+            .filter(|(own, model)| *own == device && model.context() >= needed);
         let model: Box<dyn Step> = match (idle, &self.weights) {
             (Some((_, model)), _) => model,
             (None, Weights::Quantized(artifact)) => {
@@ -149,14 +186,19 @@ impl Model {
                 Box::new(Original::new(backend::open(device).await?, checkpoint.clone()).await?)
             }
         };
-        Ok(Reply { generation, model: Some((device, model)), idle: self.idle.clone() })
+        Ok(Reply {
+            generation,
+            model: Some((device, model)),
+            idle: self.idle.clone(),
+        })
     }
 
     /// `create` takes a name, and returns a file to write.
     pub async fn export(&self, request: JsValue, create: Function) -> Result<()> {
         let create = &|name: &str| {
-            let file =
-                create.call1(&JsValue::NULL, &name.into()).map_err(|_| error!(Io, "{name} could not be made"))?;
+            let file = create
+                .call1(&JsValue::NULL, &name.into())
+                .map_err(|_| error!(Io, "{name} could not be made"))?;
             Ok(LentFile::new(file.unchecked_into()) as Rc<dyn Sink>)
         };
         match from_js(request, "export")? {
@@ -174,7 +216,10 @@ impl Reply {
     /// An iterator result: the next piece of text or, when done, the stop reason.
     pub async fn next(&mut self) -> Result<JsValue> {
         // It is put back only after a step that worked, so that a lost device is not used again.
-        let (device, mut model) = self.model.take().ok_or_else(|| error!(Device, "this reply has failed"))?;
+        let (device, mut model) = self
+            .model
+            .take()
+            .ok_or_else(|| error!(Device, "this reply has failed"))?;
         let piece = self.generation.next(&mut *model).await?;
         self.model = Some((device, model));
         Ok(to_js(&match piece {

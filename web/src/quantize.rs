@@ -52,7 +52,10 @@ impl Settings {
         Ok(Options {
             activation_memory: self.activation_memory.unwrap_or(defaults.activation_memory),
             effort: self.effort.unwrap_or_default(),
-            windows: Windows { count: self.windows, len: self.window_length },
+            windows: Windows {
+                count: self.windows,
+                len: self.window_length,
+            },
             calibration_only: self.calibration_only,
             seed: self.seed.unwrap_or_default(),
             report: self.report.unwrap_or(true),
@@ -78,10 +81,16 @@ pub async fn quantize(
     on_progress: Function,
 ) -> Result<JsValue> {
     let settings: Settings = from_js(settings, "options")?;
-    let (calibration, built_in) =
-        (data(calibration, &checkpoint.0.config)?, BuiltIn(Rc::new(LentFolder::new(built_in))));
+    let (calibration, built_in) = (
+        data(calibration, &checkpoint.0.config)?,
+        BuiltIn(Rc::new(LentFolder::new(built_in))),
+    );
     let (options, backend) = (
-        Options { calibration, built_in, ..settings.options()? },
+        Options {
+            calibration,
+            built_in,
+            ..settings.options()?
+        },
         backend::open(settings.device.unwrap_or_default()).await?,
     );
     let on_progress = |progress: calibrate::Progress| {
@@ -89,10 +98,18 @@ pub async fn quantize(
         progress["device"] = json!(backend.info());
         _ = on_progress.call1(&JsValue::NULL, &to_js(&progress));
     };
-    let failure =
-        calibrate::quantize(backend.clone(), &checkpoint.0, &options, &LentFolder::new(folder), &on_progress).await?;
+    let failure = calibrate::quantize(
+        backend.clone(),
+        &checkpoint.0,
+        &options,
+        &LentFolder::new(folder),
+        &on_progress,
+    )
+    .await?;
     let failure = failure.map(|failure| failure.message);
-    Ok(to_js(&json!({ "device": backend.info(), "dispatches": backend.dispatches(), "report_failure": failure })))
+    Ok(to_js(
+        &json!({ "device": backend.info(), "dispatches": backend.dispatches(), "report_failure": failure }),
+    ))
 }
 
 /// Resolves to a `DeviceCheck`: of the device that would be used, with the adapter that there is.

@@ -7,12 +7,19 @@ use crate::workspace::{Workspace, fixture};
 #[test]
 fn audio_goes_to_codes_and_back_on_every_device() {
     let workspace = Workspace::new().with_codec();
-    assert!(workspace.succeeds("inspect codec.hexq").contains("Decoder SQNR"));
+    assert!(
+        workspace
+            .succeeds("inspect codec.hexq")
+            .contains("Decoder SQNR")
+    );
     for device in ["cpu", "cpu --stream", "gpu", "htp"] {
-        let wrote =
-            workspace.succeeds(&format!("encode codec.hexq tone.flac -o a.npy --codebooks 3 --device {device}"));
+        let wrote = workspace.succeeds(&format!(
+            "encode codec.hexq tone.flac -o a.npy --codebooks 3 --device {device}"
+        ));
         assert!(wrote.contains("125 frames of 3 codebooks"), "{wrote}");
-        workspace.succeeds(&format!("decode codec.hexq a.npy -o a.wav --device {device}"));
+        workspace.succeeds(&format!(
+            "decode codec.hexq a.npy -o a.wav --device {device}"
+        ));
         let wav = hound::WavReader::open(workspace.path("a.wav")).unwrap();
         assert_eq!((wav.spec().sample_rate, wav.len()), (24_000, 6000));
     }
@@ -21,17 +28,27 @@ fn audio_goes_to_codes_and_back_on_every_device() {
     fs::write(workspace.path("clips/notes.txt"), "Not audio.").unwrap();
     let [cpu, htp] = ["cpu", "htp"].map(|device| {
         let line = format!("eval codec.hexq --data clips --json --device {device} --reference");
-        let output = workspace.command(&line).arg(fixture("kyutai")).output().unwrap();
+        let output = workspace
+            .command(&line)
+            .arg(fixture("kyutai"))
+            .output()
+            .unwrap();
         serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()
     });
     assert!(cpu["first_code_agreement"].is_f64() && cpu["code_agreement"].is_f64());
-    assert!((cpu["sqnr_db"].as_f64().unwrap() - htp["sqnr_db"].as_f64().unwrap()).abs() < 1.0, "{cpu} and {htp}");
+    assert!(
+        (cpu["sqnr_db"].as_f64().unwrap() - htp["sqnr_db"].as_f64().unwrap()).abs() < 1.0,
+        "{cpu} and {htp}"
+    );
     workspace.succeeds("export codec.hexq --to onnx -o onnx");
     workspace.succeeds("compile codec.hexq --soc SM8750 --codebooks 3 -o compiled");
     workspace.succeeds("decode compiled a.npy -o b.wav");
     workspace.succeeds("verify codec.hexq compiled");
     workspace.succeeds("verify codec.hexq");
-    workspace.refuses("encode compiled tone.flac -o b.npy --codebooks 8", &["compiled with --codebooks 3"]);
+    workspace.refuses(
+        "encode compiled tone.flac -o b.npy --codebooks 8",
+        &["compiled with --codebooks 3"],
+    );
 }
 
 #[test]
@@ -39,13 +56,34 @@ fn bad_audio_and_bad_codes_are_named_and_cost_nothing() {
     let workspace = Workspace::quantized().with_codec();
     fs::write(workspace.path("empty.wav"), "").unwrap();
     fs::copy(fixture("codes.npy"), workspace.path("wide.npy")).unwrap();
-    workspace.refuses("encode codec.hexq empty.wav -o a.npy", &["empty.wav is empty"]);
-    workspace.refuses("encode codec.hexq tone.flac -o tone.flac", &["tone.flac exists, and hexquant did not make it"]);
-    workspace.refuses("encode codec.hexq tone.flac -o a.npy --codebooks 0", &["1 to 8 codebooks"]);
-    workspace.refuses("decode codec.hexq wide.npy -o a.wav", &["wide.npy", "code 2047", "0 to 63"]);
+    workspace.refuses(
+        "encode codec.hexq empty.wav -o a.npy",
+        &["empty.wav is empty"],
+    );
+    workspace.refuses(
+        "encode codec.hexq tone.flac -o tone.flac",
+        &["tone.flac exists, and hexquant did not make it"],
+    );
+    workspace.refuses(
+        "encode codec.hexq tone.flac -o a.npy --codebooks 0",
+        &["1 to 8 codebooks"],
+    );
+    workspace.refuses(
+        "decode codec.hexq wide.npy -o a.wav",
+        &["wide.npy", "code 2047", "0 to 63"],
+    );
     workspace.refuses("decode codec.hexq wide.npy -o a.mp3", &["only WAV"]);
-    workspace.refuses("encode a.hexq tone.flac -o a.npy", &["a.hexq", "language model"]);
-    workspace.refuses("run codec.hexq --prompt Hello", &["codec.hexq", "audio codec"]);
+    workspace.refuses(
+        "encode a.hexq tone.flac -o a.npy",
+        &["a.hexq", "language model"],
+    );
+    workspace.refuses(
+        "run codec.hexq --prompt Hello",
+        &["codec.hexq", "audio codec"],
+    );
     workspace.edit("tone.flac", |bytes| bytes.truncate(1500));
-    workspace.refuses("encode codec.hexq tone.flac -o a.npy", &["tone.flac is damaged or cut short"]);
+    workspace.refuses(
+        "encode codec.hexq tone.flac -o a.npy",
+        &["tone.flac is damaged or cut short"],
+    );
 }

@@ -6,14 +6,20 @@ use std::time::Duration;
 
 use crate::workspace::Workspace;
 
-const SLOW: &str =
-    "quantize model -o a.hexq --recipe 16a4w-block --windows 150 --window-len 256 --device cpu --threads 1 --no-report";
+const SLOW: &str = "quantize model -o a.hexq --recipe 16a4w-block --windows 150 --window-len 256 --device cpu --threads 1 --no-report";
 
 /// Starts a run, and waits until it has finished two blocks.
 fn under_way(workspace: &Workspace) -> Child {
-    let mut child = workspace.command(SLOW).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let mut child = workspace
+        .command(SLOW)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     // The second block's entry replaces a small one, and is begun only once the first block's is whole.
-    while !fs::metadata(workspace.path("a.hexq.partial/progress-0")).is_ok_and(|file| file.len() > 1_000_000) {
+    while !fs::metadata(workspace.path("a.hexq.partial/progress-0"))
+        .is_ok_and(|file| file.len() > 1_000_000)
+    {
         assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -30,9 +36,13 @@ fn a_killed_run_resumes_byte_for_byte() {
     workspace.refuses(&format!("{SLOW} --budget 1kB"), &["too small"]);
 
     let resumed = workspace.command(SLOW).output().unwrap();
-    assert!(resumed.status.success() && String::from_utf8_lossy(&resumed.stderr).contains("Resuming"));
+    assert!(
+        resumed.status.success() && String::from_utf8_lossy(&resumed.stderr).contains("Resuming")
+    );
     workspace.succeeds(&SLOW.replace("a.hexq", "b.hexq"));
-    assert!(fs::read(workspace.path("a.hexq")).unwrap() == fs::read(workspace.path("b.hexq")).unwrap());
+    assert!(
+        fs::read(workspace.path("a.hexq")).unwrap() == fs::read(workspace.path("b.hexq")).unwrap()
+    );
     assert!(!workspace.path("a.hexq.partial").exists());
 }
 
@@ -55,7 +65,11 @@ fn a_folder_of_the_users_is_never_taken_for_progress() {
 #[test]
 fn a_failed_save_keeps_the_finished_artifact() {
     let workspace = Workspace::new();
-    let mut child = workspace.command(SLOW).stderr(Stdio::null()).spawn().unwrap();
+    let mut child = workspace
+        .command(SLOW)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     while !workspace.path("a.hexq.partial").exists() && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }

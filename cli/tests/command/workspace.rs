@@ -11,24 +11,39 @@ use tempfile::TempDir;
 pub struct Workspace(TempDir);
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../core/tests/fixtures")
+        .join(name)
 }
 
 /// Where the emulator's libraries are, once they are installed.
 pub fn libraries() -> PathBuf {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    FOLDER.get_or_init(|| install(Platform::LinuxX64, None).unwrap()).clone()
+    FOLDER
+        .get_or_init(|| install(Platform::LinuxX64, None).unwrap())
+        .clone()
 }
 
 impl Workspace {
     pub fn new() -> Self {
-        let (workspace, core) =
-            (Self(tempfile::tempdir().unwrap()), Path::new(env!("CARGO_MANIFEST_DIR")).join("../core"));
+        let (workspace, core) = (
+            Self(tempfile::tempdir().unwrap()),
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../core"),
+        );
         fs::create_dir(workspace.path("model")).unwrap();
-        for file in core.join("tests/fixtures/tied").read_dir().unwrap().map(Result::unwrap) {
+        for file in core
+            .join("tests/fixtures/tied")
+            .read_dir()
+            .unwrap()
+            .map(Result::unwrap)
+        {
             fs::copy(file.path(), workspace.path("model").join(file.file_name())).unwrap();
         }
-        fs::copy(core.join("data/held-out.jsonl"), workspace.path("text.jsonl")).unwrap();
+        fs::copy(
+            core.join("data/held-out.jsonl"),
+            workspace.path("text.jsonl"),
+        )
+        .unwrap();
         workspace
     }
 
@@ -43,7 +58,14 @@ impl Workspace {
     pub fn with_codec(self) -> Self {
         fs::copy(fixture("tone.flac"), self.path("tone.flac")).unwrap();
         let arguments = "quantize -o codec.hexq --windows 4 --device cpu";
-        assert!(self.command(arguments).arg(fixture("mimi")).output().unwrap().status.success());
+        assert!(
+            self.command(arguments)
+                .arg(fixture("mimi"))
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
         self
     }
 
@@ -61,9 +83,19 @@ impl Workspace {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hexquant"));
         command.args(line.split(' ')).current_dir(self.0.path());
         // No test may reach the real Hub, or read a saved token.
-        command.env("HEXQUANT_LIBRARIES", libraries()).env("HEXQUANT_CACHE", self.path("model/cache"));
-        command.env("HF_ENDPOINT", "unset:").env("HF_HOME", self.0.path());
-        for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE"] {
+        command
+            .env("HEXQUANT_LIBRARIES", libraries())
+            .env("HEXQUANT_CACHE", self.path("model/cache"));
+        command
+            .env("HF_ENDPOINT", "unset:")
+            .env("HF_HOME", self.0.path());
+        for name in [
+            "HF_TOKEN",
+            "HUGGING_FACE_HUB_TOKEN",
+            "HF_TOKEN_PATH",
+            "HF_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+        ] {
             command.env_remove(name);
         }
         command
@@ -71,8 +103,16 @@ impl Workspace {
 
     #[track_caller]
     pub fn succeeds(&self, line: &str) -> String {
-        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
-        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.command(line).output().unwrap();
+        assert!(
+            status.success(),
+            "{line}: {}",
+            String::from_utf8_lossy(&stderr)
+        );
         String::from_utf8(stdout).unwrap()
     }
 
@@ -88,8 +128,15 @@ impl Workspace {
         let output = command.output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(1), "{message}");
-        assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks one of {phrases:?}");
-        assert_eq!(self.0.path().read_dir().unwrap().count(), before, "it left a file behind");
+        assert!(
+            phrases.iter().all(|phrase| message.contains(phrase)),
+            "{message:?} lacks one of {phrases:?}"
+        );
+        assert_eq!(
+            self.0.path().read_dir().unwrap().count(),
+            before,
+            "it left a file behind"
+        );
     }
 
     #[track_caller]

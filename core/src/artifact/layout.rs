@@ -77,7 +77,9 @@ pub(super) struct Trailer {
 
 /// Whether a file that starts with these bytes was written as an artifact, whatever has become of the rest.
 pub fn has_signature(start: &[u8]) -> bool {
-    start.get(8..).is_some_and(|header| header.starts_with(SIGNATURE))
+    start
+        .get(8..)
+        .is_some_and(|header| header.starts_with(SIGNATURE))
 }
 
 pub fn checksum(bytes: &[u8]) -> String {
@@ -96,9 +98,15 @@ pub(super) fn tensor_names(weight: &Weight) -> [String; 3] {
 
 /// The header, which follows from the plan alone, so that the file can be written front to back.
 pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Header {
-    let mut header = Header { metadata: [(MANIFEST_KEY.into(), manifest)].into(), ..Header::default() };
+    let mut header = Header {
+        metadata: [(MANIFEST_KEY.into(), manifest)].into(),
+        ..Header::default()
+    };
     for (id, _, choice) in plan.weights() {
-        let (weight, format): (_, WeightFormat) = (&plan.graph.weights[id], choice.format.expect("it has a weight"));
+        let (weight, format): (_, WeightFormat) = (
+            &plan.graph.weights[id],
+            choice.format.expect("it has a weight"),
+        );
         let ([scales, multipliers, codes], (code_words, multiplier_words)) =
             (tensor_names(weight), format.row_words(weight.inputs));
         header.push(scales, "F32", &[weight.outputs]);
@@ -113,22 +121,43 @@ pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Hea
 
 /// Room for every checksum and encoding at its longest, and for a report.
 pub(super) fn trailer_len(plan: &Plan, header: &Header) -> usize {
-    let checksums: usize = header.tensors.keys().map(|name| name.len() + CHECKSUM_LEN + 6).sum();
-    let encodings: usize = plan.graph.edges.iter().map(|edge| edge.name.len() + 28).sum();
-    checksums + encodings + Probe::room(&plan.config) + REPORT_BYTES + 128 * plan.graph.blocks().len()
+    let checksums: usize = header
+        .tensors
+        .keys()
+        .map(|name| name.len() + CHECKSUM_LEN + 6)
+        .sum();
+    let encodings: usize = plan
+        .graph
+        .edges
+        .iter()
+        .map(|edge| edge.name.len() + 28)
+        .sum();
+    checksums
+        + encodings
+        + Probe::room(&plan.config)
+        + REPORT_BYTES
+        + 128 * plan.graph.blocks().len()
 }
 
 impl Trailer {
     pub fn to_bytes(&self, len: usize) -> Vec<u8> {
         let mut json = serde_json::to_vec(self).expect("a trailer is plain data");
-        assert!(json.len() + CHECKSUM_LEN <= len, "the trailer outgrew its room");
+        assert!(
+            json.len() + CHECKSUM_LEN <= len,
+            "the trailer outgrew its room"
+        );
         json.resize(len - CHECKSUM_LEN, b' ');
         [checksum(&json).into_bytes(), json].concat()
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (stored, json) = bytes.split_at(CHECKSUM_LEN.min(bytes.len()));
-        ensure!(stored == checksum(json).as_bytes(), Artifact, "its trailer fails its checksum");
-        serde_json::from_slice(json).map_err(|cause| error!(Artifact, "its trailer is malformed ({cause})"))
+        ensure!(
+            stored == checksum(json).as_bytes(),
+            Artifact,
+            "its trailer fails its checksum"
+        );
+        serde_json::from_slice(json)
+            .map_err(|cause| error!(Artifact, "its trailer is malformed ({cause})"))
     }
 }

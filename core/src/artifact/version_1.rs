@@ -18,7 +18,9 @@ pub(super) fn migrate(manifest: &mut Value) {
     let recipe = &manifest["recipe"];
     let rotation = |key: &str| recipe["rotation"][key].as_bool();
     let rules = recipe["rule"].as_array().into_iter().flatten();
-    let has_int8_cache = rules.chain([&recipe["default"]]).any(|rule| rule["kv"] == "int8");
+    let has_int8_cache = rules
+        .chain([&recipe["default"]])
+        .any(|rule| rule["kv"] == "int8");
     manifest["transforms"] = json!({
         "rotate_residual": rotation("residual").unwrap_or(true),
         "separate_gains": !rotation("fold_gains").unwrap_or(false),
@@ -35,7 +37,10 @@ pub(super) fn migrate(manifest: &mut Value) {
     });
     // Its templates saw a missing token as empty text.
     for token in ["bos_token", "eos_token"] {
-        if let Some(missing @ Value::Null) = manifest.get_mut("chat").and_then(|chat| chat.get_mut(token)) {
+        if let Some(missing @ Value::Null) = manifest
+            .get_mut("chat")
+            .and_then(|chat| chat.get_mut(token))
+        {
             *missing = "".into();
         }
     }

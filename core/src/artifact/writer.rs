@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Artifact;
-use super::layout::{self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, Trailer, checksum};
+use super::layout::{
+    self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, Trailer, checksum,
+};
 use crate::Result;
 use crate::graph::WeightId;
 use crate::io::Store;
@@ -41,7 +43,11 @@ impl Extras {
             provenance: self.provenance.clone(),
             licence: self.licence.clone(),
         };
-        let mut header = layout::header(plan, serde_json::json!(manifest).to_string(), self.compressed_tokenizer.len());
+        let mut header = layout::header(
+            plan,
+            serde_json::json!(manifest).to_string(),
+            self.compressed_tokenizer.len(),
+        );
         header.push(TRAILER.into(), "U8", &[layout::trailer_len(plan, &header)]);
         (manifest, header)
     }
@@ -76,8 +82,13 @@ impl Writer {
         let (mut writer, mut written) = (Self::new(store, plan, extras), 0);
         let mut spans = vec![([0, writer.data_start], &writer.trailer.header_checksum)];
         for (name, checksum) in checksums {
-            let Some(info) = writer.header.tensors.get(name) else { return Ok(None) };
-            spans.push((info.data_offsets.map(|offset| writer.data_start + offset), checksum));
+            let Some(info) = writer.header.tensors.get(name) else {
+                return Ok(None);
+            };
+            spans.push((
+                info.data_offsets.map(|offset| writer.data_start + offset),
+                checksum,
+            ));
         }
         for ([start, end], expected) in spans {
             if end > writer.store.size()
@@ -95,9 +106,20 @@ impl Writer {
     fn new(store: Rc<dyn Store>, plan: &Plan, extras: Extras) -> Self {
         let (manifest, header) = extras.describe(plan);
         let bytes = header.to_bytes();
-        let trailer = Trailer { header_checksum: checksum(&bytes), ..Trailer::default() };
+        let trailer = Trailer {
+            header_checksum: checksum(&bytes),
+            ..Trailer::default()
+        };
         let (data_start, tokenizer) = (bytes.len() as u64, extras.compressed_tokenizer);
-        Self { store, plan: plan.clone(), manifest, header, data_start, tokenizer, trailer }
+        Self {
+            store,
+            plan: plan.clone(),
+            manifest,
+            header,
+            data_start,
+            tokenizer,
+            trailer,
+        }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -112,11 +134,14 @@ impl Writer {
     /// Weights must come in the order of [`Plan::weights`].
     pub async fn add_weight(&mut self, id: WeightId, packed: &PackedWeight) -> Result<()> {
         let [scales, multipliers, codes] = layout::tensor_names(&self.plan.graph.weights[id]);
-        self.add_tensor(scales, bytemuck::cast_slice(packed.scales())).await?;
+        self.add_tensor(scales, bytemuck::cast_slice(packed.scales()))
+            .await?;
         if packed.format().block().is_some() {
-            self.add_tensor(multipliers, packed.multiplier_bytes(0..packed.outputs())).await?;
+            self.add_tensor(multipliers, packed.multiplier_bytes(0..packed.outputs()))
+                .await?;
         }
-        self.add_tensor(codes, packed.code_bytes(0..packed.outputs())).await
+        self.add_tensor(codes, packed.code_bytes(0..packed.outputs()))
+            .await
     }
 
     /// Ends the weights, and returns the artifact as it stands: enough to run it, and so to report on it.
@@ -140,7 +165,16 @@ impl Writer {
 
     pub async fn finish(self, probe: Probe, report: Option<Report>) -> Result<()> {
         let len = self.header.tensors[TRAILER].byte_len() as usize;
-        self.store.append(&Trailer { probe, report, ..self.trailer }.to_bytes(len)).await
+        self.store
+            .append(
+                &Trailer {
+                    probe,
+                    report,
+                    ..self.trailer
+                }
+                .to_bytes(len),
+            )
+            .await
     }
 
     async fn add_tensor(&mut self, name: String, bytes: &[u8]) -> Result<()> {

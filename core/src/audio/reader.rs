@@ -75,15 +75,27 @@ impl<R: Read> Read for Counted<R> {
 
 /// For choosing among a folder's files. A file that is named outright is judged by its contents.
 pub fn has_audio_extension(name: &str) -> bool {
-    let extension = name.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase());
-    extension.is_some_and(|extension| ["wav", "flac", "mp3", "ogg", "oga"].contains(&extension.as_str()))
+    let extension = name
+        .rsplit_once('.')
+        .map(|(_, extension)| extension.to_ascii_lowercase());
+    extension
+        .is_some_and(|extension| ["wav", "flac", "mp3", "ogg", "oga"].contains(&extension.as_str()))
 }
 
 fn unreadable(name: &str, cause: &Failure) -> Error {
     match cause {
-        Failure::Unsupported(_) => error!(Input, "{name} is not audio that can be read ({cause}). {REMEDY}"),
-        Failure::ResetRequired => error!(Unsupported, "{name} is several streams chained together. Save it as one."),
-        _ => error!(Input, "{name} is damaged or cut short ({cause}). Copy it again."),
+        Failure::Unsupported(_) => error!(
+            Input,
+            "{name} is not audio that can be read ({cause}). {REMEDY}"
+        ),
+        Failure::ResetRequired => error!(
+            Unsupported,
+            "{name} is several streams chained together. Save it as one."
+        ),
+        _ => error!(
+            Input,
+            "{name} is damaged or cut short ({cause}). Copy it again."
+        ),
     }
 }
 
@@ -93,17 +105,26 @@ impl AudioReader {
         ensure!(size > 0, Input, "{name} is empty. {REMEDY}");
         let counts = Arc::<Counts>::default();
         // If it could seek, the library would guess an MP3's length from its first frames, and stop there.
-        let source = ReadOnlySource::new(Counted { file, counts: counts.clone(), last_bytes: 0 });
+        let source = ReadOnlySource::new(Counted {
+            file,
+            counts: counts.clone(),
+            last_bytes: 0,
+        });
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let failed = |cause| unreadable(name, &cause);
-        let format =
-            symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
+        let format = symphonia::default::get_probe().probe(
+            &Default::default(),
+            stream,
+            Default::default(),
+            Default::default(),
+        );
         let format = format.map_err(failed)?;
         let track = format.default_track(TrackType::Audio);
         let found = track.and_then(|track| Some((track, track.codec_params.as_ref()?.audio()?)));
-        let (track, parameters) =
-            found.ok_or_else(|| error!(Input, "{name} holds no audio that can be read. {REMEDY}"))?;
-        let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &AudioDecoderOptions::default());
+        let (track, parameters) = found
+            .ok_or_else(|| error!(Input, "{name} holds no audio that can be read. {REMEDY}"))?;
+        let decoder = symphonia::default::get_codecs()
+            .make_audio_decoder(parameters, &AudioDecoderOptions::default());
         let rate = parameters.sample_rate.unwrap_or(0);
         Ok(Self {
             name: name.into(),
@@ -111,7 +132,8 @@ impl AudioReader {
             codec: parameters.codec,
             track: track.id,
             rate,
-            resampler: Resampler::new(rate as usize, target_rate).map_err(|error| error.at(name))?,
+            resampler: Resampler::new(rate as usize, target_rate)
+                .map_err(|error| error.at(name))?,
             promised: track.num_frames,
             read: 0,
             padding: track.padding.unwrap_or(0).into(),
@@ -123,9 +145,17 @@ impl AudioReader {
 
     pub async fn from_source(source: &dyn Source, target_rate: usize) -> Result<Self> {
         let (name, size) = (source.name(), source.size());
-        ensure!(size <= MAX_HELD_BYTES, Input, "{name}: {size} bytes is over the limit of {MAX_HELD_BYTES}. Split it.");
+        ensure!(
+            size <= MAX_HELD_BYTES,
+            Input,
+            "{name}: {size} bytes is over the limit of {MAX_HELD_BYTES}. Split it."
+        );
         refuse_lookalike(source).await?;
-        Self::new(name, Cursor::new(source.read(0, size as usize).await?), target_rate)
+        Self::new(
+            name,
+            Cursor::new(source.read(0, size as usize).await?),
+            target_rate,
+        )
     }
 
     /// The share of the file that has been read.
@@ -144,7 +174,10 @@ impl AudioReader {
                 break;
             };
             let name = &self.name;
-            let decoded = self.decoder.decode(&packet).map_err(|cause| unreadable(name, &cause))?;
+            let decoded = self
+                .decoder
+                .decode(&packet)
+                .map_err(|cause| unreadable(name, &cause))?;
             ensure!(
                 decoded.spec().rate() == self.rate,
                 Unsupported,
@@ -152,8 +185,11 @@ impl AudioReader {
             );
             decoded.copy_to_vec_interleaved(&mut interleaved);
             let channels = decoded.num_planes().max(1);
-            let mono =
-                Vec::from_iter(interleaved.chunks(channels).map(|all| all.iter().sum::<f32>() / channels as f32));
+            let mono = Vec::from_iter(
+                interleaved
+                    .chunks(channels)
+                    .map(|all| all.iter().sum::<f32>() / channels as f32),
+            );
             check_samples(&mono).map_err(|error| error.at(name))?;
             self.read += mono.len() as u64;
             output.extend(self.resampler.push(&mono));
@@ -169,7 +205,8 @@ impl AudioReader {
                 Ok(Some(mut packet)) => {
                     // MP3s are joined end to end, and then the header speaks only for the first part.
                     let first_part = self.promised.filter(|_| self.codec == CODEC_ID_MP3);
-                    if first_part.is_some_and(|len| packet.pts.get() >= (len + self.padding) as i64) {
+                    if first_part.is_some_and(|len| packet.pts.get() >= (len + self.padding) as i64)
+                    {
                         packet.trim_end = Duration::ZERO;
                     }
                     return Ok(Some(packet));
@@ -177,7 +214,8 @@ impl AudioReader {
                 Ok(None) => return Ok(None),
                 // An Ogg stream marks its last page. The others are judged by their headers.
                 Err(Failure::IoError(cause))
-                    if cause.kind() == std::io::ErrorKind::UnexpectedEof && self.codec != CODEC_ID_VORBIS =>
+                    if cause.kind() == std::io::ErrorKind::UnexpectedEof
+                        && self.codec != CODEC_ID_VORBIS =>
                 {
                     return Ok(None);
                 }
@@ -189,7 +227,11 @@ impl AudioReader {
     fn check_end(&mut self) -> Result<()> {
         let Self { name, read, .. } = self;
         let is_joined = self.counts.flac_headers.load(Ordering::Relaxed) > 1;
-        ensure!(!is_joined, Unsupported, "{name} is several streams chained together. Save it as one.");
+        ensure!(
+            !is_joined,
+            Unsupported,
+            "{name} is several streams chained together. Save it as one."
+        );
         // A file that was written to a pipe states no length.
         let promised = self.promised.unwrap_or(0);
         ensure!(
@@ -197,7 +239,11 @@ impl AudioReader {
             Input,
             "{name} is damaged or cut short: it has {read} samples of {promised}. Copy it again."
         );
-        let rest = self.format.take().expect("the file has not ended").into_inner();
+        let rest = self
+            .format
+            .take()
+            .expect("the file has not ended")
+            .into_inner();
         let is_wav = ![CODEC_ID_FLAC, CODEC_ID_MP3, CODEC_ID_VORBIS].contains(&self.codec);
         ensure!(
             !is_wav || ends_with_chunks(rest, self.size),
@@ -220,7 +266,10 @@ fn ends_with_chunks(mut rest: MediaSourceStream, size: u64) -> bool {
             if name.starts_with(b"ID3") {
                 return Ok(true);
             }
-            if name == *b"RIFF" || name == *b"data" || !name.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+            if name == *b"RIFF"
+                || name == *b"data"
+                || !name.iter().all(|byte| (b' '..=b'~').contains(byte))
+            {
                 return Ok(false);
             }
             let len = rest.read_u32()?;
@@ -232,7 +281,13 @@ fn ends_with_chunks(mut rest: MediaSourceStream, size: u64) -> bool {
 }
 
 pub fn check_samples(samples: &[f32]) -> Result<()> {
-    let sound = samples.iter().fold(true, |sound, sample| sound & (sample.abs() <= MAX_SAMPLE));
-    ensure!(sound, Input, "a sample is not a number, or is far beyond full scale. Scale samples to between -1 and 1.");
+    let sound = samples
+        .iter()
+        .fold(true, |sound, sample| sound & (sample.abs() <= MAX_SAMPLE));
+    ensure!(
+        sound,
+        Input,
+        "a sample is not a number, or is far beyond full scale. Scale samples to between -1 and 1."
+    );
     Ok(())
 }

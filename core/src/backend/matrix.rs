@@ -40,16 +40,36 @@ pub struct ViewMut<'a> {
 
 impl Layout {
     pub fn dense(rows: usize, cols: usize) -> Self {
-        Self { offset: 0, rows, cols, row_stride: cols, col_stride: 1 }
+        Self {
+            offset: 0,
+            rows,
+            cols,
+            row_stride: cols,
+            col_stride: 1,
+        }
     }
 
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
-        assert!(rows.end <= self.rows && cols.end <= self.cols, "{rows:?} x {cols:?} lies outside {self:?}");
-        Self { offset: self.index(rows.start, cols.start), rows: rows.len(), cols: cols.len(), ..self }
+        assert!(
+            rows.end <= self.rows && cols.end <= self.cols,
+            "{rows:?} x {cols:?} lies outside {self:?}"
+        );
+        Self {
+            offset: self.index(rows.start, cols.start),
+            rows: rows.len(),
+            cols: cols.len(),
+            ..self
+        }
     }
 
     pub fn transposed(self) -> Self {
-        Self { rows: self.cols, cols: self.rows, row_stride: self.col_stride, col_stride: self.row_stride, ..self }
+        Self {
+            rows: self.cols,
+            cols: self.rows,
+            row_stride: self.col_stride,
+            col_stride: self.row_stride,
+            ..self
+        }
     }
 
     #[inline(always)]
@@ -69,13 +89,22 @@ impl Matrix {
 
     /// The same elements, in rows of `cols`.
     pub fn view_as(&self, cols: usize) -> View<'_> {
-        View { buffer: &self.buffer, layout: Layout::dense(self.elements() / cols, cols) }
+        View {
+            buffer: &self.buffer,
+            layout: Layout::dense(self.elements() / cols, cols),
+        }
     }
 
     /// Each run of `len` elements that starts a multiple of `step` in, as a row. Rows may overlap.
     pub fn runs(&self, len: usize, step: usize) -> View<'_> {
-        let layout = Layout { row_stride: step, ..Layout::dense((self.elements() - len) / step + 1, len) };
-        View { buffer: &self.buffer, layout }
+        let layout = Layout {
+            row_stride: step,
+            ..Layout::dense((self.elements() - len) / step + 1, len)
+        };
+        View {
+            buffer: &self.buffer,
+            layout,
+        }
     }
 
     pub fn view_mut(&mut self) -> ViewMut<'_> {
@@ -83,17 +112,27 @@ impl Matrix {
     }
 
     pub fn part_mut(&mut self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'_> {
-        ViewMut { layout: Layout::dense(self.rows, self.cols).part(rows, cols), buffer: &mut self.buffer }
+        ViewMut {
+            layout: Layout::dense(self.rows, self.cols).part(rows, cols),
+            buffer: &mut self.buffer,
+        }
     }
 
     pub fn reshaped(self, cols: usize) -> Self {
-        Self { rows: self.elements() / cols, cols, buffer: self.buffer }
+        Self {
+            rows: self.elements() / cols,
+            cols,
+            buffer: self.buffer,
+        }
     }
 }
 
 impl View<'_> {
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
-        Self { layout: self.layout.part(rows, cols), ..self }
+        Self {
+            layout: self.layout.part(rows, cols),
+            ..self
+        }
     }
 
     pub fn rows(self, rows: Range<usize>) -> Self {
@@ -105,12 +144,22 @@ impl View<'_> {
     }
 
     pub fn transposed(self) -> Self {
-        Self { layout: self.layout.transposed(), ..self }
+        Self {
+            layout: self.layout.transposed(),
+            ..self
+        }
     }
 
     /// The diagonal of a square view, as one row.
     pub fn diagonal(self) -> Self {
         let col_stride = self.layout.row_stride + self.layout.col_stride;
-        Self { layout: Layout { rows: 1, col_stride, ..self.layout }, ..self }
+        Self {
+            layout: Layout {
+                rows: 1,
+                col_stride,
+                ..self.layout
+            },
+            ..self
+        }
     }
 }

@@ -17,7 +17,9 @@ pub use matrix::{Buffer, Layout, Matrix, View, ViewMut};
 
 use crate::Result;
 use crate::graph::Function;
-use crate::quant::{Affine, CacheEncoding, Encoding, KvFormat, PackedWeight, WeightFormat, words_for};
+use crate::quant::{
+    Affine, CacheEncoding, Encoding, KvFormat, PackedWeight, WeightFormat, words_for,
+};
 
 /// The side of the tiles that Cholesky works in.
 pub const TILE: usize = 32;
@@ -66,7 +68,11 @@ pub async fn open(choice: DeviceChoice) -> Result<Rc<dyn Backend>> {
             _ => {}
         }
     }
-    crate::ensure!(choice != DeviceChoice::Gpu, Device, "this build has no GPU backend. Choose the CPU.");
+    crate::ensure!(
+        choice != DeviceChoice::Gpu,
+        Device,
+        "this build has no GPU backend. Choose the CPU."
+    );
     Ok(Rc::new(cpu::Cpu))
 }
 
@@ -178,7 +184,14 @@ pub trait Backend {
     /// Writes the column of each row's largest value, the first of equals, into a column of `codes`.
     fn best_columns(&self, scores: &Matrix, codes: &mut Matrix, column: usize);
     /// Adds `factor` times the rows of `table` that a column of `codes` names.
-    fn add_rows(&self, target: &mut Matrix, factor: f32, table: &Matrix, codes: &Matrix, column: usize);
+    fn add_rows(
+        &self,
+        target: &mut Matrix,
+        factor: f32,
+        table: &Matrix,
+        codes: &Matrix,
+        column: usize,
+    );
     /// Divides each row of `matrix` by the root mean square of the same row of `by`.
     fn normalize(&self, matrix: &Matrix, by: &Matrix, epsilon: f32) -> Matrix;
     /// Multiplies each run of columns by its row of `table`, after swapping the run's halves if asked.
@@ -228,20 +241,32 @@ pub fn scale_search_range(format: WeightFormat) -> (f32, f32) {
 impl dyn Backend + '_ {
     /// Multiplies each run of columns by a square matrix.
     pub fn mix_runs(&self, matrix: &Matrix, square: View) -> Matrix {
-        self.product(matrix.view_as(square.layout.rows), square).reshaped(matrix.cols)
+        self.product(matrix.view_as(square.layout.rows), square)
+            .reshaped(matrix.cols)
     }
 
     /// `output = input * packed'`
     pub fn project(&self, output: ViewMut, input: View, packed: &PackedRows) {
-        self.gemm(output, Update::Set, input, self.unpack(packed).view().transposed());
+        self.gemm(
+            output,
+            Update::Set,
+            input,
+            self.unpack(packed).view().transposed(),
+        );
     }
 
     /// The rows of several matrices, one under another.
     pub fn stack(&self, parts: &[View]) -> Matrix {
-        let (rows, cols) = (parts.iter().map(|part| part.layout.rows).sum(), parts[0].layout.cols);
+        let (rows, cols) = (
+            parts.iter().map(|part| part.layout.rows).sum(),
+            parts[0].layout.cols,
+        );
         let (mut stacked, mut start) = (self.zeros(rows, cols), 0);
         for &part in parts {
-            self.copy_into(stacked.part_mut(start..start + part.layout.rows, 0..cols), part);
+            self.copy_into(
+                stacked.part_mut(start..start + part.layout.rows, 0..cols),
+                part,
+            );
             start += part.layout.rows;
         }
         stacked
@@ -255,16 +280,23 @@ impl dyn Backend + '_ {
 
     /// For each pair, the mean over rows of the squared distance to the second, as a share of that row's squared length.
     pub async fn relative_errors(&self, pairs: &[[&Matrix; 2]]) -> Result<Vec<f32>> {
-        let relative =
-            |&[found, expected]: &[&Matrix; 2]| self.normalize(&self.difference(found, expected), expected, 1e-12);
+        let relative = |&[found, expected]: &[&Matrix; 2]| {
+            self.normalize(&self.difference(found, expected), expected, 1e-12)
+        };
         let errors = Vec::from_iter(pairs.iter().map(relative));
         let errors = self.read_each(&Vec::from_iter(&errors)).await?;
-        Ok(errors.iter().map(|error| cpu::simd::dot(error, error) / error.len() as f32).collect())
+        Ok(errors
+            .iter()
+            .map(|error| cpu::simd::dot(error, error) / error.len() as f32)
+            .collect())
     }
 
     /// The squared distance to `expected`, as a share of its squared length.
     pub async fn pooled_error(&self, found: &Matrix, expected: &Matrix) -> Result<f32> {
-        let (error, signal) = (self.read(&self.difference(found, expected)).await?, self.read(expected).await?);
+        let (error, signal) = (
+            self.read(&self.difference(found, expected)).await?,
+            self.read(expected).await?,
+        );
         Ok(cpu::simd::dot(&error, &error) / cpu::simd::dot(&signal, &signal).max(1e-30))
     }
 
@@ -282,12 +314,24 @@ impl dyn Backend + '_ {
         }
     }
 
-    pub fn new_cache(&self, encoding: CacheEncoding, positions: usize, width: usize, head_size: usize) -> KvCache {
+    pub fn new_cache(
+        &self,
+        encoding: CacheEncoding,
+        positions: usize,
+        width: usize,
+        head_size: usize,
+    ) -> KvCache {
         let token_scales = match encoding.format() {
             KvFormat::Int8PerToken => self.zeros((positions * width / head_size).div_ceil(4), 5),
             _ => self.zeros(1, 1),
         };
         let codes = self.zeros(positions, words_for(width, encoding.format().code_bits()));
-        KvCache { encoding, head_size, width, codes, token_scales }
+        KvCache {
+            encoding,
+            head_size,
+            width,
+            codes,
+            token_scales,
+        }
     }
 }

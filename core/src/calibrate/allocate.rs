@@ -19,7 +19,10 @@ pub fn candidates(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
         plan.weight_choice(id).precision == Precision::Uint16
             && plan.graph.weights[id].inputs.is_multiple_of(*size as usize)
     };
-    let blocks = [BlockSize::B64, BlockSize::B32, BlockSize::B16].into_iter().filter(fits).map(WeightFormat::Lpbq);
+    let blocks = [BlockSize::B64, BlockSize::B32, BlockSize::B16]
+        .into_iter()
+        .filter(fits)
+        .map(WeightFormat::Lpbq);
     [WeightFormat::PerChannel(WeightBits::Four)]
         .into_iter()
         .chain(blocks)
@@ -35,11 +38,19 @@ pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<
         Recipe,
         "a budget needs an integer type as the default, not fp16"
     );
-    let smallest = planned(plan, &open().map(|(id, ..)| (id, candidates(plan, id)[0])).collect())?;
+    let smallest = planned(
+        plan,
+        &open()
+            .map(|(id, ..)| (id, candidates(plan, id)[0]))
+            .collect(),
+    )?;
     let ((least, count), least_file) = (smallest.linear_totals(), extras.file_size(&smallest));
     match budget {
         Budget::Bytes(bytes) => {
-            let (asked, needed) = (String::from(budget), (least_file as f64 / 1e4).ceil() / 100.0);
+            let (asked, needed) = (
+                String::from(budget),
+                (least_file as f64 / 1e4).ceil() / 100.0,
+            );
             ensure!(
                 bytes >= least_file,
                 Recipe,
@@ -70,20 +81,37 @@ pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> 
 /// Starts from the smallest formats, and takes the best upgrade that fits until none does.
 fn spend(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
     let bytes = |id: WeightId, format: WeightFormat| {
-        format.bytes(plan.graph.weights[id].outputs, plan.graph.weights[id].inputs)
+        format.bytes(
+            plan.graph.weights[id].outputs,
+            plan.graph.weights[id].inputs,
+        )
     };
-    let mut chosen: BTreeMap<_, _> = costs.iter().map(|(&id, formats)| (id, formats[0])).collect();
+    let mut chosen: BTreeMap<_, _> = costs
+        .iter()
+        .map(|(&id, formats)| (id, formats[0]))
+        .collect();
     loop {
-        let left = allowance.saturating_sub(chosen.iter().map(|(&id, &(format, _))| bytes(id, format)).sum());
+        let left = allowance.saturating_sub(
+            chosen
+                .iter()
+                .map(|(&id, &(format, _))| bytes(id, format))
+                .sum(),
+        );
         let upgrades = chosen.iter().flat_map(|(&id, &(current, error))| {
             costs[&id].iter().filter_map(move |&(format, cost)| {
                 let extra = bytes(id, format).saturating_sub(bytes(id, current));
-                (left > 0 && extra <= left && cost < error).then(|| ((error - cost) / extra as f32, id, (format, cost)))
+                (left > 0 && extra <= left && cost < error)
+                    .then(|| ((error - cost) / extra as f32, id, (format, cost)))
             })
         });
         match upgrades.max_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((_, id, upgrade)) => chosen.insert(id, upgrade),
-            None => return chosen.into_iter().map(|(id, (format, _))| (id, format)).collect(),
+            None => {
+                return chosen
+                    .into_iter()
+                    .map(|(id, (format, _))| (id, format))
+                    .collect();
+            }
         };
     }
 }
@@ -93,10 +121,18 @@ fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
     let mut layers: BTreeMap<_, Vec<&str>> = BTreeMap::new();
     for (&id, &format) in allocation {
         let name = &plan.graph.weights[id].name;
-        let (before, rest) = name.split_at(name.find(|c: char| c.is_ascii_digit()).unwrap_or(name.len()));
+        let (before, rest) = name.split_at(
+            name.find(|c: char| c.is_ascii_digit())
+                .unwrap_or(name.len()),
+        );
         let (number, after) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
         layers
-            .entry((before, after, format, plan.weight_choice(id).precision == Precision::Uint8))
+            .entry((
+                before,
+                after,
+                format,
+                plan.weight_choice(id).precision == Precision::Uint8,
+            ))
             .or_default()
             .push(number);
     }
@@ -109,9 +145,18 @@ fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
             (false, 4) => QuantType::A16W4,
             (false, _) => QuantType::A16W8,
         };
-        let pattern = format!("^{}({}){}$", regex_lite::escape(before), numbers.join("|"), regex_lite::escape(after));
+        let pattern = format!(
+            "^{}({}){}$",
+            regex_lite::escape(before),
+            numbers.join("|"),
+            regex_lite::escape(after)
+        );
         let rule = Rule::default().path(&pattern)?.quant_type(quant_type);
-        recipe = recipe.with_rule(if let WeightFormat::Lpbq(size) = format { rule.block(size) } else { rule });
+        recipe = recipe.with_rule(if let WeightFormat::Lpbq(size) = format {
+            rule.block(size)
+        } else {
+            rule
+        });
     }
     Plan::new(&plan.config, &recipe)
 }

@@ -13,7 +13,8 @@ use crate::checkpoint::Checkpoint;
 use crate::quant::Precision;
 use crate::report::{AudioQuality, Diagnostics, Figures, Grade, Quality, Report, Sample};
 use crate::runtime::{
-    CodecEvaluation, CodecSimulator, CodecStep, Evaluation, Generation, GenerationOptions, Simulator,
+    CodecEvaluation, CodecSimulator, CodecStep, Evaluation, Generation, GenerationOptions,
+    Simulator,
 };
 use crate::text::{ChatOptions, Corpus, Message, Passage, Tokenizer};
 
@@ -47,8 +48,15 @@ impl Assessment<'_> {
 
     /// How many windows of the built-in data to score, and their length.
     fn extent(&self) -> (usize, usize) {
-        let count = self.job.method.report_windows.min(self.job.data.windows.len());
-        (count, self.artifact.manifest.provenance.calibration_window_len)
+        let count = self
+            .job
+            .method
+            .report_windows
+            .min(self.job.data.windows.len());
+        (
+            count,
+            self.artifact.manifest.provenance.calibration_window_len,
+        )
     }
 
     async fn of_audio(&self) -> Result<Report> {
@@ -56,23 +64,38 @@ impl Assessment<'_> {
         let (count, len) = self.extent();
         let wanted = count * len * config.frame_len();
         let file = self.built_in.held_out(true).await?;
-        let mut speech = AudioReader::from_source(&*file, config.sampling_rate).await?.read(wanted)?;
+        let mut speech = AudioReader::from_source(&*file, config.sampling_rate)
+            .await?
+            .read(wanted)?;
         speech.truncate((speech.len() / config.frame_len() * config.frame_len()).min(wanted));
 
         let own = &self.job.data.held_out_audio;
         let total = (speech.len() + own.len()) as f32;
         let mut diagnostics = Diagnostics::default();
         let show = |done: usize| (self.on_progress)(done as f32 / total);
-        let quality = self.score_audio(&speech, Some(&mut diagnostics), &show).await?;
+        let quality = self
+            .score_audio(&speech, Some(&mut diagnostics), &show)
+            .await?;
         let own_data = match own.is_empty() {
             true => None,
-            false => Some(self.score_audio(own, None, &|done| show(speech.len() + done)).await?),
+            false => Some(
+                self.score_audio(own, None, &|done| show(speech.len() + done))
+                    .await?,
+            ),
         };
-        let grades = Grades { built_in: grade_audio(&quality), own: own_data.as_ref().map(grade_audio) };
+        let grades = Grades {
+            built_in: grade_audio(&quality),
+            own: own_data.as_ref().map(grade_audio),
+        };
         let advice = "The likely cause is too few bits in the convolutions or the activations. Try the recipe \
             mimi-w4-conv8 or 16a8w.";
         let verdict = grades.verdict("speech", "its decoder sounds", "noise", advice);
-        Ok(Report { figures: Figures::Audio { quality, own_data }, diagnostics, grade: grades.worse(), verdict })
+        Ok(Report {
+            figures: Figures::Audio { quality, own_data },
+            diagnostics,
+            grade: grades.worse(),
+            verdict,
+        })
     }
 
     /// `on_progress` is told how many samples are done.
@@ -83,13 +106,18 @@ impl Assessment<'_> {
         on_progress: &dyn Fn(usize),
     ) -> Result<AudioQuality> {
         let mut model = CodecSimulator::new(self.backend.clone(), self.artifact, None)?;
-        let mut evaluation = CodecEvaluation::new(self.backend.clone(), self.reference, None).await?;
+        let mut evaluation =
+            CodecEvaluation::new(self.backend.clone(), self.reference, None).await?;
         let len = FRAMES * model.config().frame_len();
         if let Some(diagnostics) = diagnostics {
-            *diagnostics = evaluation.diagnose(&mut model, self.artifact, &speech[..len.min(speech.len())]).await?;
+            *diagnostics = evaluation
+                .diagnose(&mut model, self.artifact, &speech[..len.min(speech.len())])
+                .await?;
         }
         for (index, chunk) in speech.chunks(len).enumerate() {
-            evaluation.add_frames(&mut model, index * FRAMES, chunk).await?;
+            evaluation
+                .add_frames(&mut model, index * FRAMES, chunk)
+                .await?;
             on_progress(index * len + chunk.len());
         }
         Ok(evaluation.quality())
@@ -98,37 +126,76 @@ impl Assessment<'_> {
     async fn of_text(&self, tokenizer: &Tokenizer) -> Result<Report> {
         let (count, len) = self.extent();
         let text = Corpus::new(&[self.built_in.held_out(false).await?]);
-        let windows = text.windows(tokenizer, built_in_windows(len), count, len).await?;
+        let windows = text
+            .windows(tokenizer, built_in_windows(len), count, len)
+            .await?;
         let windows = Vec::from_iter(windows.into_iter().map(Passage::whole));
 
         let own = &self.job.data.held_out_text;
         let first_share = if own.is_empty() { 1.0 } else { 0.5 };
         let mut diagnostics = Diagnostics::default();
         let show_first = |share: f32| (self.on_progress)(first_share * share);
-        let quality = self.evaluation(&windows, &show_first).simulate(Some(&mut diagnostics)).await?;
+        let quality = self
+            .evaluation(&windows, &show_first)
+            .simulate(Some(&mut diagnostics))
+            .await?;
         let own_data = match own.is_empty() {
             true => None,
-            false => Some(self.evaluation(own, &|share| show_first(1.0 + share)).simulate(None).await?),
+            false => Some(
+                self.evaluation(own, &|share| show_first(1.0 + share))
+                    .simulate(None)
+                    .await?,
+            ),
         };
-        let grades = Grades { built_in: grade_text(&quality), own: own_data.as_ref().map(grade_text) };
-        let mut verdict = grades.verdict("text", "it answers", "nonsense", self.advice(&grades, &diagnostics));
+        let grades = Grades {
+            built_in: grade_text(&quality),
+            own: own_data.as_ref().map(grade_text),
+        };
+        let mut verdict = grades.verdict(
+            "text",
+            "it answers",
+            "nonsense",
+            self.advice(&grades, &diagnostics),
+        );
         if let Some(source) = &self.artifact.manifest.provenance.imported_from {
             verdict += &format!(
                 " The original here is the {source} model, so this is the cost of moving it to the HTP's grid."
             );
         }
         if quality.ref_ppl > SENSELESS_PERPLEXITY {
-            verdict +=
-                " But the original itself predicts text no better than chance: check that the tokenizer is its own.";
+            verdict += " But the original itself predicts text no better than chance: check that the tokenizer is its own.";
         }
         let sample = sample(&self.evaluation(&windows, &show_first), tokenizer).await?;
-        let figures = Figures::Text { quality, own_data: own_data.map(Box::new), sample };
-        Ok(Report { figures, diagnostics, grade: grades.worse(), verdict })
+        let figures = Figures::Text {
+            quality,
+            own_data: own_data.map(Box::new),
+            sample,
+        };
+        Ok(Report {
+            figures,
+            diagnostics,
+            grade: grades.worse(),
+            verdict,
+        })
     }
 
-    fn evaluation<'b>(&'b self, windows: &'b [Passage], on_progress: &'b dyn Fn(f32)) -> Evaluation<'b> {
-        let Self { artifact, reference, .. } = self;
-        Evaluation { backend: self.backend.clone(), artifact, reference, windows, on_progress }
+    fn evaluation<'b>(
+        &'b self,
+        windows: &'b [Passage],
+        on_progress: &'b dyn Fn(f32),
+    ) -> Evaluation<'b> {
+        let Self {
+            artifact,
+            reference,
+            ..
+        } = self;
+        Evaluation {
+            backend: self.backend.clone(),
+            artifact,
+            reference,
+            windows,
+            on_progress,
+        }
     }
 
     /// The likeliest cause of a poor grade, and what to try. It blames the user's text only if the figures point there.
@@ -138,12 +205,18 @@ impl Assessment<'_> {
         let tokens = data.windows.len() * self.artifact.manifest.provenance.calibration_window_len;
         let is_own_alone = data.own_windows == data.windows.len();
         let suits_own_better = grades.own.is_some_and(|own| own < grades.built_in);
-        if plan.choices.iter().any(|choice| choice.kv.is_none() && choice.precision == Precision::Uint8) {
+        if plan
+            .choices
+            .iter()
+            .any(|choice| choice.kv.is_none() && choice.precision == Precision::Uint8)
+        {
             "The likely cause is 8-bit activations, which can't hold a language model's outliers. Try the recipe \
              16a4w-block."
         } else if plan.recipe.rotation.residual == Some(false) {
             "The likely cause is that rotation is off. Turn it on, or try the recipe 16a8w."
-        } else if is_own_alone && (tokens < FEW_TOKENS || suits_own_better || diagnostics.clipping.worst_ratio > 2.0) {
+        } else if is_own_alone
+            && (tokens < FEW_TOKENS || suits_own_better || diagnostics.clipping.worst_ratio > 2.0)
+        {
             "The likely cause is calibration on your text alone, which is too short or too narrow. Let the built-in \
              text be blended in."
         } else if tokens < FEW_TOKENS {
@@ -176,7 +249,9 @@ impl Grades {
         match self.worse() {
             Grade::Excellent => "Excellent: it is hard to tell from the original.".into(),
             Grade::Good => format!("Good{on}: {good} much as the original does."),
-            Grade::Degraded => format!("Degraded{on}: it is noticeably worse than the original. {advice}"),
+            Grade::Degraded => {
+                format!("Degraded{on}: it is noticeably worse than the original. {advice}")
+            }
             Grade::Ruined => format!("Ruined{on}: expect {ruined} from it. {advice}"),
         }
     }
@@ -201,14 +276,26 @@ fn grade_text(quality: &Quality) -> Grade {
 }
 
 async fn sample(evaluation: &Evaluation<'_>, tokenizer: &Tokenizer) -> Result<Sample> {
-    let chat = ChatOptions { opens_reply: true, no_think: true, ..ChatOptions::transcript() };
+    let chat = ChatOptions {
+        opens_reply: true,
+        no_think: true,
+        ..ChatOptions::transcript()
+    };
     let prompt = tokenizer.encode_chat(&[Message::new("user", SAMPLE_PROMPT)], &chat)?;
     // The likeliest answer shows what quantization did, and a drawn one would show luck too.
-    let options = GenerationOptions { max_tokens: SAMPLE_TOKENS, temperature: Some(0.0), ..Default::default() };
+    let options = GenerationOptions {
+        max_tokens: SAMPLE_TOKENS,
+        temperature: Some(0.0),
+        ..Default::default()
+    };
     let mut generation = Generation::new(tokenizer, prompt, options)?;
     let context = generation.context_needed(evaluation.artifact.plan.config.max_positions())?;
     // A software adapter would spend a whole tile's work on each token.
-    let backend = if evaluation.backend.info().software { Rc::new(Cpu) } else { evaluation.backend.clone() };
+    let backend = if evaluation.backend.info().software {
+        Rc::new(Cpu)
+    } else {
+        evaluation.backend.clone()
+    };
     let mut model = Simulator::within(SAMPLE_MEMORY, backend, evaluation.artifact, context).await?;
     let mut answer = String::new();
     while let Some(text) = generation.next(&mut model).await? {
@@ -216,5 +303,8 @@ async fn sample(evaluation: &Evaluation<'_>, tokenizer: &Tokenizer) -> Result<Sa
     }
     // The report has a fixed room in the file, and a token may be any length.
     answer.truncate(answer.floor_char_boundary(400));
-    Ok(Sample { prompt: SAMPLE_PROMPT.into(), answer })
+    Ok(Sample {
+        prompt: SAMPLE_PROMPT.into(),
+        answer,
+    })
 }

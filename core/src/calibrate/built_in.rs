@@ -14,7 +14,12 @@ macro_rules! embedded {
     };
 }
 
-embedded!("calibration.jsonl", "held-out.jsonl", "calibration.ogg", "held-out.ogg");
+embedded!(
+    "calibration.jsonl",
+    "held-out.jsonl",
+    "calibration.ogg",
+    "held-out.ogg"
+);
 
 /// Model-written chat, prose, code, arithmetic and several languages, and synthesized speech.
 #[derive(Clone)]
@@ -22,8 +27,13 @@ pub struct BuiltIn(pub Rc<dyn Folder>);
 
 impl Default for BuiltIn {
     fn default() -> Self {
-        let file = |&(name, bytes): &(&str, &[u8])| (name.into(), MemoryFile::new(name, bytes) as Rc<dyn Source>);
-        Self(Rc::new(FileList { name: "the built-in data".into(), files: FILES.iter().map(file).collect() }))
+        let file = |&(name, bytes): &(&str, &[u8])| {
+            (name.into(), MemoryFile::new(name, bytes) as Rc<dyn Source>)
+        };
+        Self(Rc::new(FileList {
+            name: "the built-in data".into(),
+            files: FILES.iter().map(file).collect(),
+        }))
     }
 }
 
@@ -39,6 +49,12 @@ impl BuiltIn {
 
     async fn open(&self, stem: &str, audio: bool) -> Result<Rc<dyn Source>> {
         let name = format!("{stem}.{}", if audio { "ogg" } else { "jsonl" });
-        self.0.open(&name).await?.ok_or_else(|| error!(Io, "{} lacks {name}. Install hexquant again.", self.0.name()))
+        self.0.open(&name).await?.ok_or_else(|| {
+            error!(
+                Io,
+                "{} lacks {name}. Install hexquant again.",
+                self.0.name()
+            )
+        })
     }
 }

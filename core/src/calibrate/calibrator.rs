@@ -56,14 +56,34 @@ impl<'a> Calibrator<'a> {
         job: &Job,
         windows: WindowSet<'a>,
     ) -> Self {
-        let [quantized, float] = [(); 2].map(|()| Interpreter::calibrating(backend.clone(), plan.graph.clone()));
-        let trigrams: HashSet<_> = job.data.windows.iter().flat_map(|window| window.tokens().windows(3)).collect();
+        let [quantized, float] =
+            [(); 2].map(|()| Interpreter::calibrating(backend.clone(), plan.graph.clone()));
+        let trigrams: HashSet<_> = job
+            .data
+            .windows
+            .iter()
+            .flat_map(|window| window.tokens().windows(3))
+            .collect();
         let (method, fitted, distinct_tokens) = (
             job.method,
             job.data.windows.len(),
-            if plan.graph.is_codec() { usize::MAX } else { trigrams.len().max(1) },
+            if plan.graph.is_codec() {
+                usize::MAX
+            } else {
+                trigrams.len().max(1)
+            },
         );
-        Self { backend: &**backend, plan, loader, method, quantized, float, windows, fitted, distinct_tokens }
+        Self {
+            backend: &**backend,
+            plan,
+            loader,
+            method,
+            quantized,
+            float,
+            windows,
+            fitted,
+            distinct_tokens,
+        }
     }
 
     /// Starts every window, and returns the input's encoding.
@@ -75,8 +95,15 @@ impl<'a> Calibrator<'a> {
             monitor.pass = pass;
             monitor.watch(backend, graph.nodes[0].output, &embeddings);
             let (frame, fitted) = (self.quantized.start(0, embeddings), pass < self.fitted);
-            let float = (fitted && self.method.drift_correction > 0.0).then(|| frame.duplicate(backend));
-            self.windows.push(Window { quantized: frame, float, fitted }).await?;
+            let float =
+                (fitted && self.method.drift_correction > 0.0).then(|| frame.duplicate(backend));
+            self.windows
+                .push(Window {
+                    quantized: frame,
+                    float,
+                    fitted,
+                })
+                .await?;
         }
         ranges::choose(backend, self.plan, 0..1, monitor, &[]).await
     }
@@ -100,9 +127,18 @@ impl<'a> Calibrator<'a> {
         let (backend, graph) = (self.backend, &*self.plan.graph);
         let mut samples = Vec::new();
         for index in (0..self.fitted).step_by(self.fitted.div_ceil(BALANCE_WINDOWS).max(8)) {
-            samples.extend(self.windows.sample(index).await?.pieces(backend, graph, self.method.balance_len).next());
+            samples.extend(
+                self.windows
+                    .sample(index)
+                    .await?
+                    .pieces(backend, graph, self.method.balance_len)
+                    .next(),
+            );
         }
-        let mut expected = samples[0].pieces(backend, graph, SAMPLED_POSITIONS).next().expect("a window has positions");
+        let mut expected = samples[0]
+            .pieces(backend, graph, SAMPLED_POSITIONS)
+            .next()
+            .expect("a window has positions");
         load_balanced(&mut self.float, self.loader, block.clone(), samples).await?;
         self.float.run(&mut expected, block.end, None);
         let mut monitor = ranges::monitor(backend, self.plan, block.clone(), self.windows.len());
@@ -115,7 +151,10 @@ impl<'a> Calibrator<'a> {
                 }
                 // No later layer could make up for a table's rounding, so the float one serves.
                 Op::Lookup { table, first: true } => {
-                    self.quantized.weights.insert(table, self.loader.load(&graph.weights[table], usize::MAX).await?);
+                    self.quantized.weights.insert(
+                        table,
+                        self.loader.load(&graph.weights[table], usize::MAX).await?,
+                    );
                 }
                 _ => {}
             }
@@ -123,19 +162,31 @@ impl<'a> Calibrator<'a> {
         let piece_len = graph.piece_len(&block, PIECE_ELEMENTS);
 
         for group in groups(graph, block.clone()) {
-            let mut statistics = Statistics::new(backend, graph.weights[group.first_weight(graph)].inputs);
+            let mut statistics =
+                Statistics::new(backend, graph.weights[group.first_weight(graph)].inputs);
             let gather = async |pass, window: &mut Window| {
                 monitor.pass = pass;
                 if piece_len.is_none() {
-                    self.quantized.run(&mut window.quantized, group.nodes.start, Some(&mut monitor));
+                    self.quantized.run(
+                        &mut window.quantized,
+                        group.nodes.start,
+                        Some(&mut monitor),
+                    );
                 }
                 if graph.is_codec() {
-                    statistics.weight = speech::weight(pass, &graph.weights[group.first_weight(graph)].form);
+                    statistics.weight =
+                        speech::weight(pass, &graph.weights[group.first_weight(graph)].form);
                 }
                 match piece_len {
                     _ if !window.fitted => {}
                     Some(len) => {
-                        group.replay([&mut self.quantized, &mut self.float], window, len, self.fitted, &mut statistics);
+                        group.replay(
+                            [&mut self.quantized, &mut self.float],
+                            window,
+                            len,
+                            self.fitted,
+                            &mut statistics,
+                        );
                     }
                     None => group.gather(&mut self.float, window, &mut statistics),
                 }
@@ -161,26 +212,41 @@ impl<'a> Calibrator<'a> {
         }
         let finish = async |pass, window: &mut Window| {
             monitor.pass = pass;
-            self.quantized.run_block(&mut window.quantized, &block, backend.batch_elements(), Some(&mut monitor));
+            self.quantized.run_block(
+                &mut window.quantized,
+                &block,
+                backend.batch_elements(),
+                Some(&mut monitor),
+            );
             if graph.is_codec() && block.end == graph.decoder_start() {
                 // Both decoders start from the same codes.
                 let codes = window.quantized.output(graph);
-                let used = codes.view().cols(0..codes.cols.min(CODEBOOKS[pass % CODEBOOKS.len()]));
+                let used = codes
+                    .view()
+                    .cols(0..codes.cols.min(CODEBOOKS[pass % CODEBOOKS.len()]));
                 window.quantized = Frame::before(graph, block.end, 0, backend.copy(used));
-                window.float.iter_mut().for_each(|frame| *frame = window.quantized.duplicate(backend));
-            } else if block.end < graph.nodes.len() {
                 window
                     .float
                     .iter_mut()
-                    .for_each(|frame| self.float.run_block(frame, &block, backend.batch_elements(), None));
+                    .for_each(|frame| *frame = window.quantized.duplicate(backend));
+            } else if block.end < graph.nodes.len() {
+                window.float.iter_mut().for_each(|frame| {
+                    self.float
+                        .run_block(frame, &block, backend.batch_elements(), None)
+                });
             }
             Ok(())
         };
         self.windows.each(finish).await?;
         self.quantized.unload();
         self.float.unload();
-        encodings.extend(ranges::choose(backend, self.plan, block.clone(), monitor, &solved).await?);
-        solved.sort_by_key(|&(id, _)| graph.nodes[block.clone()].iter().position(|node| node.weight() == Some(id)));
+        encodings
+            .extend(ranges::choose(backend, self.plan, block.clone(), monitor, &solved).await?);
+        solved.sort_by_key(|&(id, _)| {
+            graph.nodes[block.clone()]
+                .iter()
+                .position(|node| node.weight() == Some(id))
+        });
         let (found, expected) = (self.windows.sample(0).await?, expected.output(graph));
         if graph.is_codec() && block.end == graph.decoder_start() {
             return Ok((solved, None));
@@ -195,10 +261,21 @@ impl<'a> Calibrator<'a> {
     }
 
     /// Lets the layers that follow see this weight as it will be in the file.
-    fn keep(&mut self, id: WeightId, packed: PackedWeight, solved: &mut Vec<(WeightId, PackedWeight)>) {
-        self.quantized
-            .weights
-            .insert(id, Resident::unpacked(self.backend, &self.plan.graph.weights[id], &packed, usize::MAX));
+    fn keep(
+        &mut self,
+        id: WeightId,
+        packed: PackedWeight,
+        solved: &mut Vec<(WeightId, PackedWeight)>,
+    ) {
+        self.quantized.weights.insert(
+            id,
+            Resident::unpacked(
+                self.backend,
+                &self.plan.graph.weights[id],
+                &packed,
+                usize::MAX,
+            ),
+        );
         solved.push((id, packed));
     }
 
@@ -210,8 +287,14 @@ impl<'a> Calibrator<'a> {
         let (each, mut samples) = (LOGIT_SAMPLES.div_ceil(self.windows.len()), Vec::new());
         let gather = async |_, window: &mut Window| {
             let hidden = window.quantized.output(graph);
-            let rows: Vec<u32> = (0..hidden.rows as u32).step_by(hidden.rows.div_ceil(each)).collect();
-            samples.extend(backend.read(&backend.gather_rows(hidden.view(), &rows)).await?);
+            let rows: Vec<u32> = (0..hidden.rows as u32)
+                .step_by(hidden.rows.div_ceil(each))
+                .collect();
+            samples.extend(
+                backend
+                    .read(&backend.gather_rows(hidden.view(), &rows))
+                    .await?,
+            );
             if window.fitted {
                 statistics.add(backend, hidden, None);
             }
@@ -220,13 +303,19 @@ impl<'a> Calibrator<'a> {
         self.windows.each(gather).await?;
         self.windows.clear();
         statistics.finish(backend).await?;
-        let packed = self.solve(id, self.factor(id, &statistics, &mut None)?, None).await?;
+        let packed = self
+            .solve(id, self.factor(id, &statistics, &mut None)?, None)
+            .await?;
 
         let samples = backend.upload(samples, packed.inputs());
         let mut monitor = ranges::monitor(backend, self.plan, head..head + 1, 1);
         for rows in graph.weights[id].slices() {
             let mut logits = backend.zeros(samples.rows, rows.len());
-            backend.project(logits.view_mut(), samples.view(), &backend.upload_packed(&packed, rows));
+            backend.project(
+                logits.view_mut(),
+                samples.view(),
+                &backend.upload_packed(&packed, rows),
+            );
             monitor.watch(backend, graph.head().output, &logits);
         }
         encodings.extend(ranges::choose(backend, self.plan, head..head + 1, monitor, &[]).await?);
@@ -234,22 +323,49 @@ impl<'a> Calibrator<'a> {
     }
 
     /// The factor for a weight, reusing the last one if their blocks agree.
-    fn factor<'f>(&self, id: WeightId, statistics: &Statistics, last: &'f mut Option<Factor>) -> Result<&'f Factor> {
-        let (weight, block) = (&self.plan.graph.weights[id], self.plan.format(id).block().unwrap_or(1));
+    fn factor<'f>(
+        &self,
+        id: WeightId,
+        statistics: &Statistics,
+        last: &'f mut Option<Factor>,
+    ) -> Result<&'f Factor> {
+        let (weight, block) = (
+            &self.plan.graph.weights[id],
+            self.plan.format(id).block().unwrap_or(1),
+        );
         if last.as_ref().is_none_or(|factor| factor.block() != block) {
             *last = None;
             // This is how far sampling noise spreads the eigenvalues of a Hessian from so many tokens.
-            let damping = (weight.inputs as f32 / self.distinct_tokens.min(statistics.rows) as f32).sqrt();
-            let damping = if self.plan.graph.is_codec() { AUDIO_DAMPING * damping } else { damping };
-            let factor =
-                Factor::with_diagonal(self.backend, &statistics.hessian, statistics.diagonal.clone(), block, damping);
+            let damping =
+                (weight.inputs as f32 / self.distinct_tokens.min(statistics.rows) as f32).sqrt();
+            let damping = if self.plan.graph.is_codec() {
+                AUDIO_DAMPING * damping
+            } else {
+                damping
+            };
+            let factor = Factor::with_diagonal(
+                self.backend,
+                &statistics.hessian,
+                statistics.diagonal.clone(),
+                block,
+                damping,
+            );
             *last = Some(factor.map_err(|error| error.at(&weight.name))?);
         }
         Ok(last.as_ref().expect("just made"))
     }
 
-    async fn solve(&self, id: WeightId, factor: &Factor, drift: Option<&Statistics>) -> Result<PackedWeight> {
-        let (backend, weight, format) = (self.backend, &self.plan.graph.weights[id], self.plan.format(id));
+    async fn solve(
+        &self,
+        id: WeightId,
+        factor: &Factor,
+        drift: Option<&Statistics>,
+    ) -> Result<PackedWeight> {
+        let (backend, weight, format) = (
+            self.backend,
+            &self.plan.graph.weights[id],
+            self.plan.format(id),
+        );
         let slice = async |index: usize, rows| -> Result<Matrix> {
             match self.float.weights.get(&id) {
                 Some(Resident::Float(slices)) => Ok(backend.copy(slices[index].view())),
@@ -259,7 +375,9 @@ impl<'a> Calibrator<'a> {
         let mut shared_scale = None;
         if let WeightFormat::PerTensor(_) = format {
             for (index, rows) in weight.slices().enumerate() {
-                let scales = factor.channel_scales(backend, &slice(index, rows).await?, format).await?;
+                let scales = factor
+                    .channel_scales(backend, &slice(index, rows).await?, format)
+                    .await?;
                 shared_scale = scales.into_iter().chain(shared_scale).reduce(f32::max);
             }
         }
@@ -273,8 +391,9 @@ impl<'a> Calibrator<'a> {
         let mut packed = Vec::new();
         for (index, rows) in weight.slices().enumerate() {
             let weights = slice(index, rows.clone()).await?;
-            let pull =
-                drift.and_then(|statistics| statistics.pull(backend, &weights, rows, self.method.drift_correction));
+            let pull = drift.and_then(|statistics| {
+                statistics.pull(backend, &weights, rows, self.method.drift_correction)
+            });
             let solved = factor.solve(backend, &weights, pull, format, scaling).await;
             packed.push(solved.map_err(|error| error.at(&weight.name))?);
         }

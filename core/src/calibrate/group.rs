@@ -23,23 +23,44 @@ pub struct Group {
 
 pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
-    for index in block.clone().filter(|&index| matches!(graph.nodes[index].op, Op::Linear(_))) {
+    for index in block
+        .clone()
+        .filter(|&index| matches!(graph.nodes[index].op, Op::Linear(_)))
+    {
         let node = &graph.nodes[index];
-        let landing = (index..block.end).filter(|&add| graph.nodes[add].op == Op::Add).find_map(|add| {
-            let [stream, update] = [0, 1].map(|input| graph.nodes[add].inputs[input]);
-            // A conversion of the stream may have yet to run when the layer does.
-            let pending = graph.nodes[index..add].iter().any(|later| later.output == stream);
-            (graph.unconverted(update) == node.output
-                && graph.weights[graph.weight_of(node.output)].form == Form::Matrix)
-                .then(|| (add, if pending { graph.unconverted(stream) } else { stream }))
-        });
+        let landing = (index..block.end)
+            .filter(|&add| graph.nodes[add].op == Op::Add)
+            .find_map(|add| {
+                let [stream, update] = [0, 1].map(|input| graph.nodes[add].inputs[input]);
+                // A conversion of the stream may have yet to run when the layer does.
+                let pending = graph.nodes[index..add]
+                    .iter()
+                    .any(|later| later.output == stream);
+                (graph.unconverted(update) == node.output
+                    && graph.weights[graph.weight_of(node.output)].form == Form::Matrix)
+                    .then(|| {
+                        (
+                            add,
+                            if pending {
+                                graph.unconverted(stream)
+                            } else {
+                                stream
+                            },
+                        )
+                    })
+            });
         match groups.last_mut() {
             Some(last)
-                if (last.nodes.end, last.input, last.landing, landing) == (index, node.inputs[0], None, None) =>
+                if (last.nodes.end, last.input, last.landing, landing)
+                    == (index, node.inputs[0], None, None) =>
             {
                 last.nodes.end += 1;
             }
-            _ => groups.push(Group { nodes: index..index + 1, input: node.inputs[0], landing }),
+            _ => groups.push(Group {
+                nodes: index..index + 1,
+                input: node.inputs[0],
+                landing,
+            }),
         }
     }
     groups
@@ -47,16 +68,28 @@ pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
 
 impl Group {
     pub fn first_weight(&self, graph: &Graph) -> WeightId {
-        graph.nodes[self.nodes.start].weight().expect("it is linear")
+        graph.nodes[self.nodes.start]
+            .weight()
+            .expect("it is linear")
     }
 
     /// Adds a window to the statistics, once its quantized frame has reached the group.
-    pub fn gather(&self, float: &mut Interpreter, window: &mut Window, statistics: &mut Statistics) {
+    pub fn gather(
+        &self,
+        float: &mut Interpreter,
+        window: &mut Window,
+        statistics: &mut Statistics,
+    ) {
         let (backend, graph) = (&*float.backend.clone(), float.graph.clone());
-        let (id, inputs) = (self.first_weight(&graph), window.quantized.value(self.input));
+        let (id, inputs) = (
+            self.first_weight(&graph),
+            window.quantized.value(self.input),
+        );
         if graph.weights[id].form != Form::Matrix {
             let inputs = backend.copy(float.rows_for(id, inputs));
-            let Some(frame) = &mut window.float else { return statistics.add(backend, &inputs, None) };
+            let Some(frame) = &mut window.float else {
+                return statistics.add(backend, &inputs, None);
+            };
             float.run(frame, self.nodes.start, None);
             let float_inputs = backend.copy(float.rows_for(id, frame.value(self.input)));
             if self.nodes.len() > 1 || graph.weights[id].outputs > inputs.cols {
@@ -73,12 +106,21 @@ impl Group {
             }
             (Some((_, stream)), None) => {
                 let mut landed = float.linear(id, inputs.view());
-                backend.combine(&mut landed, Combine::Add(1.0), window.quantized.value(stream));
+                backend.combine(
+                    &mut landed,
+                    Combine::Add(1.0),
+                    window.quantized.value(stream),
+                );
                 statistics.add_landing(backend, inputs, &landed, None);
             }
             (Some((add, stream)), Some(frame)) => {
                 float.run(frame, add + 1, None);
-                statistics.add_landing(backend, inputs, frame.output(&graph), Some(window.quantized.value(stream)));
+                statistics.add_landing(
+                    backend,
+                    inputs,
+                    frame.output(&graph),
+                    Some(window.quantized.value(stream)),
+                );
             }
         }
     }
@@ -94,12 +136,23 @@ impl Group {
         statistics: &mut Statistics,
     ) {
         let (backend, graph) = (&*float.backend.clone(), &*float.graph.clone());
-        let enough =
-            statistics.rows + (ROWS_AN_INPUT * graph.weights[self.first_weight(graph)].inputs).div_ceil(windows);
-        let mut float_pieces = window.float.iter().flat_map(|frame: &Frame| frame.pieces(backend, graph, piece_len));
+        let enough = statistics.rows
+            + (ROWS_AN_INPUT * graph.weights[self.first_weight(graph)].inputs).div_ceil(windows);
+        let mut float_pieces = window
+            .float
+            .iter()
+            .flat_map(|frame: &Frame| frame.pieces(backend, graph, piece_len));
         for mut piece in window.quantized.pieces(backend, graph, piece_len) {
             quantized.run(&mut piece, self.nodes.start, None);
-            self.gather(float, &mut Window { quantized: piece, float: float_pieces.next(), fitted: true }, statistics);
+            self.gather(
+                float,
+                &mut Window {
+                    quantized: piece,
+                    float: float_pieces.next(),
+                    fitted: true,
+                },
+                statistics,
+            );
             if statistics.rows >= enough {
                 break;
             }

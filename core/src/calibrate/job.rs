@@ -58,7 +58,11 @@ impl Input {
     }
 
     pub fn tokens(&self) -> &[u32] {
-        if let Self::Tokens(tokens) = self { tokens } else { &[] }
+        if let Self::Tokens(tokens) = self {
+            tokens
+        } else {
+            &[]
+        }
     }
 
     /// The graph's first edge, for at most `limit` positions.
@@ -71,14 +75,22 @@ impl Input {
     ) -> Result<Matrix> {
         let rows = self.positions(graph).min(limit) * graph.input_rate();
         match self {
-            Self::Tokens(tokens) => loader.embed(&graph.weights[graph.embedding_weight()], &tokens[..rows]).await,
+            Self::Tokens(tokens) => {
+                loader
+                    .embed(&graph.weights[graph.embedding_weight()], &tokens[..rows])
+                    .await
+            }
             Self::Audio(samples) => Ok(backend.upload(samples[..rows].to_vec(), 1)),
         }
     }
 }
 
 impl Job {
-    pub async fn new(checkpoint: &Checkpoint, options: &Options, device: DeviceInfo) -> Result<Self> {
+    pub async fn new(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        device: DeviceInfo,
+    ) -> Result<Self> {
         let has_data = !options.calibration.is_empty();
         ensure!(
             has_data || !options.calibration_only,
@@ -86,7 +98,10 @@ impl Job {
             "calibration is to use only your data, but none was given"
         );
         let plan = options.plan(checkpoint)?;
-        let mut extras = Extras { licence: checkpoint.licence().await?, ..Extras::default() };
+        let mut extras = Extras {
+            licence: checkpoint.licence().await?,
+            ..Extras::default()
+        };
         let (tokenizer, data) = match plan.config.codec() {
             Ok(config) => (None, Data::of_audio(&plan, config, options).await?),
             Err(_) => {
@@ -107,10 +122,19 @@ impl Job {
             calibration_window_len: data.windows[0].positions(&plan.graph),
             calibration_checksum: checksum_of(&data.windows),
             weights_checksum: None,
-            rotation_checksum: checkpoint.rotations.as_ref().map(|rotations| rotations.checksum.clone()),
+            rotation_checksum: checkpoint
+                .rotations
+                .as_ref()
+                .map(|rotations| rotations.checksum.clone()),
             imported_from: checkpoint.layout.prior_quantization().map(Into::into),
         };
-        Ok(Self { plan, method: options.effort.method(), tokenizer, data, extras })
+        Ok(Self {
+            plan,
+            method: options.effort.method(),
+            tokenizer,
+            data,
+            extras,
+        })
     }
 
     /// Takes in what only the weights can tell, once they are at hand. `checkpoint` must be a confirmed one.
@@ -125,14 +149,31 @@ impl Job {
     }
 
     pub fn positions(&self) -> u64 {
-        self.inputs().map(|window| window.positions(&self.plan.graph) as u64).sum()
+        self.inputs()
+            .map(|window| window.positions(&self.plan.graph) as u64)
+            .sum()
     }
 
     /// A hash of everything that decides the artifact's weights.
     pub fn fingerprint(&self) -> String {
-        let Extras { compressed_tokenizer, chat, provenance, licence } = &self.extras;
-        let inputs = json!([self.plan.config, checksum(compressed_tokenizer), chat, licence]);
-        let settings = json!([crate::BUILD, self.plan.recipe, provenance, checksum_of(&self.data.range_only)]);
+        let Extras {
+            compressed_tokenizer,
+            chat,
+            provenance,
+            licence,
+        } = &self.extras;
+        let inputs = json!([
+            self.plan.config,
+            checksum(compressed_tokenizer),
+            chat,
+            licence
+        ]);
+        let settings = json!([
+            crate::BUILD,
+            self.plan.recipe,
+            provenance,
+            checksum_of(&self.data.range_only)
+        ]);
         checksum(format!("{inputs}{settings}").as_bytes())
     }
 }
@@ -142,21 +183,37 @@ impl Data {
         let built_in = Corpus::new(&[options.built_in.calibration(false).await?]);
         let count = options.default_windows(plan);
         let limit = plan.config.max_positions();
-        let inputs = |windows: Vec<Vec<u32>>| Vec::from_iter(windows.into_iter().map(Input::Tokens));
+        let inputs =
+            |windows: Vec<Vec<u32>>| Vec::from_iter(windows.into_iter().map(Input::Tokens));
         if options.calibration.is_empty() {
-            let windows = built_in.windows(tokenizer, options.windows, count, limit).await?;
-            return Ok(Self { windows: inputs(windows), ..Self::default() });
+            let windows = built_in
+                .windows(tokenizer, options.windows, count, limit)
+                .await?;
+            return Ok(Self {
+                windows: inputs(windows),
+                ..Self::default()
+            });
         }
         let own = Corpus::new(&options.calibration);
         let held_out = options.effort.method().report_windows;
-        let (mut windows, held_out_text) =
-            own.windows_and_held_out(tokenizer, options.windows, count, held_out, limit).await?;
+        let (mut windows, held_out_text) = own
+            .windows_and_held_out(tokenizer, options.windows, count, held_out, limit)
+            .await?;
         let own_windows = windows.len();
         let as_long = built_in_windows(windows[0].len());
         let mut range_only = Vec::new();
         if options.blends(plan) {
             // However little the user brings, chat gets what it needs, unless a number of windows was asked for.
-            windows.extend(built_in.windows(tokenizer, as_long, options.windows.count.unwrap_or(count), limit).await?);
+            windows.extend(
+                built_in
+                    .windows(
+                        tokenizer,
+                        as_long,
+                        options.windows.count.unwrap_or(count),
+                        limit,
+                    )
+                    .await?,
+            );
         } else {
             // The user's text may hold no chat, and ranges must hold for chat all the same.
             range_only = built_in.windows(tokenizer, as_long, 1, limit).await?;
@@ -172,15 +229,24 @@ impl Data {
 
     async fn of_audio(plan: &Plan, config: &Mimi, options: &Options) -> Result<Self> {
         let is_own = !options.calibration.is_empty();
-        let sources =
-            if is_own { options.calibration.clone() } else { vec![options.built_in.calibration(true).await?] };
+        let sources = if is_own {
+            options.calibration.clone()
+        } else {
+            vec![options.built_in.calibration(true).await?]
+        };
         let shape = speech::Shape::new(config, options.windows, options.default_windows(plan))?;
-        let held_out = if is_own { options.effort.method().report_windows } else { 0 };
+        let held_out = if is_own {
+            options.effort.method().report_windows
+        } else {
+            0
+        };
         let (recorded, held_out_audio) = speech::read(&sources, shape, held_out).await?;
         let windows = speech::windows(&recorded, shape, options.seed)?;
         Ok(Self {
             own_windows: if is_own { windows.len() } else { 0 },
-            range_only: [speech::extremes(&windows[0]), speech::faults(&windows[0])].map(Input::Audio).into(),
+            range_only: [speech::extremes(&windows[0]), speech::faults(&windows[0])]
+                .map(Input::Audio)
+                .into(),
             windows: windows.into_iter().map(Input::Audio).collect(),
             held_out_audio,
             ..Self::default()
@@ -189,10 +255,19 @@ impl Data {
 }
 
 fn checksum_of(windows: &[Input]) -> String {
-    checksum(windows.iter().map(|window| checksum(window.bytes())).collect::<String>().as_bytes())
+    checksum(
+        windows
+            .iter()
+            .map(|window| checksum(window.bytes()))
+            .collect::<String>()
+            .as_bytes(),
+    )
 }
 
 /// Windows of a built-in text that are as long as the user's, as far as the text allows.
 pub fn built_in_windows(len: usize) -> Windows {
-    Windows { count: None, len: Some(len.min(MAX_BUILT_IN_LEN)) }
+    Windows {
+        count: None,
+        len: Some(len.min(MAX_BUILT_IN_LEN)),
+    }
 }

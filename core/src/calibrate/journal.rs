@@ -47,7 +47,13 @@ pub struct Milestone<'a> {
 
 impl Journal {
     pub async fn open(workspace: &dyn Workspace, fingerprint: String) -> Result<Self> {
-        Ok(Self { fingerprint, files: [workspace.open(FILES[0]).await?, workspace.open(FILES[1]).await?] })
+        Ok(Self {
+            fingerprint,
+            files: [
+                workspace.open(FILES[0]).await?,
+                workspace.open(FILES[1]).await?,
+            ],
+        })
     }
 
     /// The file that holds, or will hold, the entry after this many blocks.
@@ -72,15 +78,44 @@ impl Journal {
 
     pub async fn record(
         &self,
-        Milestone { blocks, recipe, checksums, encodings, windows }: Milestone<'_>,
+        Milestone {
+            blocks,
+            recipe,
+            checksums,
+            encodings,
+            windows,
+        }: Milestone<'_>,
     ) -> Result<()> {
         let file = &**self.file(blocks);
         file.truncate(0).await?;
-        let windows = if let Some(windows) = windows { windows.save(file).await? } else { Vec::new() };
-        let (fingerprint, checksums, encodings) = (self.fingerprint.clone(), checksums.clone(), encodings.clone());
-        let json = serde_json::to_vec(&Entry { fingerprint, blocks, recipe, checksums, encodings, windows });
+        let windows = if let Some(windows) = windows {
+            windows.save(file).await?
+        } else {
+            Vec::new()
+        };
+        let (fingerprint, checksums, encodings) = (
+            self.fingerprint.clone(),
+            checksums.clone(),
+            encodings.clone(),
+        );
+        let json = serde_json::to_vec(&Entry {
+            fingerprint,
+            blocks,
+            recipe,
+            checksums,
+            encodings,
+            windows,
+        });
         let json = json.expect("an entry is plain data");
-        file.append(&[&json[..], &(json.len() as u64).to_le_bytes(), checksum(&json).as_bytes()].concat()).await
+        file.append(
+            &[
+                &json[..],
+                &(json.len() as u64).to_le_bytes(),
+                checksum(&json).as_bytes(),
+            ]
+            .concat(),
+        )
+        .await
     }
 
     async fn read(&self, file: &dyn Store) -> Option<Entry> {
@@ -89,8 +124,14 @@ impl Journal {
         let (len, expected) = footer.split_first_chunk()?;
         let len = Some(u64::from_le_bytes(*len)).filter(|&len| len <= MAX_TEXT_BYTES)?;
         let json = file.read(end.checked_sub(len)?, len as usize).await.ok()?;
-        let entry: Entry = serde_json::from_slice(&json).ok().filter(|_| checksum(&json).as_bytes() == expected)?;
-        for window in entry.windows.iter().filter(|_| entry.fingerprint == self.fingerprint) {
+        let entry: Entry = serde_json::from_slice(&json)
+            .ok()
+            .filter(|_| checksum(&json).as_bytes() == expected)?;
+        for window in entry
+            .windows
+            .iter()
+            .filter(|_| entry.fingerprint == self.fingerprint)
+        {
             window.read(file).await.ok()?;
         }
         (entry.fingerprint == self.fingerprint).then_some(entry)

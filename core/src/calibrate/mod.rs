@@ -88,18 +88,36 @@ pub async fn quantize(
     workspace: &dyn Workspace,
     on_progress: &dyn Fn(Progress),
 ) -> Result<Option<Error>> {
-    let progress = |stage, resumed| move |fraction| on_progress(Progress { stage, fraction, resumed, block: None });
+    let progress = |stage, resumed| {
+        move |fraction| {
+            on_progress(Progress {
+                stage,
+                fraction,
+                resumed,
+                block: None,
+            })
+        }
+    };
     require_sound_kernels(&*backend).await?;
     let mut job = Job::new(checkpoint, options, backend.info()).await?;
-    check_room(workspace, &Forecast::new(checkpoint, &job.plan, &job.extras, options, job.positions())?).await?;
-    checkpoint.folder.download(workspace, &progress(Stage::Download, false)).await?;
+    check_room(
+        workspace,
+        &Forecast::new(checkpoint, &job.plan, &job.extras, options, job.positions())?,
+    )
+    .await?;
+    checkpoint
+        .folder
+        .download(workspace, &progress(Stage::Download, false))
+        .await?;
     let checkpoint = &checkpoint.confirmed().await?;
     job.complete(checkpoint, options).await?;
 
     let loader = Loader::new(&*backend, checkpoint, options.seed);
     let journal = Journal::open(workspace, job.fingerprint()).await?;
-    let (draft, mut windows) =
-        (workspace.open(DRAFT).await?, WindowSet::new(&*backend, workspace, options.activation_memory).await?);
+    let (draft, mut windows) = (
+        workspace.open(DRAFT).await?,
+        WindowSet::new(&*backend, workspace, options.activation_memory).await?,
+    );
     let earlier = resume(&job, &journal, &draft).await?;
     let resumed = earlier.is_some();
     let (mut writer, mut done, mut encodings) = match earlier {
@@ -109,20 +127,41 @@ pub async fn quantize(
         }
         None => {
             journal.clear().await?;
-            let plan = spend_budget(&backend, &job, &loader, &progress(Stage::Measure, false)).await?;
-            (Writer::start(draft, &plan, job.extras.clone()).await?, 0, StoredEncodings::new())
+            let plan =
+                spend_budget(&backend, &job, &loader, &progress(Stage::Measure, false)).await?;
+            (
+                Writer::start(draft, &plan, job.extras.clone()).await?,
+                0,
+                StoredEncodings::new(),
+            )
         }
     };
 
     let plan = writer.plan().clone();
     let (graph, blocks) = (&plan.graph, plan.graph.blocks());
-    let record = async |blocks, writer: &Writer, encodings: &StoredEncodings, windows: Option<&WindowSet<'_>>| {
+    let record = async |blocks,
+                        writer: &Writer,
+                        encodings: &StoredEncodings,
+                        windows: Option<&WindowSet<'_>>| {
         let (recipe, checksums) = (json!(plan.recipe), writer.checksums());
-        journal.record(Milestone { blocks, recipe, checksums, encodings, windows }).await
+        journal
+            .record(Milestone {
+                blocks,
+                recipe,
+                checksums,
+                encodings,
+                windows,
+            })
+            .await
     };
     let steps = blocks.len() + usize::from(!graph.is_codec());
     let show = |done, block| {
-        on_progress(Progress { stage: Stage::Quantize, fraction: done as f32 / steps as f32, resumed, block });
+        on_progress(Progress {
+            stage: Stage::Quantize,
+            fraction: done as f32 / steps as f32,
+            resumed,
+            block,
+        });
     };
     show(done, None);
     let mut calibrator = Calibrator::new(&backend, &plan, &loader, &job, windows);
@@ -132,20 +171,39 @@ pub async fn quantize(
         }
         encodings = calibrator.embed(&job).await?;
         if !graph.is_codec() && !graph.is_tied() {
-            writer.add_weight(graph.embedding_weight(), &calibrator.round(graph.embedding_weight()).await?).await?;
+            writer
+                .add_weight(
+                    graph.embedding_weight(),
+                    &calibrator.round(graph.embedding_weight()).await?,
+                )
+                .await?;
         }
     }
     while let Some(block) = blocks.get(done) {
-        let (solved, error) = calibrator.solve_block(block.clone(), &mut encodings).await?;
+        let (solved, error) = calibrator
+            .solve_block(block.clone(), &mut encodings)
+            .await?;
         for (id, packed) in solved {
             writer.add_weight(id, &packed).await?;
         }
         done += 1;
         record(done, &writer, &encodings, Some(&calibrator.windows)).await?;
-        show(done, Some(Block { index: done - 1, count: blocks.len(), error }));
+        show(
+            done,
+            Some(Block {
+                index: done - 1,
+                count: blocks.len(),
+                error,
+            }),
+        );
     }
     if done < steps {
-        writer.add_weight(graph.head_weight(), &calibrator.solve_head(&mut encodings).await?).await?;
+        writer
+            .add_weight(
+                graph.head_weight(),
+                &calibrator.solve_head(&mut encodings).await?,
+            )
+            .await?;
         record(done + 1, &writer, &encodings, None).await?;
         show(done + 1, None);
     }
@@ -163,8 +221,14 @@ pub async fn quantize(
         built_in,
         on_progress,
     };
-    let report = if options.report { Some(assessment.report().await) } else { None };
-    writer.finish(probe, report.clone().and_then(Result::ok)).await?;
+    let report = if options.report {
+        Some(assessment.report().await)
+    } else {
+        None
+    };
+    writer
+        .finish(probe, report.clone().and_then(Result::ok))
+        .await?;
     Ok(report.and_then(Result::err))
 }
 
@@ -180,10 +244,19 @@ async fn check_room(workspace: &dyn Workspace, forecast: &Forecast) -> Result<()
 }
 
 /// The furthest point that this job has reached, if the draft still holds all that was written by then.
-async fn resume(job: &Job, journal: &Journal, draft: &Rc<dyn Store>) -> Result<Option<(Writer, Entry)>> {
+async fn resume(
+    job: &Job,
+    journal: &Journal,
+    draft: &Rc<dyn Store>,
+) -> Result<Option<(Writer, Entry)>> {
     for entry in journal.entries().await {
-        let plan = Plan::new(&job.plan.config, &Recipe::from_stored(entry.recipe.clone())?)?;
-        if let Some(writer) = Writer::resume(draft.clone(), &plan, job.extras.clone(), &entry.checksums).await? {
+        let plan = Plan::new(
+            &job.plan.config,
+            &Recipe::from_stored(entry.recipe.clone())?,
+        )?;
+        if let Some(writer) =
+            Writer::resume(draft.clone(), &plan, job.extras.clone(), &entry.checksums).await?
+        {
             return Ok(Some((writer, entry)));
         }
     }
@@ -196,7 +269,17 @@ async fn spend_budget(
     loader: &Loader<'_>,
     on_progress: &dyn Fn(f32),
 ) -> Result<Plan> {
-    let Some(budget) = job.plan.recipe.budget else { return Ok(job.plan.clone()) };
-    let costs = sensitivity::measure(backend, &job.plan, loader, job.method, &job.data.windows, on_progress).await?;
+    let Some(budget) = job.plan.recipe.budget else {
+        return Ok(job.plan.clone());
+    };
+    let costs = sensitivity::measure(
+        backend,
+        &job.plan,
+        loader,
+        job.method,
+        &job.data.windows,
+        on_progress,
+    )
+    .await?;
     allocate::allocate(&job.plan, budget, &job.extras, &costs)
 }

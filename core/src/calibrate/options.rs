@@ -49,7 +49,11 @@ impl Options {
             return self.effort.method().audio_windows;
         }
         // The built-in text must stand for every kind of text, so more of it helps.
-        if self.effort == Effort::Standard && self.calibration.is_empty() { 2 * usual } else { usual }
+        if self.effort == Effort::Standard && self.calibration.is_empty() {
+            2 * usual
+        } else {
+            usual
+        }
     }
 
     /// Whether each window of the user's text is joined by one of the built-in text.
@@ -61,7 +65,8 @@ impl Options {
         let mut recipe = self.recipe.clone();
         if checkpoint.rotations.is_some() {
             ensure!(
-                recipe.rotation.residual != Some(false) && recipe.rotation.fold_gains != Some(false),
+                recipe.rotation.residual != Some(false)
+                    && recipe.rotation.fold_gains != Some(false),
                 Recipe,
                 "a learned rotation needs the residual stream rotated and gains folded. Take `residual` and \
                  `fold_gains` out of the recipe."

@@ -61,19 +61,32 @@ impl Shape {
             Input,
             "there must be from 1 to {most} windows of {frames} frames, not {count}"
         );
-        Ok(Self { count, len, frame_len: config.frame_len(), rate: config.sampling_rate })
+        Ok(Self {
+            count,
+            len,
+            frame_len: config.frame_len(),
+            rate: config.sampling_rate,
+        })
     }
 }
 
 /// The speech to calibrate on, and up to `held_out` windows of what follows it, in whole frames.
-pub async fn read(sources: &[Rc<dyn Source>], shape: Shape, held_out: usize) -> Result<(Vec<f32>, Vec<f32>)> {
+pub async fn read(
+    sources: &[Rc<dyn Source>],
+    shape: Shape,
+    held_out: usize,
+) -> Result<(Vec<f32>, Vec<f32>)> {
     let least = MIN_SECONDS * shape.rate;
     let for_calibration = (shape.count * shape.len).max(least);
     let needed = for_calibration + held_out * shape.len;
     let mut speech = Vec::new();
     for source in sources {
         if speech.len() < needed {
-            speech.extend(AudioReader::from_source(&**source, shape.rate).await?.read(needed - speech.len())?);
+            speech.extend(
+                AudioReader::from_source(&**source, shape.rate)
+                    .await?
+                    .read(needed - speech.len())?,
+            );
         }
     }
     let name = sources[0].name();
@@ -82,10 +95,17 @@ pub async fn read(sources: &[Rc<dyn Source>], shape: Shape, held_out: usize) -> 
         Input,
         "{name}: calibration needs at least {MIN_SECONDS} seconds of audio. Bring minutes of speech."
     );
-    let spare = speech.len().saturating_sub(for_calibration).max(speech.len() / HELD_OUT_SHARE);
+    let spare = speech
+        .len()
+        .saturating_sub(for_calibration)
+        .max(speech.len() / HELD_OUT_SHARE);
     let kept_back = spare.min(held_out * shape.len).min(speech.len() - least);
     let mut rest = speech.split_off(speech.len() - kept_back / shape.frame_len * shape.frame_len);
-    ensure!(peak(&speech) > SILENCE, Input, "{name}: the audio is silent. Bring speech.");
+    ensure!(
+        peak(&speech) > SILENCE,
+        Input,
+        "{name}: the audio is silent. Bring speech."
+    );
     if peak(&rest) <= SILENCE {
         rest.clear();
     }
@@ -93,27 +113,37 @@ pub async fn read(sources: &[Rc<dyn Source>], shape: Shape, held_out: usize) -> 
 }
 
 pub fn windows(speech: &[f32], shape: Shape, seed: u64) -> Result<Vec<Vec<f32>>> {
-    let Shape { count, len, rate, .. } = shape;
+    let Shape {
+        count, len, rate, ..
+    } = shape;
     let (mut all, mut random) = (Vec::new(), ChaCha8Rng::seed_from_u64(seed));
     for speed in SPEEDS.iter().cycle() {
         if all.len() >= count * len {
             break;
         }
         let mut resampler = Resampler::new((rate as f32 * speed) as usize, rate)?;
-        all.extend(resampler.push(&speech[..speech.len().min(2 * (count * len - all.len()) + rate)]));
+        all.extend(
+            resampler.push(&speech[..speech.len().min(2 * (count * len - all.len()) + rate)]),
+        );
     }
     let vary = |(index, window): (usize, &[f32])| {
         let window = &coloured(window, rate, &mut random)[..];
-        let level = (dot(window, window) / len as f32).sqrt() * 10.0_f32.powf(-NOISE[index % NOISE.len()] / 20.0);
-        let mut window: Vec<f32> =
-            window.iter().zip(noise(&mut random)).map(|(speech, noise)| speech + level * noise).collect();
+        let level = (dot(window, window) / len as f32).sqrt()
+            * 10.0_f32.powf(-NOISE[index % NOISE.len()] / 20.0);
+        let mut window: Vec<f32> = window
+            .iter()
+            .zip(noise(&mut random))
+            .map(|(speech, noise)| speech + level * noise)
+            .collect();
         let gain = PEAKS[index % PEAKS.len()] / peak(&window).max(SILENCE);
         let (overdrive, offset) = match index % PEAKS.len() {
             OVERDRIVEN => (MAX_OVERDRIVE.powf(random.random()), 0.0),
             OFFSET => (1.0, random.random_range(-MAX_OFFSET..MAX_OFFSET)),
             _ => (1.0, 0.0),
         };
-        window.iter_mut().for_each(|sample| *sample = (*sample * gain * overdrive + offset).clamp(-1.0, 1.0));
+        window
+            .iter_mut()
+            .for_each(|sample| *sample = (*sample * gain * overdrive + offset).clamp(-1.0, 1.0));
         window
     };
     Ok(all.chunks(len).take(count).enumerate().map(vary).collect())
@@ -132,7 +162,10 @@ fn coloured(speech: &[f32], rate: usize, random: &mut ChaCha8Rng) -> Vec<f32> {
     for _ in 0..24 {
         let delay: f32 = random.random_range(0.002..0.12);
         let gain = liveness * random.random_range(-0.4..0.4) * (-25.0 * delay).exp();
-        wet.iter_mut().skip((delay * rate as f32) as usize).zip(&dry).for_each(|(wet, dry)| *wet += gain * dry);
+        wet.iter_mut()
+            .skip((delay * rate as f32) as usize)
+            .zip(&dry)
+            .for_each(|(wet, dry)| *wet += gain * dry);
     }
     wet
 }
@@ -144,14 +177,17 @@ pub fn weight(window: usize, form: &Form) -> f32 {
 }
 
 fn peak(samples: &[f32]) -> f32 {
-    samples.iter().fold(0.0, |peak, sample| sample.abs().max(peak))
+    samples
+        .iter()
+        .fold(0.0, |peak, sample| sample.abs().max(peak))
 }
 
 /// Of unit variance, and anything from a hiss to a rumble.
 fn noise(random: &mut ChaCha8Rng) -> impl Iterator<Item = f32> {
     let (memory, mut last): (f32, _) = (1.0 - random.random::<f32>().powi(3).max(0.01), 0.0);
     std::iter::repeat_with(move || {
-        last = memory * last + (3.0 * (1.0 - memory * memory)).sqrt() * random.random_range(-1.0..1.0);
+        last =
+            memory * last + (3.0 * (1.0 - memory * memory)).sqrt() * random.random_range(-1.0..1.0);
         last
     })
 }
@@ -159,11 +195,17 @@ fn noise(random: &mut ChaCha8Rng) -> impl Iterator<Item = f32> {
 /// What speech lacks and ranges must hold all the same: silence, full-scale noise, and a rumble, which reaches
 /// channels of the decoder that clean speech never does.
 pub fn extremes(speech: &[f32]) -> Vec<f32> {
-    let (part, mut random, gain) = (speech.len() / 8, ChaCha8Rng::seed_from_u64(0), peak(speech).max(SILENCE).recip());
+    let (part, mut random, gain) = (
+        speech.len() / 8,
+        ChaCha8Rng::seed_from_u64(0),
+        peak(speech).max(SILENCE).recip(),
+    );
     let sample = |index: usize| match (index / part, (index % part) as f32) {
         (0, _) => 0.0,
         (1, _) => random.random_range(-1.0..1.0),
-        (2 | 3, time) => 0.15 * (TAU * 0.003 * time * time / part as f32).sin() + 0.6 * gain * speech[index],
+        (2 | 3, time) => {
+            0.15 * (TAU * 0.003 * time * time / part as f32).sin() + 0.6 * gain * speech[index]
+        }
         _ => gain * speech[index],
     };
     (0..speech.len()).map(sample).collect()
@@ -171,10 +213,19 @@ pub fn extremes(speech: &[f32]) -> Vec<f32> {
 
 /// The same speech with the worst faults of a recording: clipped a little and a lot, and offset each way.
 pub fn faults(speech: &[f32]) -> Vec<f32> {
-    let settings = [(MAX_OVERDRIVE.sqrt(), 0.0), (MAX_OVERDRIVE, 0.0), (1.0, MAX_OFFSET), (1.0, -MAX_OFFSET)];
+    let settings = [
+        (MAX_OVERDRIVE.sqrt(), 0.0),
+        (MAX_OVERDRIVE, 0.0),
+        (1.0, MAX_OFFSET),
+        (1.0, -MAX_OFFSET),
+    ];
     let gain = peak(speech).max(SILENCE).recip();
-    let parts = speech.chunks(speech.len().div_ceil(settings.len())).zip(settings);
-    let spoilt =
-        parts.flat_map(|(part, (overdrive, offset))| part.iter().map(move |sample| sample * gain * overdrive + offset));
+    let parts = speech
+        .chunks(speech.len().div_ceil(settings.len()))
+        .zip(settings);
+    let spoilt = parts.flat_map(|(part, (overdrive, offset))| {
+        part.iter()
+            .map(move |sample| sample * gain * overdrive + offset)
+    });
     spoilt.map(|sample| sample.clamp(-1.0, 1.0)).collect()
 }

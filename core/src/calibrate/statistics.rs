@@ -59,7 +59,13 @@ impl Statistics {
 
     /// For a layer that adds to the residual stream. Each token is weighed by the size of the stream that it
     /// lands in, as the next norm will; otherwise the first token's huge activations own the Hessian.
-    pub fn add_landing(&mut self, backend: &dyn Backend, inputs: &Matrix, landed: &Matrix, stream: Option<&Matrix>) {
+    pub fn add_landing(
+        &mut self,
+        backend: &dyn Backend,
+        inputs: &Matrix,
+        landed: &Matrix,
+        stream: Option<&Matrix>,
+    ) {
         let inputs = backend.normalize(inputs, landed, EPSILON);
         self.add(backend, &inputs, None);
         if let Some(stream) = stream {
@@ -88,19 +94,35 @@ impl Statistics {
         match drift {
             Drift::Inputs(cross) => cross.multiply_into(backend, &mut pull, strength, weights),
             Drift::Outputs(cross) => {
-                backend.combine(&mut pull, Combine::Add(strength), &cross.columns(backend, outputs));
+                backend.combine(
+                    &mut pull,
+                    Combine::Add(strength),
+                    &cross.columns(backend, outputs),
+                );
             }
             Drift::Targets(cross) => {
-                self.hessian.multiply_into(backend, &mut pull, -strength, weights);
-                backend.combine(&mut pull, Combine::Add(strength), &cross.columns(backend, outputs));
+                self.hessian
+                    .multiply_into(backend, &mut pull, -strength, weights);
+                backend.combine(
+                    &mut pull,
+                    Combine::Add(strength),
+                    &cross.columns(backend, outputs),
+                );
             }
         }
         Some(pull)
     }
 
-    fn add_drift(&mut self, backend: &dyn Backend, form: fn(Panels) -> Drift, inputs: &Matrix, other: &Matrix) {
-        let (Drift::Inputs(cross) | Drift::Targets(cross) | Drift::Outputs(cross)) =
-            self.drift.get_or_insert_with(|| form(Panels::zeros(backend, inputs.cols, other.cols)));
+    fn add_drift(
+        &mut self,
+        backend: &dyn Backend,
+        form: fn(Panels) -> Drift,
+        inputs: &Matrix,
+        other: &Matrix,
+    ) {
+        let (Drift::Inputs(cross) | Drift::Targets(cross) | Drift::Outputs(cross)) = self
+            .drift
+            .get_or_insert_with(|| form(Panels::zeros(backend, inputs.cols, other.cols)));
         cross.add_product(backend, self.weight, inputs, other);
     }
 }

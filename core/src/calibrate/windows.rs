@@ -53,21 +53,40 @@ impl Window {
     }
 
     fn bytes(&self) -> u64 {
-        self.frames().map(|frame| 4 * frame.shape().elements() as u64).sum()
+        self.frames()
+            .map(|frame| 4 * frame.shape().elements() as u64)
+            .sum()
     }
 }
 
 /// Appends windows to a file, for one wait on the GPU.
 async fn park(backend: &dyn Backend, windows: &[&Window], file: &dyn Store) -> Result<Vec<Parked>> {
-    let matrices = windows.iter().flat_map(|window| window.frames()).flat_map(Frame::matrices);
-    let (values, mut start) = (backend.read_each(&Vec::from_iter(matrices)).await?.concat(), file.size());
+    let matrices = windows
+        .iter()
+        .flat_map(|window| window.frames())
+        .flat_map(Frame::matrices);
+    let (values, mut start) = (
+        backend.read_each(&Vec::from_iter(matrices)).await?.concat(),
+        file.size(),
+    );
     let mut rest: &[u8] = bytemuck::cast_slice(&values);
     file.append(rest).await?;
     let describe = |window: &&Window| {
-        let bytes = rest.split_off(..window.bytes() as usize).expect("it was read");
-        let (quantized, float) = (window.quantized.shape(), window.float.as_ref().map(Frame::shape));
-        let parked =
-            Parked { start, len: bytes.len(), checksum: checksum(bytes), quantized, float, fitted: window.fitted };
+        let bytes = rest
+            .split_off(..window.bytes() as usize)
+            .expect("it was read");
+        let (quantized, float) = (
+            window.quantized.shape(),
+            window.float.as_ref().map(Frame::shape),
+        );
+        let parked = Parked {
+            start,
+            len: bytes.len(),
+            checksum: checksum(bytes),
+            quantized,
+            float,
+            fitted: window.fitted,
+        };
         start += window.bytes();
         parked
     };
@@ -78,8 +97,17 @@ impl Parked {
     /// The window's bytes, if they are as they were written.
     pub async fn read(&self, file: &dyn Store) -> Result<Vec<u8>> {
         let present = self.start.saturating_add(self.len as u64) <= file.size();
-        let bytes = if present { file.read(self.start, self.len).await? } else { Vec::new() };
-        ensure!(checksum(&bytes) == self.checksum, Io, "{} changed during the run. Try again.", file.name());
+        let bytes = if present {
+            file.read(self.start, self.len).await?
+        } else {
+            Vec::new()
+        };
+        ensure!(
+            checksum(&bytes) == self.checksum,
+            Io,
+            "{} changed during the run. Try again.",
+            file.name()
+        );
         Ok(bytes)
     }
 
@@ -87,16 +115,35 @@ impl Parked {
         let bytes = self.read(file).await?;
         let mut rest = &bytes[..];
         let quantized = self.quantized.upload(backend, &mut rest);
-        let float = self.float.as_ref().map(|shape| shape.upload(backend, &mut rest));
-        Ok(Window { quantized, float, fitted: self.fitted })
+        let float = self
+            .float
+            .as_ref()
+            .map(|shape| shape.upload(backend, &mut rest));
+        Ok(Window {
+            quantized,
+            float,
+            fitted: self.fitted,
+        })
     }
 }
 
 impl<'a> WindowSet<'a> {
-    pub async fn new(backend: &'a dyn Backend, workspace: &dyn Workspace, memory: u64) -> Result<Self> {
-        let files = [workspace.open(SPILL_FILES[0]).await?, workspace.open(SPILL_FILES[1]).await?];
+    pub async fn new(
+        backend: &'a dyn Backend,
+        workspace: &dyn Workspace,
+        memory: u64,
+    ) -> Result<Self> {
+        let files = [
+            workspace.open(SPILL_FILES[0]).await?,
+            workspace.open(SPILL_FILES[1]).await?,
+        ];
         files[0].truncate(0).await?;
-        Ok(Self { backend, slots: Vec::new(), room: memory, files })
+        Ok(Self {
+            backend,
+            slots: Vec::new(),
+            room: memory,
+            files,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -109,16 +156,22 @@ impl<'a> WindowSet<'a> {
                 self.room = room;
                 Slot::Held(window)
             }
-            None => {
-                Slot::Parked(self.files[0].clone(), park(self.backend, &[&window], &*self.files[0]).await?.remove(0))
-            }
+            None => Slot::Parked(
+                self.files[0].clone(),
+                park(self.backend, &[&window], &*self.files[0])
+                    .await?
+                    .remove(0),
+            ),
         };
         self.slots.push(slot);
         Ok(())
     }
 
     /// Lets `visit` change each window, in order.
-    pub async fn each(&mut self, mut visit: impl AsyncFnMut(usize, &mut Window) -> Result<()>) -> Result<()> {
+    pub async fn each(
+        &mut self,
+        mut visit: impl AsyncFnMut(usize, &mut Window) -> Result<()>,
+    ) -> Result<()> {
         self.files.reverse();
         self.files[0].truncate(0).await?;
         for (index, slot) in std::mem::take(&mut self.slots).into_iter().enumerate() {
@@ -146,13 +199,19 @@ impl<'a> WindowSet<'a> {
     /// Appends a copy of every window to `target`.
     pub async fn save(&self, target: &dyn Store) -> Result<Vec<Parked>> {
         let mut saved = Vec::new();
-        for slots in self.slots.chunk_by(|a, b| matches!((a, b), (Slot::Held(_), Slot::Held(_)))) {
+        for slots in self
+            .slots
+            .chunk_by(|a, b| matches!((a, b), (Slot::Held(_), Slot::Held(_))))
+        {
             let mut held = Vec::new();
             for slot in slots {
                 match slot {
                     Slot::Held(window) => held.push(window),
                     Slot::Parked(file, parked) => {
-                        saved.push(Parked { start: target.size(), ..parked.clone() });
+                        saved.push(Parked {
+                            start: target.size(),
+                            ..parked.clone()
+                        });
                         target.append(&parked.read(&**file).await?).await?;
                     }
                 }
@@ -170,6 +229,9 @@ impl<'a> WindowSet<'a> {
     }
 
     pub fn restore(&mut self, file: &Rc<dyn Store>, saved: &[Parked]) {
-        self.slots = saved.iter().map(|parked| Slot::Parked(file.clone(), parked.clone())).collect();
+        self.slots = saved
+            .iter()
+            .map(|parked| Slot::Parked(file.clone(), parked.clone()))
+            .collect();
     }
 }

@@ -23,7 +23,11 @@ pub async fn weight_files(folder: &dyn Folder) -> Result<Option<BTreeSet<String>
     {
         require_inside(named, &*config)?;
         let file = require(folder, named).await?;
-        let files = if named.ends_with(".json") { shards(&*file).await? } else { [named.into()].into() };
+        let files = if named.ends_with(".json") {
+            shards(&*file).await?
+        } else {
+            [named.into()].into()
+        };
         return Ok(Some(files));
     }
     for single in WEIGHTS {
@@ -43,16 +47,26 @@ async fn shards(index: &dyn Source) -> Result<BTreeSet<String>> {
         weight_map: BTreeMap<String, String>,
     }
     let shards = BTreeSet::from_iter(read_json::<Index>(index).await?.weight_map.into_values());
-    shards.iter().try_for_each(|shard| require_inside(shard, index))?;
+    shards
+        .iter()
+        .try_for_each(|shard| require_inside(shard, index))?;
     Ok(shards)
 }
 
 fn require_inside(file: &str, named_by: &dyn Source) -> Result<()> {
-    ensure!(!file.contains(['/', '\\', ':']), Input, "{}: {file:?} lies outside the folder", named_by.name());
+    ensure!(
+        !file.contains(['/', '\\', ':']),
+        Input,
+        "{}: {file:?} lies outside the folder",
+        named_by.name()
+    );
     Ok(())
 }
 
-pub async fn read(folder: &dyn Folder, files: Option<BTreeSet<String>>) -> Result<(ModelConfig, Layout, Tensors)> {
+pub async fn read(
+    folder: &dyn Folder,
+    files: Option<BTreeSet<String>>,
+) -> Result<(ModelConfig, Layout, Tensors)> {
     if folder.open("config.json").await?.is_none()
         && let Some(found) = kyutai::find(folder).await?
     {
@@ -60,7 +74,8 @@ pub async fn read(folder: &dyn Folder, files: Option<BTreeSet<String>>) -> Resul
     }
     let config_file = require(folder, "config.json").await?;
     let settings: Value = read_json(&*config_file).await?;
-    let config = ModelConfig::from_hugging_face(settings.clone()).map_err(|error| error.at(config_file.name()))?;
+    let config = ModelConfig::from_hugging_face(settings.clone())
+        .map_err(|error| error.at(config_file.name()))?;
     let files = files.ok_or_else(|| mistakes::missing(folder, WEIGHTS[0]))?;
     let mut tensors = Tensors::new();
     for name in &files {
@@ -71,10 +86,19 @@ pub async fn read(folder: &dyn Folder, files: Option<BTreeSet<String>>) -> Resul
                 "{folder}: the shard {name} is missing. The weights are split over {count} files; bring them all."
             )
         })?;
-        let stored = if name.ends_with(".bin") { torch::read(file).await? } else { read_safetensors(file).await? };
-        tensors.extend(stored.into_iter().map(|(name, stored)| (name, Tensor::plain(stored))));
+        let stored = if name.ends_with(".bin") {
+            torch::read(file).await?
+        } else {
+            read_safetensors(file).await?
+        };
+        tensors.extend(
+            stored
+                .into_iter()
+                .map(|(name, stored)| (name, Tensor::plain(stored))),
+        );
     }
-    mistakes::refuse_altered_weights(&settings, &tensors).map_err(|error| error.at(folder.name()))?;
+    mistakes::refuse_altered_weights(&settings, &tensors)
+        .map_err(|error| error.at(folder.name()))?;
     let tensors = match &config {
         ModelConfig::Llama(llama) => names::standardized(tensors, llama),
         ModelConfig::Mimi(mimi) => kyutai::renamed(tensors, mimi),
@@ -83,13 +107,25 @@ pub async fn read(folder: &dyn Folder, files: Option<BTreeSet<String>>) -> Resul
 }
 
 pub async fn read_safetensors(file: Rc<dyn Source>) -> Result<BTreeMap<String, Stored>> {
-    let (header, raw) = Header::read(&*file).await.map_err(|error| match error.kind {
-        ErrorKind::Input => error!(Input, "{}: {error}. Download the file again.", file.name()),
-        _ => error,
-    })?;
+    let (header, raw) = Header::read(&*file)
+        .await
+        .map_err(|error| match error.kind {
+            ErrorKind::Input => error!(Input, "{}: {error}. Download the file again.", file.name()),
+            _ => error,
+        })?;
     let tensors = header.tensors.into_iter().map(|(name, info)| {
         let (file, start) = (file.clone(), raw.len() as u64 + info.data_offsets[0]);
-        (name, Stored { file, start, dtype: info.dtype, shape: info.shape, column_major: false, crc: None })
+        (
+            name,
+            Stored {
+                file,
+                start,
+                dtype: info.dtype,
+                shape: info.shape,
+                column_major: false,
+                crc: None,
+            },
+        )
     });
     Ok(tensors.collect())
 }

@@ -39,14 +39,32 @@ const RENAMES: [(&str, &str); 21] = [
 pub async fn find(folder: &dyn Folder) -> Result<Option<(ModelConfig, Layout, Tensors)>> {
     let mut names = folder.list();
     names.sort();
-    for name in names.iter().filter(|name| name.to_ascii_lowercase().ends_with(".safetensors")) {
-        let Some(file) = folder.open(name).await? else { continue };
-        let Some(stored) = read_safetensors(file).await.ok().filter(|stored| stored.contains_key(FIRST_TENSOR)) else {
+    for name in names
+        .iter()
+        .filter(|name| name.to_ascii_lowercase().ends_with(".safetensors"))
+    {
+        let Some(file) = folder.open(name).await? else {
             continue;
         };
-        let tensors: Tensors = stored.into_iter().map(|(name, stored)| (name, Tensor::plain(stored))).collect();
-        let num_quantizers = tensors.keys().filter(|name| name.ends_with(".cluster_usage")).count();
-        let config = Mimi { num_quantizers, ..Mimi::default() };
+        let Some(stored) = read_safetensors(file)
+            .await
+            .ok()
+            .filter(|stored| stored.contains_key(FIRST_TENSOR))
+        else {
+            continue;
+        };
+        let tensors: Tensors = stored
+            .into_iter()
+            .map(|(name, stored)| (name, Tensor::plain(stored)))
+            .collect();
+        let num_quantizers = tensors
+            .keys()
+            .filter(|name| name.ends_with(".cluster_usage"))
+            .count();
+        let config = Mimi {
+            num_quantizers,
+            ..Mimi::default()
+        };
         let (tensors, config) = (renamed(tensors, &config), ModelConfig::Mimi(config));
         config.validate().map_err(|error| error.at(name))?;
         return Ok(Some((config, Layout::HuggingFace, tensors)));
@@ -61,7 +79,9 @@ pub fn renamed(tensors: Tensors, config: &Mimi) -> Tensors {
     }
     let mut renamed = Tensors::new();
     for (name, tensor) in tensors {
-        let name = RENAMES.iter().fold(name, |name, (own, ours)| name.replace(own, ours));
+        let name = RENAMES
+            .iter()
+            .fold(name, |name, (own, ours)| name.replace(own, ours));
         let (Some(prefix), &[rows, cols], Some(bytes), false) = (
             name.strip_suffix("in_proj_weight"),
             &tensor.stored.shape[..],
@@ -74,9 +94,20 @@ pub fn renamed(tensors: Tensors, config: &Mimi) -> Tensors {
         // Queries, keys and values lie one under another, the first two in interleaved RoPE order.
         for (index, part) in (0..).zip(["q", "k", "v"]) {
             let start = tensor.stored.start + index * (rows / 3) * cols * bytes;
-            let stored = Stored { start, shape: vec![rows / 3, cols], crc: None, ..tensor.stored.clone() };
+            let stored = Stored {
+                start,
+                shape: vec![rows / 3, cols],
+                crc: None,
+                ..tensor.stored.clone()
+            };
             let interleaved = (part != "v").then_some(config.head_dim);
-            renamed.insert(format!("{prefix}{part}_proj.weight"), Tensor { interleaved, ..Tensor::plain(stored) });
+            renamed.insert(
+                format!("{prefix}{part}_proj.weight"),
+                Tensor {
+                    interleaved,
+                    ..Tensor::plain(stored)
+                },
+            );
         }
     }
     renamed

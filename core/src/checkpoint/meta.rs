@@ -14,7 +14,13 @@ use crate::{Result, ensure};
 const PARAMS: &str = "params.json";
 const WEIGHTS: &str = "consolidated.00.pth";
 /// Keys that change nothing here, or that the tensors' shapes repeat.
-const IDLE_KEYS: [&str; 5] = ["vocab_size", "multiple_of", "ffn_dim_multiplier", "max_batch_size", "max_seq_len"];
+const IDLE_KEYS: [&str; 5] = [
+    "vocab_size",
+    "multiple_of",
+    "ffn_dim_multiplier",
+    "max_batch_size",
+    "max_seq_len",
+];
 /// Meta's names for modules, and Hugging Face's.
 const MODULES: [(&str, &str); 12] = [
     ("tok_embeddings", "model.embed_tokens"),
@@ -69,7 +75,10 @@ pub async fn read(folder: &dyn Folder) -> Result<(ModelConfig, Layout, Tensors)>
     let stored = torch::read(require(folder, WEIGHTS).await?).await?;
     let has = |suffix: &str| stored.keys().any(|name| name.ends_with(suffix));
     // Meta's SpinQuant files may not say that they are, and its only other quantized ones have adapters.
-    let declared = params.quantization_args.as_ref().and_then(|arguments| arguments["spinquant"].as_bool());
+    let declared = params
+        .quantization_args
+        .as_ref()
+        .and_then(|arguments| arguments["spinquant"].as_bool());
     let adapted = has(".adaptor.A.weight");
     let spun = has(".w2.scales") && declared.unwrap_or(!adapted);
     let layout = match (spun, adapted) {
@@ -78,21 +87,33 @@ pub async fn read(folder: &dyn Folder) -> Result<(ModelConfig, Layout, Tensors)>
         (false, false) => Layout::Meta,
     };
     let tensors = rename(stored, &params, spun);
-    let config = params.config(&tensors).map_err(|error| error.at(params_file.name()))?;
+    let config = params
+        .config(&tensors)
+        .map_err(|error| error.at(params_file.name()))?;
     Ok((config, layout, tensors))
 }
 
 /// Gives each weight its Hugging Face name, and the tensors that belong to it. Any other keeps its own name.
 fn rename(mut stored: BTreeMap<String, Stored>, params: &Params, spun: bool) -> Tensors {
     let mut tensors = Tensors::new();
-    let modules: Vec<String> = stored.keys().filter_map(|name| Some(name.strip_suffix(".weight")?.into())).collect();
+    let modules: Vec<String> = stored
+        .keys()
+        .filter_map(|name| Some(name.strip_suffix(".weight")?.into()))
+        .collect();
     for module in modules {
-        let (prefix, own) = match module.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
+        let (prefix, own) = match module
+            .strip_prefix("layers.")
+            .and_then(|rest| rest.split_once('.'))
+        {
             Some((layer, own)) => (format!("model.layers.{layer}."), own),
             None => (String::new(), module.as_str()),
         };
-        let Some((_, renamed)) = MODULES.iter().find(|(name, _)| *name == own) else { continue };
-        let has_adapter = ["A", "B"].iter().all(|half| stored.contains_key(&format!("{module}.adaptor.{half}.weight")));
+        let Some((_, renamed)) = MODULES.iter().find(|(name, _)| *name == own) else {
+            continue;
+        };
+        let has_adapter = ["A", "B"]
+            .iter()
+            .all(|half| stored.contains_key(&format!("{module}.adaptor.{half}.weight")));
         let mut take = |part: &str| stored.remove(&format!("{module}.{part}"));
         let tensor = Tensor {
             stored: take("weight").expect("it was listed"),
@@ -101,7 +122,10 @@ fn rename(mut stored: BTreeMap<String, Stored>, params: &Params, spun: bool) -> 
             adapter: has_adapter.then(|| Adapter {
                 down: take("adaptor.A.weight").expect("it is there"),
                 up: take("adaptor.B.weight").expect("it is there"),
-                scale: params.lora_args.as_ref().map_or(2.0, |arguments| arguments.scale),
+                scale: params
+                    .lora_args
+                    .as_ref()
+                    .map_or(2.0, |arguments| arguments.scale),
             }),
             mixed_inputs: spun && own == "feed_forward.w2",
             interleaved: matches!(own, "attention.wq" | "attention.wk").then(|| params.head_size()),
@@ -109,8 +133,11 @@ fn rename(mut stored: BTreeMap<String, Stored>, params: &Params, spun: bool) -> 
         tensors.insert(format!("{prefix}{renamed}.weight"), tensor);
     }
     stored.remove("rope.freqs");
-    tensors
-        .extend(stored.into_iter().map(|(name, stored)| (format!("{name} (in Meta's naming)"), Tensor::plain(stored))));
+    tensors.extend(
+        stored
+            .into_iter()
+            .map(|(name, stored)| (format!("{name} (in Meta's naming)"), Tensor::plain(stored))),
+    );
     tensors
 }
 
@@ -121,17 +148,35 @@ impl Params {
 
     fn config(&self, tensors: &Tensors) -> Result<ModelConfig> {
         for (key, value) in &self.others {
-            let idle = IDLE_KEYS.contains(&key.as_str()) || value.is_null() || *value == false || *value == -1;
+            let idle = IDLE_KEYS.contains(&key.as_str())
+                || value.is_null()
+                || *value == false
+                || *value == -1;
             // A vision tower would show among the tensors.
-            ensure!(idle || key.starts_with("vision_"), Unsupported, "{key} = {value} is not supported");
+            ensure!(
+                idle || key.starts_with("vision_"),
+                Unsupported,
+                "{key} = {value} is not supported"
+            );
         }
-        let rows = |name: &str| tensors.get(name).and_then(|tensor| tensor.stored.shape.first().copied()).unwrap_or(1);
+        let rows = |name: &str| {
+            tensors
+                .get(name)
+                .and_then(|tensor| tensor.stored.shape.first().copied())
+                .unwrap_or(1)
+        };
         let tied = tensors
             .get("model.embed_tokens.weight")
-            .is_some_and(|table| tensors.get("lm_head.weight").is_none_or(|head| same_values(table, head)));
+            .is_some_and(|table| {
+                tensors
+                    .get("lm_head.weight")
+                    .is_none_or(|head| same_values(table, head))
+            });
         let scaled = self.use_scaled_rope == Some(true);
         // The file does not give the factor. Llama 3.2 1B and 3B use 32, and the wider Llama 3.1 models 8.
-        let factor = self.rope_scale_factor.unwrap_or(if self.dim < 4096 { 32.0 } else { 8.0 });
+        let factor = self
+            .rope_scale_factor
+            .unwrap_or(if self.dim < 4096 { 32.0 } else { 8.0 });
         let rope_scaling = json!({
             "rope_type": "llama3",
             "factor": factor,
@@ -164,5 +209,8 @@ fn same_values(table: &Tensor, head: &Tensor) -> bool {
         _ => a.is_none() && b.is_none(),
     };
     let plain = table.adapter.is_none() && head.adapter.is_none();
-    plain && table.stored.equals(&head.stored) && same(&table.scales, &head.scales) && same(&table.zeros, &head.zeros)
+    plain
+        && table.stored.equals(&head.stored)
+        && same(&table.scales, &head.scales)
+        && same(&table.zeros, &head.zeros)
 }

@@ -16,7 +16,10 @@ const UNKNOWN_TOOL: &str = "another tool";
 /// Refuses a file whose first bytes show it to be something else.
 pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
     let start = file.read(0, file.size().min(256) as usize).await?;
-    let start = String::from_utf8_lossy(&start).trim_start_matches('\u{feff}').trim_start().to_ascii_lowercase();
+    let start = String::from_utf8_lossy(&start)
+        .trim_start_matches('\u{feff}')
+        .trim_start()
+        .to_ascii_lowercase();
     let name = file.name();
     ensure!(
         !start.starts_with("version https://git-lfs"),
@@ -24,7 +27,9 @@ pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
         "{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it with `hf download`."
     );
     ensure!(
-        !["<!doctype html", "<html"].iter().any(|tag| start.starts_with(tag)),
+        !["<!doctype html", "<html"]
+            .iter()
+            .any(|tag| start.starts_with(tag)),
         Input,
         "{name} is an HTML page, likely an error or sign-in page that was saved in its place. Download the file \
          itself with `hf download`; a gated model needs a token."
@@ -38,8 +43,15 @@ pub async fn refuse_adapter(folder: &dyn Folder, has_weights: bool) -> Result<()
     let name = folder.name();
     let has_settings = folder.open("adapter_config.json").await?.is_some();
     if !has_weights {
-        let is_listed = folder.list().iter().any(|file| file.starts_with("adapter_model."));
-        ensure!(!has_settings && !is_listed, Unsupported, "{name}: this is a LoRA adapter, {MERGE}");
+        let is_listed = folder
+            .list()
+            .iter()
+            .any(|file| file.starts_with("adapter_model."));
+        ensure!(
+            !has_settings && !is_listed,
+            Unsupported,
+            "{name}: this is a LoRA adapter, {MERGE}"
+        );
     } else if has_settings {
         for adapter in ["adapter_model.safetensors", "adapter_model.bin"] {
             ensure!(
@@ -57,13 +69,20 @@ pub async fn refuse_adapter(folder: &dyn Folder, has_weights: bool) -> Result<()
 /// The error for a file that a model needs, in the light of what the folder holds instead.
 pub fn missing(folder: &dyn Folder, file: &str) -> Error {
     let (name, files) = (folder.name(), folder.list());
-    let ending = |suffix: &str| files.iter().find(|file| file.to_ascii_lowercase().ends_with(suffix));
+    let ending = |suffix: &str| {
+        files
+            .iter()
+            .find(|file| file.to_ascii_lowercase().ends_with(suffix))
+    };
     if let Some(gguf) = ending(".gguf").filter(|_| ending(".safetensors").is_none()) {
         return error!(Unsupported, "{name}: {gguf} is {GGUF}");
     }
     let is_shard = |file: &String| file.contains("-of-") && file.ends_with(".safetensors");
-    let file =
-        if file == "model.safetensors" && files.iter().any(is_shard) { "model.safetensors.index.json" } else { file };
+    let file = if file == "model.safetensors" && files.iter().any(is_shard) {
+        "model.safetensors.index.json"
+    } else {
+        file
+    };
     error!(
         Io,
         "{name}: {file} is missing. A model needs config.json, tokenizer.json and all of its .safetensors files or, \
@@ -75,17 +94,27 @@ pub fn missing(folder: &dyn Folder, file: &str) -> Error {
 ///
 /// The tensors decide, because merging a fine-tune often leaves a `quantization_config` beside float weights.
 pub fn refuse_altered_weights(config: &Value, tensors: &Tensors) -> Result<()> {
-    if let Some(name) = tensors.keys().find(|name| name.contains(".lora_A.") || name.contains(".base_layer.")) {
-        return Err(error!(Unsupported, "the tensor {name:?} belongs to a LoRA adapter, {MERGE}"));
+    if let Some(name) = tensors
+        .keys()
+        .find(|name| name.contains(".lora_A.") || name.contains(".base_layer."))
+    {
+        return Err(error!(
+            Unsupported,
+            "the tensor {name:?} belongs to a LoRA adapter, {MERGE}"
+        ));
     }
-    let marked = tensors.keys().find_map(|name| match name.rsplit('.').next()? {
-        "qweight" => Some("GPTQ or AWQ"),
-        "absmax" | "SCB" => Some("bitsandbytes"),
-        "scales" | "weight_scale" | "weight_scale_inv" | "weight_packed" => Some(UNKNOWN_TOOL),
-        _ => None,
-    });
+    let marked = tensors
+        .keys()
+        .find_map(|name| match name.rsplit('.').next()? {
+            "qweight" => Some("GPTQ or AWQ"),
+            "absmax" | "SCB" => Some("bitsandbytes"),
+            "scales" | "weight_scale" | "weight_scale_inv" | "weight_packed" => Some(UNKNOWN_TOOL),
+            _ => None,
+        });
     let declared = declared_method(config);
-    let has_codes = tensors.iter().any(|(name, tensor)| name.ends_with(".weight") && !tensor.stored.is_float());
+    let has_codes = tensors
+        .iter()
+        .any(|(name, tensor)| name.ends_with(".weight") && !tensor.stored.is_float());
     let method = match (declared.as_deref(), marked) {
         // BitNet keeps float weights, and rounds them as it runs.
         (Some(method @ "bitnet"), _) => method,
@@ -93,7 +122,10 @@ pub fn refuse_altered_weights(config: &Value, tensors: &Tensors) -> Result<()> {
         (_, Some(method)) => method,
         (_, None) => return Ok(()),
     };
-    Err(error!(Unsupported, "this checkpoint is already quantized, with {method}. {ORIGINAL}"))
+    Err(error!(
+        Unsupported,
+        "this checkpoint is already quantized, with {method}. {ORIGINAL}"
+    ))
 }
 
 fn declared_method(config: &Value) -> Option<String> {
@@ -101,7 +133,9 @@ fn declared_method(config: &Value) -> Option<String> {
     let settings = places.into_iter().find(|settings| settings.is_object())?;
     let bitsandbytes = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
     Some(match settings["quant_method"].as_str() {
-        Some(name) if ["gptq", "awq"].contains(&name.to_lowercase().as_str()) => name.to_uppercase(),
+        Some(name) if ["gptq", "awq"].contains(&name.to_lowercase().as_str()) => {
+            name.to_uppercase()
+        }
         Some(name) => name.into(),
         None if bitsandbytes => "bitsandbytes".into(),
         None => UNKNOWN_TOOL.into(),

@@ -75,9 +75,19 @@ impl Checkpoint {
         // Some repositories hold both layouts, and some of Meta's have a token config.json.
         let is_metas = files.is_none() && meta::is_in(&*folder).await?;
         mistakes::refuse_adapter(&*folder, files.is_some() || is_metas).await?;
-        let (config, layout, tensors) =
-            if is_metas { meta::read(&*folder).await? } else { hugging_face::read(&*folder, files).await? };
-        let checkpoint = Self { folder, config, layout, rotations: None, tensors, checksum: OnceCell::new() };
+        let (config, layout, tensors) = if is_metas {
+            meta::read(&*folder).await?
+        } else {
+            hugging_face::read(&*folder, files).await?
+        };
+        let checkpoint = Self {
+            folder,
+            config,
+            layout,
+            rotations: None,
+            tensors,
+            checksum: OnceCell::new(),
+        };
         checkpoint.check_tensors()?;
         // A head that was trained apart nearly always shows it at once, so a plan need not read two whole tables.
         checkpoint.untied_unless_equal_in(GLANCED_ROWS).await
@@ -86,19 +96,30 @@ impl Checkpoint {
     /// The same model, once a head that is stored beside its tied table has been compared with it in full.
     /// Whatever computes with the weights must use this.
     pub async fn confirmed(&self) -> Result<Self> {
-        self.clone().untied_unless_equal_in(self.config.vocabulary_size()).await
+        self.clone()
+            .untied_unless_equal_in(self.config.vocabulary_size())
+            .await
     }
 
     /// A fine-tune may keep `tie_word_embeddings` and save a head of its own. `transformers` then uses that head.
     async fn untied_unless_equal_in(mut self, first_rows: usize) -> Result<Self> {
-        let ModelConfig::Llama(llama) = &self.config else { return Ok(self) };
-        let Some(head) = self.tensors.get(HEAD).filter(|_| llama.tie_word_embeddings) else { return Ok(self) };
-        let mut is_equal = head.stored.shape == self.tensors[TABLE].stored.shape && head.check().is_ok();
+        let ModelConfig::Llama(llama) = &self.config else {
+            return Ok(self);
+        };
+        let Some(head) = self.tensors.get(HEAD).filter(|_| llama.tie_word_embeddings) else {
+            return Ok(self);
+        };
+        let mut is_equal =
+            head.stored.shape == self.tensors[TABLE].stored.shape && head.check().is_ok();
         for rows in self.pieces(TABLE, first_rows.min(llama.vocab_size)) {
-            is_equal = is_equal && self.read_rows(TABLE, rows.clone()).await? == self.read_rows(HEAD, rows).await?;
+            is_equal = is_equal
+                && self.read_rows(TABLE, rows.clone()).await? == self.read_rows(HEAD, rows).await?;
         }
         if !is_equal {
-            self.config = ModelConfig::Llama(Llama { tie_word_embeddings: false, ..llama.clone() });
+            self.config = ModelConfig::Llama(Llama {
+                tie_word_embeddings: false,
+                ..llama.clone()
+            });
             self.checksum.take();
             self.check_tensors()?;
         }
@@ -109,18 +130,36 @@ impl Checkpoint {
     fn pieces(&self, name: &str, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         const LEAST_ELEMENTS: usize = 1 << 20;
         let stored = &self.tensors[name].stored;
-        let step = stored.file.worthwhile_bytes().max(LEAST_ELEMENTS).div_ceil(stored.width());
-        (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
+        let step = stored
+            .file
+            .worthwhile_bytes()
+            .max(LEAST_ELEMENTS)
+            .div_ceil(stored.width());
+        (0..rows)
+            .step_by(step)
+            .map(move |start| start..rows.min(start + step))
     }
 
     /// Finds a missing, misshapen or unexpected tensor now, rather than minutes into a run.
     fn check_tensors(&self) -> Result<()> {
         let expected = self.config.float_graph().checkpoint_tensors();
-        let config = if self.layout == Layout::HuggingFace { "config.json" } else { "params.json" };
+        let config = if self.layout == Layout::HuggingFace {
+            "config.json"
+        } else {
+            "params.json"
+        };
         for (name, shape) in &expected {
             let tensor = self.tensors.get(name).ok_or_else(|| {
-                let tie = if name == HEAD { ", and tie_word_embeddings is not true" } else { "" };
-                error!(Input, "{}: the weights lack {name}{tie}. Is {config} this model's own?", self.folder.name())
+                let tie = if name == HEAD {
+                    ", and tie_word_embeddings is not true"
+                } else {
+                    ""
+                };
+                error!(
+                    Input,
+                    "{}: the weights lack {name}{tie}. Is {config} this model's own?",
+                    self.folder.name()
+                )
             })?;
             let (file, found) = (tensor.stored.file.name(), &tensor.stored.shape);
             ensure!(
@@ -128,7 +167,9 @@ impl Checkpoint {
                 Input,
                 "{file}: {name} has shape {found:?}, but {config} implies {shape:?}. Bring the matching files."
             );
-            tensor.check().map_err(|error| error.at(format!("{file}: {name}")))?;
+            tensor
+                .check()
+                .map_err(|error| error.at(format!("{file}: {name}")))?;
         }
         for (name, tensor) in &self.tensors {
             ensure!(
@@ -147,9 +188,11 @@ impl Checkpoint {
         let tensor = &self.tensors[name];
         let values = tensor.read_rows(rows).await?;
         ensure!(
-            values
-                .par_chunks(1 << 16)
-                .all(|values| vectorized!(values.iter().fold(true, |finite, value| finite & value.is_finite()))),
+            values.par_chunks(1 << 16).all(|values| vectorized!(
+                values
+                    .iter()
+                    .fold(true, |finite, value| finite & value.is_finite())
+            )),
             Input,
             "{}: {name} holds NaN or infinite values. The checkpoint is damaged; download or save it again.",
             tensor.stored.file.name()
@@ -163,14 +206,18 @@ impl Checkpoint {
         let stored = &self.tensors[name].stored;
         let width = stored.width();
         let neighbourhood = (stored.file.worthwhile_bytes() / width).max(LEAST_NEIGHBOURHOOD);
-        let mut wanted: Vec<(usize, usize)> = rows.iter().map(|&row| row as usize).zip(0..).collect();
+        let mut wanted: Vec<(usize, usize)> =
+            rows.iter().map(|&row| row as usize).zip(0..).collect();
         wanted.sort_unstable();
         let mut values = vec![0.0; rows.len() * width];
         for near in wanted.chunk_by(|a, b| a.0 / neighbourhood == b.0 / neighbourhood) {
             let first = near[0].0;
-            let span = self.read_rows(name, first..near[near.len() - 1].0 + 1).await?;
+            let span = self
+                .read_rows(name, first..near[near.len() - 1].0 + 1)
+                .await?;
             for &(row, place) in near {
-                values[place * width..][..width].copy_from_slice(&span[(row - first) * width..][..width]);
+                values[place * width..][..width]
+                    .copy_from_slice(&span[(row - first) * width..][..width]);
             }
         }
         Ok(values)
@@ -180,11 +227,27 @@ impl Checkpoint {
     pub async fn licence(&self) -> Result<Option<String>> {
         const MAX_BYTES: u64 = 200_000;
         for name in ["LICENSE", "LICENSE.txt", "LICENSE.md", "README.md"] {
-            let Some(file) = self.folder.open(name).await?.filter(|file| file.size() <= MAX_BYTES) else { continue };
-            let text = String::from_utf8_lossy(&file.read(0, file.size() as usize).await?).replace("\r\n", "\n");
-            let named =
-                || text.lines().take(64).find(|line| line.starts_with("license:")).map(|line| format!("{line}\n"));
-            return Ok(if name == "README.md" { named() } else { Some(text.trim_start_matches('\u{feff}').into()) });
+            let Some(file) = self
+                .folder
+                .open(name)
+                .await?
+                .filter(|file| file.size() <= MAX_BYTES)
+            else {
+                continue;
+            };
+            let text = String::from_utf8_lossy(&file.read(0, file.size() as usize).await?)
+                .replace("\r\n", "\n");
+            let named = || {
+                text.lines()
+                    .take(64)
+                    .find(|line| line.starts_with("license:"))
+                    .map(|line| format!("{line}\n"))
+            };
+            return Ok(if name == "README.md" {
+                named()
+            } else {
+                Some(text.trim_start_matches('\u{feff}').into())
+            });
         }
         Ok(None)
     }
@@ -201,7 +264,10 @@ impl Checkpoint {
                 hasher.update(bytemuck::cast_slice(&self.read_rows(&name, rows).await?));
             }
         }
-        Ok(self.checksum.get_or_init(|| format!("{:016x}", hasher.digest())).clone())
+        Ok(self
+            .checksum
+            .get_or_init(|| format!("{:016x}", hasher.digest()))
+            .clone())
     }
 }
 
@@ -215,5 +281,7 @@ pub(crate) async fn optional(folder: &dyn Folder, file: &str) -> Result<Option<R
 }
 
 pub(crate) async fn require(folder: &dyn Folder, file: &str) -> Result<Rc<dyn Source>> {
-    optional(folder, file).await?.ok_or_else(|| mistakes::missing(folder, file))
+    optional(folder, file)
+        .await?
+        .ok_or_else(|| mistakes::missing(folder, file))
 }

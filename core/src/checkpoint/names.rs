@@ -24,15 +24,30 @@ pub(super) fn standardized(tensors: Tensors, config: &Llama) -> Tensors {
 
 /// A bare model lacks the prefix `model.`, and wrappers such as `torch.compile` and PEFT add their own before it.
 fn without_wrappers(tensors: Tensors) -> Tensors {
-    let prefixes = Vec::from_iter(tensors.keys().filter_map(|name| name.strip_suffix(LANDMARK)).map(String::from));
-    let [prefix] = &prefixes[..] else { return tensors };
+    let prefixes = Vec::from_iter(
+        tensors
+            .keys()
+            .filter_map(|name| name.strip_suffix(LANDMARK))
+            .map(String::from),
+    );
+    let [prefix] = &prefixes[..] else {
+        return tensors;
+    };
     let wrappers = prefix.strip_suffix("model.").unwrap_or(prefix);
     let standard = |name: &str| match name.strip_prefix(prefix.as_str()) {
         _ if name.strip_prefix(wrappers) == Some(HEAD) => HEAD.into(),
         Some(inner) => format!("model.{inner}"),
         None => name.to_owned(),
     };
-    let renamed = Tensors::from_iter(tensors.iter().map(|(name, tensor)| (standard(name), tensor.clone())));
+    let renamed = Tensors::from_iter(
+        tensors
+            .iter()
+            .map(|(name, tensor)| (standard(name), tensor.clone())),
+    );
     // If two names became one, a tensor would be lost. Under their own names, they are refused.
-    if renamed.len() == tensors.len() { renamed } else { tensors }
+    if renamed.len() == tensors.len() {
+        renamed
+    } else {
+        tensors
+    }
 }

@@ -27,11 +27,18 @@ impl<'a> Pages<'a> {
     pub async fn new(source: &'a dyn Source) -> Result<Self> {
         let start = source.size().saturating_sub(TAIL_BYTES);
         let tail = source.read(start, (source.size() - start) as usize).await?;
-        Ok(Self { source, fetched: RefCell::new(vec![(start, tail)]), wanted: Cell::new(None) })
+        Ok(Self {
+            source,
+            fetched: RefCell::new(vec![(start, tail)]),
+            wanted: Cell::new(None),
+        })
     }
 
     pub fn cursor(&self) -> Cursor<'_> {
-        Cursor { pages: self, position: 0 }
+        Cursor {
+            pages: self,
+            position: 0,
+        }
     }
 
     pub async fn complete<T>(&self, mut call: impl FnMut() -> ZipResult<T>) -> Result<T> {
@@ -42,14 +49,20 @@ impl<'a> Pages<'a> {
             let result = call();
             match (self.wanted.take(), result) {
                 (Some(start), _) => {
-                    let page = self.source.read(start, PAGE_BYTES.min(self.source.size() - start) as usize).await?;
+                    let page = self
+                        .source
+                        .read(start, PAGE_BYTES.min(self.source.size() - start) as usize)
+                        .await?;
                     self.fetched.borrow_mut().push((start, page));
                 }
                 (None, Ok(value)) => return Ok(value),
                 (None, Err(_)) => break,
             }
         }
-        Err(error!(Input, "it is truncated, or is not the zip that PyTorch 1.6 and later save"))
+        Err(error!(
+            Input,
+            "it is truncated, or is not the zip that PyTorch 1.6 and later save"
+        ))
     }
 }
 
@@ -59,9 +72,13 @@ impl Read for Cursor<'_> {
             return Ok(0);
         }
         let fetched = self.pages.fetched.borrow();
-        let holds = |(start, page): &&(u64, Vec<u8>)| (*start..start + page.len() as u64).contains(&self.position);
+        let holds = |(start, page): &&(u64, Vec<u8>)| {
+            (*start..start + page.len() as u64).contains(&self.position)
+        };
         let Some((start, page)) = fetched.iter().find(holds) else {
-            self.pages.wanted.set(self.pages.wanted.get().or(Some(self.position)));
+            self.pages
+                .wanted
+                .set(self.pages.wanted.get().or(Some(self.position)));
             return Err(io::ErrorKind::WouldBlock.into());
         };
         let count = (&page[(self.position - start) as usize..]).read(buffer)?;

@@ -42,12 +42,21 @@ struct Machine<'a> {
 }
 
 pub fn parse(bytes: &[u8], is_allowed: fn(&str) -> bool) -> Result<Pickle> {
-    let mut machine = Machine { rest: bytes, ..Machine::default() };
+    let mut machine = Machine {
+        rest: bytes,
+        ..Machine::default()
+    };
     loop {
         let malformed = || error!(Input, "its pickle is malformed");
-        let (opcode, count) = (machine.take(1).ok_or_else(malformed)?[0], machine.objects.len());
+        let (opcode, count) = (
+            machine.take(1).ok_or_else(malformed)?[0],
+            machine.objects.len(),
+        );
         if opcode == b'.' {
-            return Ok(Pickle { root: machine.stack.pop().ok_or_else(malformed)?, objects: machine.objects });
+            return Ok(Pickle {
+                root: machine.stack.pop().ok_or_else(malformed)?,
+                objects: machine.objects,
+            });
         }
         machine.step(opcode).ok_or_else(malformed)?;
         if let Some(Object::Name(name)) = machine.objects.get(count) {
@@ -73,7 +82,11 @@ impl<'a> Machine<'a> {
             }
             // BINPUT, LONG_BINPUT and MEMOIZE
             b'q' | b'r' | 0x94 => {
-                let key = if opcode == 0x94 { self.memo.len() } else { self.unsigned(width(opcode == b'q'))? };
+                let key = if opcode == 0x94 {
+                    self.memo.len()
+                } else {
+                    self.unsigned(width(opcode == b'q'))?
+                };
                 self.memo.insert(key, *self.stack.last()?);
                 return Some(());
             }
@@ -89,7 +102,9 @@ impl<'a> Machine<'a> {
                     b's' => self.pop(2)?,
                     _ => self.pop_to_mark()?,
                 };
-                let (Object::Sequence(all) | Object::Dictionary(all)) = &mut self.objects[*self.stack.last()?] else {
+                let (Object::Sequence(all) | Object::Dictionary(all)) =
+                    &mut self.objects[*self.stack.last()?]
+                else {
                     return None;
                 };
                 all.extend(items);
@@ -98,7 +113,8 @@ impl<'a> Machine<'a> {
             // BUILD, by which a state dict gets attributes that hold no weights
             b'b' => {
                 self.stack.pop()?;
-                return matches!(self.objects[*self.stack.last()?], Object::Dictionary(_)).then_some(());
+                return matches!(self.objects[*self.stack.last()?], Object::Dictionary(_))
+                    .then_some(());
             }
             b'N' | 0x88 | 0x89 => Object::Other,
             b'G' => self.take(8).map(|_| Object::Other)?,
@@ -117,7 +133,9 @@ impl<'a> Machine<'a> {
             // GLOBAL and STACK_GLOBAL
             b'c' => Object::Name(format!("{}.{}", self.line()?, self.line()?)),
             0x93 => match Vec::from_iter(self.pop(2)?.iter().map(|&id| &self.objects[id]))[..] {
-                [Object::Text(module), Object::Text(name)] => Object::Name(format!("{module}.{name}")),
+                [Object::Text(module), Object::Text(name)] => {
+                    Object::Name(format!("{module}.{name}"))
+                }
                 _ => return None,
             },
             // REDUCE
@@ -146,13 +164,21 @@ impl<'a> Machine<'a> {
     }
 
     fn unsigned(&mut self, len: usize) -> Option<usize> {
-        Some(self.take(len)?.iter().rfold(0, |value, &byte| value << 8 | usize::from(byte)))
+        Some(
+            self.take(len)?
+                .iter()
+                .rfold(0, |value, &byte| value << 8 | usize::from(byte)),
+        )
     }
 
     fn signed(&mut self, len: usize) -> Option<i64> {
         let bytes = self.take(len).filter(|bytes| bytes.len() <= 8)?;
         let sign = bytes.last().map_or(0, |&top| i64::from(top as i8 >> 7));
-        Some(bytes.iter().rfold(sign, |value, &byte| value << 8 | i64::from(byte)))
+        Some(
+            bytes
+                .iter()
+                .rfold(sign, |value, &byte| value << 8 | i64::from(byte)),
+        )
     }
 
     fn pop(&mut self, count: usize) -> Option<Vec<Id>> {

@@ -30,27 +30,45 @@ impl LearnedRotations {
         let (mut matrices, mut hasher) = (BTreeMap::new(), Xxh3::new());
         for (key, basis) in config.learned_bases()? {
             let size = basis.size();
-            let matrix = stored.remove(&key).filter(|matrix| matrix.is_float() && matrix.shape == [size as u64; 2]);
-            let matrix = matrix.ok_or_else(|| error!(Input, "{name} has no {key} of {size} x {size}. {remedy}"))?;
+            let matrix = stored
+                .remove(&key)
+                .filter(|matrix| matrix.is_float() && matrix.shape == [size as u64; 2]);
+            let matrix = matrix
+                .ok_or_else(|| error!(Input, "{name} has no {key} of {size} x {size}. {remedy}"))?;
             let values = matrix.read_rows(0..size).await?;
-            ensure!(is_orthogonal(&values, size), Input, "{name}: {key} is not orthogonal. {remedy}");
+            ensure!(
+                is_orthogonal(&values, size),
+                Input,
+                "{name}: {key} is not orthogonal. {remedy}"
+            );
             hasher.update(bytemuck::cast_slice(&values));
             matrices.insert(basis, values);
         }
         if let Some(extra) = stored.keys().next() {
-            return Err(error!(Input, "{name}: this model has no place for {extra:?}. {remedy}"));
+            return Err(error!(
+                Input,
+                "{name}: this model has no place for {extra:?}. {remedy}"
+            ));
         }
-        Ok(Self { matrices, checksum: format!("{:016x}", hasher.digest()) })
+        Ok(Self {
+            matrices,
+            checksum: format!("{:016x}", hasher.digest()),
+        })
     }
 }
 
 /// Takes one irregular vector there and back, which costs far less than multiplying the matrix by itself.
 fn is_orthogonal(matrix: &[f32], size: usize) -> bool {
-    let probe: Vec<f32> = (1..=size).map(|index| ((index * index % 1009) as f32).sin()).collect();
+    let probe: Vec<f32> = (1..=size)
+        .map(|index| ((index * index % 1009) as f32).sin())
+        .collect();
     let mut error: Vec<f32> = probe.iter().map(|value| -value).collect();
     for row in matrix.chunks(size) {
         let along = dot(row, &probe);
-        error.iter_mut().zip(row).for_each(|(error, value)| *error += along * value);
+        error
+            .iter_mut()
+            .zip(row)
+            .for_each(|(error, value)| *error += along * value);
     }
     dot(&error, &error) <= TOLERANCE.powi(2) * dot(&probe, &probe)
 }

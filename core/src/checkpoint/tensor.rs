@@ -56,28 +56,44 @@ impl Stored {
 
     /// Whether the two are known to hold the same values, without reading them.
     pub fn equals(&self, other: &Self) -> bool {
-        (&self.dtype, &self.shape, self.column_major) == (&other.dtype, &other.shape, other.column_major)
+        (&self.dtype, &self.shape, self.column_major)
+            == (&other.dtype, &other.shape, other.column_major)
             && (self.start == other.start || self.crc.is_some() && self.crc == other.crc)
     }
 
     pub async fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         let (height, width) = (self.shape[0], self.width());
         if !self.column_major {
-            return self.read(rows.start as u64 * width as u64, rows.len() * width).await;
+            return self
+                .read(rows.start as u64 * width as u64, rows.len() * width)
+                .await;
         }
         let mut values = vec![0.0; rows.len() * width];
         for col in 0..width {
-            let column = self.read(col as u64 * height + rows.start as u64, rows.len()).await?;
-            values.chunks_mut(width).zip(column).for_each(|(row, value)| row[col] = value);
+            let column = self
+                .read(col as u64 * height + rows.start as u64, rows.len())
+                .await?;
+            values
+                .chunks_mut(width)
+                .zip(column)
+                .for_each(|(row, value)| row[col] = value);
         }
         Ok(values)
     }
 
     async fn read(&self, first: u64, count: usize) -> Result<Vec<f32>> {
         let size = element_bytes(&self.dtype).expect("checked on open");
-        let bytes = self.file.read(self.start + first * size, count * size as usize).await?;
+        let bytes = self
+            .file
+            .read(self.start + first * size, count * size as usize)
+            .await?;
         Ok(match self.dtype.as_str() {
-            "F64" => bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as f32).collect(),
+            "F64" => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| f64::from_le_bytes(bytes) as f32)
+                .collect(),
             "F32" => pod_collect_to_vec(&bytes),
             "F16" => pod_collect_to_vec::<u8, half::f16>(&bytes).to_f32_vec(),
             "BF16" => in_parts(count, TASK, &|task, values| {
@@ -93,14 +109,25 @@ impl Stored {
 
 impl Tensor {
     pub fn plain(stored: Stored) -> Self {
-        Self { stored, scales: None, zeros: None, adapter: None, mixed_inputs: false, interleaved: None }
+        Self {
+            stored,
+            scales: None,
+            zeros: None,
+            adapter: None,
+            mixed_inputs: false,
+            interleaved: None,
+        }
     }
 
     /// Checks that the parts fit together, once the tensor's own shape is known to be right.
     pub fn check(&self) -> Result<()> {
         let (Stored { dtype, shape, .. }, width) = (&self.stored, self.stored.width() as u64);
         ensure!(
-            if self.scales.is_some() { dtype == "I8" || self.stored.is_float() } else { self.stored.is_float() },
+            if self.scales.is_some() {
+                dtype == "I8" || self.stored.is_float()
+            } else {
+                self.stored.is_float()
+            },
             Unsupported,
             "it is {dtype:?}. Bring the original bf16, f16 or f32 checkpoint."
         );
@@ -109,15 +136,22 @@ impl Tensor {
             [rows, groups] => rows == shape[0] && groups > 0 && width.is_multiple_of(groups),
             _ => false,
         };
-        let zeros_fit = |zeros: &Stored| grouped(zeros) && (zeros.is_float() || zeros.dtype == "I8");
+        let zeros_fit =
+            |zeros: &Stored| grouped(zeros) && (zeros.is_float() || zeros.dtype == "I8");
         let adapter_fits = |Adapter { down, up, .. }: &Adapter| {
-            let rank = down.shape.first().copied().filter(|rank| (1..=width).contains(rank));
+            let rank = down
+                .shape
+                .first()
+                .copied()
+                .filter(|rank| (1..=width).contains(rank));
             rank.is_some_and(|rank| down.shape == [rank, width] && up.shape == [shape[0], rank])
                 && down.is_float()
                 && up.is_float()
         };
         ensure!(
-            self.scales.as_ref().is_none_or(|scales| grouped(scales) && scales.is_float())
+            self.scales
+                .as_ref()
+                .is_none_or(|scales| grouped(scales) && scales.is_float())
                 && self.zeros.as_ref().is_none_or(zeros_fit)
                 && self.adapter.as_ref().is_none_or(adapter_fits),
             Input,
@@ -132,23 +166,40 @@ impl Tensor {
     }
 
     pub async fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let Some(head) = self.interleaved else { return self.read_in_stored_order(rows).await };
+        let Some(head) = self.interleaved else {
+            return self.read_in_stored_order(rows).await;
+        };
         let (first, width) = (rows.start / head * head, self.stored.width());
-        let heads = self.read_in_stored_order(first..rows.end.next_multiple_of(head)).await?;
+        let heads = self
+            .read_in_stored_order(first..rows.end.next_multiple_of(head))
+            .await?;
         // Hugging Face keeps the first of every pair in a head's first half.
-        let stored_row = |row: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
-        Ok(rows.map(|row| &heads[(stored_row(row) - first) * width..][..width]).collect::<Vec<_>>().concat())
+        let stored_row =
+            |row: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
+        Ok(rows
+            .map(|row| &heads[(stored_row(row) - first) * width..][..width])
+            .collect::<Vec<_>>()
+            .concat())
     }
 
     async fn read_in_stored_order(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let (mut values, width) = (self.stored.read_rows(rows.clone()).await?, self.stored.width());
+        let (mut values, width) = (
+            self.stored.read_rows(rows.clone()).await?,
+            self.stored.width(),
+        );
         if let Some(zeros) = &self.zeros {
-            for (group, zero) in values.chunks_mut(width / zeros.width()).zip(zeros.read_rows(rows.clone()).await?) {
+            for (group, zero) in values
+                .chunks_mut(width / zeros.width())
+                .zip(zeros.read_rows(rows.clone()).await?)
+            {
                 group.iter_mut().for_each(|value| *value -= zero);
             }
         }
         if let Some(scales) = &self.scales {
-            for (group, scale) in values.chunks_mut(width / scales.width()).zip(scales.read_rows(rows.clone()).await?) {
+            for (group, scale) in values
+                .chunks_mut(width / scales.width())
+                .zip(scales.read_rows(rows.clone()).await?)
+            {
                 group.iter_mut().for_each(|value| *value *= scale);
             }
         }
@@ -158,7 +209,9 @@ impl Tensor {
             vectorized!({
                 for (row, up) in values.chunks_mut(width).zip(up.chunks(rank)) {
                     for (down, up) in down.chunks(width).zip(up) {
-                        row.iter_mut().zip(down).for_each(|(value, down)| *value += scale * up * down);
+                        row.iter_mut()
+                            .zip(down)
+                            .for_each(|(value, down)| *value += scale * up * down);
                     }
                 }
             });
@@ -175,7 +228,9 @@ fn walsh_hadamard(values: &mut [f32]) {
     for half in (0..values.len().ilog2()).map(|level| 1 << level) {
         for pair in values.chunks_exact_mut(2 * half) {
             let (low, high) = pair.split_at_mut(half);
-            low.iter_mut().zip(high).for_each(|(low, high)| (*low, *high) = (*low + *high, *low - *high));
+            low.iter_mut()
+                .zip(high)
+                .for_each(|(low, high)| (*low, *high) = (*low + *high, *low - *high));
         }
     }
     let factor = (values.len() as f32).sqrt().recip();

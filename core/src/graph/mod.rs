@@ -69,7 +69,12 @@ pub enum Bounds {
 
 impl Graph {
     pub fn add_edge(&mut self, name: String, width: usize, bounds: Bounds) -> EdgeId {
-        self.edges.push(Edge { name, width, rate: 1, bounds });
+        self.edges.push(Edge {
+            name,
+            width,
+            rate: 1,
+            bounds,
+        });
         self.edges.len() - 1
     }
 
@@ -83,7 +88,10 @@ impl Graph {
         let (width, bounds) = match op {
             Op::Embed(weight) => (self.weights[weight].inputs, Bounds::Observed),
             Op::Audio => (1, Bounds::Symmetric),
-            Op::Linear(weight) => (self.weights[weight].outputs / self.weights[weight].strides().1, Bounds::Observed),
+            Op::Linear(weight) => (
+                self.weights[weight].outputs / self.weights[weight].strides().1,
+                Bounds::Observed,
+            ),
             Op::History { .. } => (self.edges[inputs[0]].width, Bounds::Same(inputs[0])),
             Op::Search { codebooks, .. } => (codebooks, Bounds::Codes),
             Op::Lookup { table, .. } => (self.weights[table].inputs, Bounds::Observed),
@@ -93,16 +101,37 @@ impl Graph {
             _ => (self.edges[inputs[0]].width, Bounds::Observed),
         };
         let output = self.add_edge(path.clone(), width, bounds);
-        let (stride, spread) = if let Op::Linear(weight) = op { self.weights[weight].strides() } else { (1, 1) };
-        self.edges[output].rate = inputs.first().map_or(1, |&input| self.edges[input].rate) / stride * spread;
-        self.nodes.push(Node { path, op, inputs: inputs.into(), output, block });
+        let (stride, spread) = if let Op::Linear(weight) = op {
+            self.weights[weight].strides()
+        } else {
+            (1, 1)
+        };
+        self.edges[output].rate =
+            inputs.first().map_or(1, |&input| self.edges[input].rate) / stride * spread;
+        self.nodes.push(Node {
+            path,
+            op,
+            inputs: inputs.into(),
+            output,
+            block,
+        });
         output
     }
 
     /// RoPE, as two products and their sum.
     pub fn add_rope(&mut self, block: usize, path: &str, input: EdgeId) -> EdgeId {
-        let cosine = self.add_node(block, format!("{path}.cos"), Op::Rotary(Phase::Cosine), &[input]);
-        let sine = self.add_node(block, format!("{path}.sin"), Op::Rotary(Phase::Sine), &[input]);
+        let cosine = self.add_node(
+            block,
+            format!("{path}.cos"),
+            Op::Rotary(Phase::Cosine),
+            &[input],
+        );
+        let sine = self.add_node(
+            block,
+            format!("{path}.sin"),
+            Op::Rotary(Phase::Sine),
+            &[input],
+        );
         self.add_node(block, format!("{path}.sum"), Op::Add, &[cosine, sine])
     }
 
@@ -115,28 +144,61 @@ impl Graph {
         window: usize,
     ) -> EdgeId {
         let head_size = 2 * self.rotary_frequencies.len();
-        let keys = self.add_node(block, format!("{prefix}k_cache"), Op::Cache { head_size }, &[key]);
-        let values = self.add_node(block, format!("{prefix}v_cache"), Op::Cache { head_size }, &[value]);
+        let keys = self.add_node(
+            block,
+            format!("{prefix}k_cache"),
+            Op::Cache { head_size },
+            &[key],
+        );
+        let values = self.add_node(
+            block,
+            format!("{prefix}v_cache"),
+            Op::Cache { head_size },
+            &[value],
+        );
         let scores = self.add_edge(format!("{prefix}scores"), 0, Bounds::Scores);
         let probabilities = self.add_edge(format!("{prefix}probabilities"), 0, Bounds::Unit);
-        let op = Op::Attention { head_size, window, scores, probabilities };
-        self.add_node(block, format!("{prefix}attention"), op, &[query, keys, values])
+        let op = Op::Attention {
+            head_size,
+            window,
+            scores,
+            probabilities,
+        };
+        self.add_node(
+            block,
+            format!("{prefix}attention"),
+            op,
+            &[query, keys, values],
+        )
     }
 
     /// Adds a weight with the node that applies it, which takes its name.
-    pub fn add_weighted(&mut self, block: usize, op: fn(WeightId) -> Op, weight: Weight, input: EdgeId) -> EdgeId {
+    pub fn add_weighted(
+        &mut self,
+        block: usize,
+        op: fn(WeightId) -> Op,
+        weight: Weight,
+        input: EdgeId,
+    ) -> EdgeId {
         let (path, weight) = (weight.name.clone(), self.add_weight(weight));
         self.add_node(block, path, op(weight), &[input])
     }
 
     /// Lets calibration rescale `edge`. The makers and the readers are given by their outputs.
     pub fn add_balance(&mut self, edge: EdgeId, makers: &[EdgeId], readers: &[EdgeId]) {
-        let [makers, readers] = [makers, readers].map(|edges| edges.iter().map(|&edge| self.weight_of(edge)).collect());
-        self.balances.push(Balance { edge, makers, readers });
+        let [makers, readers] =
+            [makers, readers].map(|edges| edges.iter().map(|&edge| self.weight_of(edge)).collect());
+        self.balances.push(Balance {
+            edge,
+            makers,
+            readers,
+        });
     }
 
     pub fn weight_of(&self, output: EdgeId) -> WeightId {
-        self.producer(output).weight().expect("its node has a weight")
+        self.producer(output)
+            .weight()
+            .expect("its node has a weight")
     }
 
     pub fn is_codec(&self) -> bool {
@@ -150,7 +212,10 @@ impl Graph {
 
     /// A codec's first node that decodes.
     pub fn decoder_start(&self) -> usize {
-        self.nodes.iter().position(|node| matches!(node.op, Op::Lookup { .. })).expect("a codec has a decoder")
+        self.nodes
+            .iter()
+            .position(|node| matches!(node.op, Op::Lookup { .. }))
+            .expect("a codec has a decoder")
     }
 
     /// Whether the embedding's table is the head's too.
@@ -173,7 +238,8 @@ impl Graph {
     /// The node ranges of the blocks between the input and any head.
     pub fn blocks(&self) -> Vec<Range<usize>> {
         let mut end = 1;
-        let inner = self.nodes[1..self.nodes.len() - usize::from(!self.is_codec())].chunk_by(|a, b| a.block == b.block);
+        let inner = self.nodes[1..self.nodes.len() - usize::from(!self.is_codec())]
+            .chunk_by(|a, b| a.block == b.block);
         inner
             .map(|nodes| {
                 end += nodes.len();
@@ -194,21 +260,37 @@ impl Graph {
     /// `None` if the block must see them all together.
     pub fn piece_len(&self, block: &Range<usize>, elements: usize) -> Option<usize> {
         let nodes = &self.nodes[block.clone()];
-        let widest = nodes.iter().map(|node| self.edges[node.output].width * self.edges[node.output].rate).max()?;
-        let local = self.is_codec() && !nodes.iter().any(|node| matches!(node.op, Op::Attention { .. }));
+        let widest = nodes
+            .iter()
+            .map(|node| self.edges[node.output].width * self.edges[node.output].rate)
+            .max()?;
+        let local = self.is_codec()
+            && !nodes
+                .iter()
+                .any(|node| matches!(node.op, Op::Attention { .. }));
         local.then_some((elements / widest).max(1))
     }
 
     /// The node whose output is `edge`.
     pub fn producer(&self, edge: EdgeId) -> &Node {
-        self.nodes.iter().find(|node| node.output == edge).expect("every input has a producer")
+        self.nodes
+            .iter()
+            .find(|node| node.output == edge)
+            .expect("every input has a producer")
     }
 
     /// Whether an edge reaches nothing but an ELU, perhaps by way of a bias, so that its lowest values are all alike.
     pub fn only_feeds_elu(&self, edge: EdgeId) -> bool {
         let mut readers = self.nodes.iter().filter(|node| node.inputs.contains(&edge));
         match (readers.next(), readers.next()) {
-            (Some(Node { op: Op::Bias(_), output, .. }), None) => self.only_feeds_elu(*output),
+            (
+                Some(Node {
+                    op: Op::Bias(_),
+                    output,
+                    ..
+                }),
+                None,
+            ) => self.only_feeds_elu(*output),
             (Some(reader), None) => reader.op == Op::Activation(Function::Elu),
             _ => false,
         }
@@ -217,7 +299,11 @@ impl Graph {
     /// `edge` as it was before any [`Op::Convert`].
     pub fn unconverted(&self, edge: EdgeId) -> EdgeId {
         let producer = self.producer(edge);
-        if producer.op == Op::Convert { producer.inputs[0] } else { edge }
+        if producer.op == Op::Convert {
+            producer.inputs[0]
+        } else {
+            edge
+        }
     }
 
     pub fn kind(&self, node: &Node) -> Option<OpKind> {
@@ -243,14 +329,22 @@ impl Graph {
 
     /// How many rows attention sees. It is the same in every layer, so that they can share a mask.
     pub fn attention_window(&self) -> usize {
-        let window = |node: &Node| if let Op::Attention { window, .. } = node.op { Some(window) } else { None };
+        let window = |node: &Node| {
+            if let Op::Attention { window, .. } = node.op {
+                Some(window)
+            } else {
+                None
+            }
+        };
         self.nodes.iter().find_map(window).unwrap_or(usize::MAX)
     }
 
     /// The name and shape of every checkpoint tensor that the weights are made from.
     pub fn checkpoint_tensors(&self) -> BTreeMap<String, Vec<u64>> {
         let tensors = self.weights.iter().flat_map(Weight::tensors);
-        tensors.map(|(name, shape)| (name, shape.into_iter().map(|size| size as u64).collect())).collect()
+        tensors
+            .map(|(name, shape)| (name, shape.into_iter().map(|size| size as u64).collect()))
+            .collect()
     }
 
     /// RoPE's factors for `positions`, one row of a head's size for each.
@@ -258,13 +352,22 @@ impl Graph {
         let mut table = Vec::with_capacity(positions.len() * 2 * self.rotary_frequencies.len());
         for position in positions {
             // The angle is rounded to f32 first, as it was in training, until an endless stream would drift that way.
-            let angles = self.rotary_frequencies.iter().map(|&frequency| match position {
-                ..ROUNDED_ANGLES => position as f32 * frequency,
-                _ => (position as f64 * f64::from(frequency) % std::f64::consts::TAU) as f32,
-            });
+            let angles = self
+                .rotary_frequencies
+                .iter()
+                .map(|&frequency| match position {
+                    ..ROUNDED_ANGLES => position as f32 * frequency,
+                    _ => (position as f64 * f64::from(frequency) % std::f64::consts::TAU) as f32,
+                });
             match phase {
                 Phase::Cosine => table.extend(angles.clone().chain(angles).map(f32::cos)),
-                Phase::Sine => table.extend(angles.clone().map(|angle| -angle).chain(angles).map(f32::sin)),
+                Phase::Sine => table.extend(
+                    angles
+                        .clone()
+                        .map(|angle| -angle)
+                        .chain(angles)
+                        .map(f32::sin),
+                ),
             }
         }
         table

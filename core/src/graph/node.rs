@@ -121,7 +121,9 @@ pub enum OpKind {
 impl Node {
     pub fn weight(&self) -> Option<WeightId> {
         match self.op {
-            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => Some(weight),
+            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => {
+                Some(weight)
+            }
             Op::Search { table, .. } => Some(table),
             _ => None,
         }
@@ -129,16 +131,28 @@ impl Node {
 
     /// Its own weight, or the one that it borrows.
     pub fn reads(&self) -> Option<WeightId> {
-        if let Op::Lookup { table, .. } = self.op { Some(table) } else { self.weight() }
+        if let Op::Lookup { table, .. } = self.op {
+            Some(table)
+        } else {
+            self.weight()
+        }
     }
 
     /// The edges that this node makes: those inside it, then its output.
     pub fn edges(&self) -> Vec<EdgeId> {
         match self.op {
-            Op::Attention { scores, probabilities, .. } => vec![scores, probabilities, self.output],
-            Op::Search { codebooks, first_edge, .. } => {
-                (first_edge..first_edge + 2 * codebooks).chain([self.output]).collect()
-            }
+            Op::Attention {
+                scores,
+                probabilities,
+                ..
+            } => vec![scores, probabilities, self.output],
+            Op::Search {
+                codebooks,
+                first_edge,
+                ..
+            } => (first_edge..first_edge + 2 * codebooks)
+                .chain([self.output])
+                .collect(),
             _ => vec![self.output],
         }
     }

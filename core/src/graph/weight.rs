@@ -79,7 +79,11 @@ impl Weight {
 
     /// The checkpoint's vector `tensor`, as one row.
     pub fn vector(name: &str, tensor: String, width: usize) -> Self {
-        Self { source: None, gain: Some(tensor), ..Self::stored(name, 1, width) }
+        Self {
+            source: None,
+            gain: Some(tensor),
+            ..Self::stored(name, 1, width)
+        }
     }
 
     /// How many input rows it moves on by, and how many output rows it then writes.
@@ -93,20 +97,39 @@ impl Weight {
 
     /// The name and shape of each tensor that it is made from.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let Self { outputs, inputs, .. } = *self;
+        let Self {
+            outputs, inputs, ..
+        } = *self;
         let shape = match self.form {
             Form::Matrix => vec![outputs, inputs],
             Form::Convolution { taps, .. } => vec![outputs, inputs / taps, taps],
             Form::Transposed { stride, depthwise } => {
-                vec![inputs / 2, if depthwise { 1 } else { outputs / stride }, 2 * stride]
+                vec![
+                    inputs / 2,
+                    if depthwise { 1 } else { outputs / stride },
+                    2 * stride,
+                ]
             }
             Form::Codebooks(ref paths) => {
-                let shapes = [vec![outputs / paths.len(), inputs], vec![outputs / paths.len()]];
-                return paths.iter().flat_map(|path| codebook_tensors(path).into_iter().zip(shapes.clone())).collect();
+                let shapes = [
+                    vec![outputs / paths.len(), inputs],
+                    vec![outputs / paths.len()],
+                ];
+                return paths
+                    .iter()
+                    .flat_map(|path| codebook_tensors(path).into_iter().zip(shapes.clone()))
+                    .collect();
             }
         };
-        let parts = [(&self.source, shape), (&self.gain, vec![inputs]), (&self.output_gain, vec![outputs])];
-        parts.into_iter().filter_map(|(name, shape)| Some((name.clone()?, shape))).collect()
+        let parts = [
+            (&self.source, shape),
+            (&self.gain, vec![inputs]),
+            (&self.output_gain, vec![outputs]),
+        ];
+        parts
+            .into_iter()
+            .filter_map(|(name, shape)| Some((name.clone()?, shape)))
+            .collect()
     }
 
     /// Where an element lies in the source tensor, unless it is a zero that the tensor leaves out.
@@ -120,8 +143,16 @@ impl Weight {
             Form::Transposed { stride, depthwise } => {
                 let (made, read) = (self.outputs / stride, self.inputs / 2);
                 // The earlier row reaches this far with the kernel's second half.
-                let (output, input, tap) = (row % made, col % read, row / made + (1 - col / read) * stride);
-                let kernel = if depthwise { (output == input).then_some(input)? } else { input * made + output };
+                let (output, input, tap) = (
+                    row % made,
+                    col % read,
+                    row / made + (1 - col / read) * stride,
+                );
+                let kernel = if depthwise {
+                    (output == input).then_some(input)?
+                } else {
+                    input * made + output
+                };
                 Some(kernel * 2 * stride + tap)
             }
         }
@@ -132,11 +163,22 @@ impl Weight {
         const SLICE_ELEMENTS: usize = 1 << 21;
         const MIN_ROWS: usize = 512;
         // The rows that an output basis mixes stay together, unless they are too many.
-        let run = self.output_basis.map(Basis::size).filter(|&size| size <= MIN_ROWS).unwrap_or(64);
+        let run = self
+            .output_basis
+            .map(Basis::size)
+            .filter(|&size| size <= MIN_ROWS)
+            .unwrap_or(64);
         let (outputs, step) = match &self.form {
             Form::Codebooks(paths) => (self.outputs, self.outputs / paths.len()),
-            _ => (self.outputs, (SLICE_ELEMENTS / self.inputs).max(MIN_ROWS).next_multiple_of(run)),
+            _ => (
+                self.outputs,
+                (SLICE_ELEMENTS / self.inputs)
+                    .max(MIN_ROWS)
+                    .next_multiple_of(run),
+            ),
         };
-        (0..outputs).step_by(step).map(move |start| start..outputs.min(start + step))
+        (0..outputs)
+            .step_by(step)
+            .map(move |start| start..outputs.min(start + step))
     }
 }

@@ -27,7 +27,11 @@ pub struct FrameShape {
 impl Frame {
     /// A frame that is about to run `node`, with `values` on the one edge that is live there.
     pub fn before(graph: &Graph, node: usize, first_position: usize, values: Matrix) -> Self {
-        Self { next_node: node, first_position, values: [(graph.nodes[node - 1].output, values)].into() }
+        Self {
+            next_node: node,
+            first_position,
+            values: [(graph.nodes[node - 1].output, values)].into(),
+        }
     }
 
     pub fn value(&self, edge: EdgeId) -> &Matrix {
@@ -42,7 +46,12 @@ impl Frame {
     /// Its last position alone, between two blocks.
     pub fn last_row(&self, backend: &dyn Backend, graph: &Graph) -> Self {
         let values = self.output(graph);
-        Self::before(graph, self.next_node, 0, backend.copy(values.view().rows(values.rows - 1..values.rows)))
+        Self::before(
+            graph,
+            self.next_node,
+            0,
+            backend.copy(values.view().rows(values.rows - 1..values.rows)),
+        )
     }
 
     /// How many positions it holds, between two blocks.
@@ -59,7 +68,8 @@ impl Frame {
     ) -> impl Iterator<Item = Self> + 'a {
         let (values, positions) = (self.output(graph), self.positions(graph));
         (0..positions).step_by(len).map(move |start| {
-            let [first, end] = [start, positions.min(start + len)].map(|position| values.rows / positions * position);
+            let [first, end] = [start, positions.min(start + len)]
+                .map(|position| values.rows / positions * position);
             Self::before(
                 graph,
                 self.next_node,
@@ -70,13 +80,25 @@ impl Frame {
     }
 
     pub fn duplicate(&self, backend: &dyn Backend) -> Self {
-        let values = self.values.iter().map(|(&edge, matrix)| (edge, backend.copy(matrix.view()))).collect();
+        let values = self
+            .values
+            .iter()
+            .map(|(&edge, matrix)| (edge, backend.copy(matrix.view())))
+            .collect();
         Self { values, ..*self }
     }
 
     pub fn shape(&self) -> FrameShape {
-        let edges = self.values.iter().map(|(&edge, matrix)| (edge, matrix.rows, matrix.cols)).collect();
-        FrameShape { next_node: self.next_node, first_position: self.first_position, edges }
+        let edges = self
+            .values
+            .iter()
+            .map(|(&edge, matrix)| (edge, matrix.rows, matrix.cols))
+            .collect();
+        FrameShape {
+            next_node: self.next_node,
+            first_position: self.first_position,
+            edges,
+        }
     }
 
     /// In the order that [`FrameShape::upload`] takes them.
@@ -93,9 +115,18 @@ impl FrameShape {
     /// Makes the frame again, taking its values from the front of `bytes`.
     pub fn upload(&self, backend: &dyn Backend, bytes: &mut &[u8]) -> Frame {
         let values = self.edges.iter().map(|&(edge, rows, cols)| {
-            let own = bytes.split_off(..4 * rows * cols).expect("the bytes were written with this shape");
-            (edge, backend.upload(bytemuck::pod_collect_to_vec(own), cols))
+            let own = bytes
+                .split_off(..4 * rows * cols)
+                .expect("the bytes were written with this shape");
+            (
+                edge,
+                backend.upload(bytemuck::pod_collect_to_vec(own), cols),
+            )
         });
-        Frame { next_node: self.next_node, first_position: self.first_position, values: values.collect() }
+        Frame {
+            next_node: self.next_node,
+            first_position: self.first_position,
+            values: values.collect(),
+        }
     }
 }

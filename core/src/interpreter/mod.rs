@@ -19,7 +19,9 @@ pub use monitor::{Monitor, Observation};
 pub use resident::Resident;
 
 use crate::Result;
-use crate::backend::{Accuracy, Attention, Backend, Combine, KvCache, Matrix, Update, View, ViewMut};
+use crate::backend::{
+    Accuracy, Attention, Backend, Combine, KvCache, Matrix, Update, View, ViewMut,
+};
 use crate::graph::{Basis, EdgeId, Graph, Node, Op, Phase, WeightId};
 use crate::quant::{Encoding, Encodings, PackedWeight, Precision};
 
@@ -51,7 +53,9 @@ impl Interpreter {
     pub fn float(backend: Rc<dyn Backend>, graph: Rc<Graph>) -> Self {
         let mut last_reader = vec![0; graph.edges.len()];
         for (index, node) in graph.nodes.iter().enumerate() {
-            node.inputs.iter().for_each(|&input| last_reader[input] = index);
+            node.inputs
+                .iter()
+                .for_each(|&input| last_reader[input] = index);
         }
         Self {
             backend,
@@ -73,23 +77,49 @@ impl Interpreter {
 
     /// Float, with a language model's linear layers no more accurate than calibration needs.
     pub fn calibrating(backend: Rc<dyn Backend>, graph: Rc<Graph>) -> Self {
-        let accuracy = if graph.is_codec() { Accuracy::Float } else { Accuracy::Rough };
-        Self { accuracy, ..Self::float(backend, graph) }
+        let accuracy = if graph.is_codec() {
+            Accuracy::Float
+        } else {
+            Accuracy::Rough
+        };
+        Self {
+            accuracy,
+            ..Self::float(backend, graph)
+        }
     }
 
     /// Float, keeping the keys and values of steps that follow one another.
     pub fn generating(backend: Rc<dyn Backend>, graph: Rc<Graph>) -> Self {
-        Self { context: usize::MAX, ..Self::float(backend, graph) }
+        Self {
+            context: usize::MAX,
+            ..Self::float(backend, graph)
+        }
     }
 
-    pub fn simulating(backend: Rc<dyn Backend>, graph: Rc<Graph>, encodings: Rc<Encodings>, context: usize) -> Self {
-        Self { encodings: Some(encodings), context, ..Self::float(backend, graph) }
+    pub fn simulating(
+        backend: Rc<dyn Backend>,
+        graph: Rc<Graph>,
+        encodings: Rc<Encodings>,
+        context: usize,
+    ) -> Self {
+        Self {
+            encodings: Some(encodings),
+            context,
+            ..Self::float(backend, graph)
+        }
     }
 
     /// Loads the float weights of `nodes`.
     pub async fn load_float(&mut self, loader: &Loader<'_>, nodes: Range<usize>) -> Result<()> {
-        for id in self.graph.nodes[nodes].iter().filter_map(Node::reads).collect::<BTreeSet<_>>() {
-            self.weights.insert(id, loader.load(&self.graph.weights[id], self.codebooks).await?);
+        for id in self.graph.nodes[nodes]
+            .iter()
+            .filter_map(Node::reads)
+            .collect::<BTreeSet<_>>()
+        {
+            self.weights.insert(
+                id,
+                loader.load(&self.graph.weights[id], self.codebooks).await?,
+            );
         }
         Ok(())
     }
@@ -98,7 +128,13 @@ impl Interpreter {
     pub fn load_packed(&mut self, node: &Node, packed: &PackedWeight) {
         let id = node.reads().expect("it has a weight");
         let input = node.inputs.first().and_then(|&edge| self.encoding(edge));
-        let resident = Resident::packed(&*self.backend, &self.graph.weights[id], packed, input, self.codebooks);
+        let resident = Resident::packed(
+            &*self.backend,
+            &self.graph.weights[id],
+            packed,
+            input,
+            self.codebooks,
+        );
         self.weights.insert(id, resident);
     }
 
@@ -125,11 +161,15 @@ impl Interpreter {
                 monitor.watch(&*self.backend, node.output, &output);
             }
             match node.op {
-                Op::Cache { head_size } => output = self.cache(node.output, head_size, frame.first_position, output),
+                Op::Cache { head_size } => {
+                    output = self.cache(node.output, head_size, frame.first_position, output)
+                }
                 Op::History { .. } | Op::Search { .. } => {}
                 _ => self.round(node.output, &mut output),
             }
-            frame.values.retain(|&edge, _| self.last_reader[edge] > frame.next_node);
+            frame
+                .values
+                .retain(|&edge, _| self.last_reader[edge] > frame.next_node);
             frame.values.insert(node.output, output);
             frame.next_node += 1;
         }
@@ -153,24 +193,33 @@ impl Interpreter {
         let (backend, weight) = (&*self.backend, &self.graph.weights[id]);
         let by_slice = |multiply: &dyn Fn(usize, ViewMut)| {
             let mut output = backend.zeros(input.layout.rows, weight.outputs);
-            weight
-                .slices()
-                .enumerate()
-                .for_each(|(index, cols)| multiply(index, output.part_mut(0..input.layout.rows, cols)));
+            weight.slices().enumerate().for_each(|(index, cols)| {
+                multiply(index, output.part_mut(0..input.layout.rows, cols))
+            });
             output
         };
         match &self.weights[&id] {
-            Resident::Float(slices) => {
-                by_slice(&|index, part| backend.gemm_to(self.accuracy, part, Update::Set, input, slices[index].view()))
+            Resident::Float(slices) => by_slice(&|index, part| {
+                backend.gemm_to(
+                    self.accuracy,
+                    part,
+                    Update::Set,
+                    input,
+                    slices[index].view(),
+                )
+            }),
+            Resident::Packed(slices) => {
+                by_slice(&|index, part| backend.project(part, input, &slices[index]))
             }
-            Resident::Packed(slices) => by_slice(&|index, part| backend.project(part, input, &slices[index])),
             Resident::Integer(weight) => weight.project(input),
             Resident::Codebooks(_) => unreachable!("codebooks are searched"),
         }
     }
 
     fn encoding(&self, edge: EdgeId) -> Option<Encoding> {
-        self.encodings.as_ref().map(|encodings| encodings.edge(edge))
+        self.encodings
+            .as_ref()
+            .map(|encodings| encodings.edge(edge))
     }
 
     fn compute(&mut self, node: &Node, frame: &mut Frame, monitor: Option<&mut Monitor>) -> Matrix {
@@ -190,24 +239,44 @@ impl Interpreter {
             Op::LayerNorm { epsilon } => {
                 let mut centred = self.owned(frame, input);
                 let ones = backend.upload(vec![1.0; centred.cols], centred.cols);
-                let (sums, share) = (backend.product(ones.view(), centred.view().transposed()), 1.0 / ones.cols as f32);
-                backend.gemm(centred.view_mut(), Update::Add(-share), sums.view_as(1), ones.view());
+                let (sums, share) = (
+                    backend.product(ones.view(), centred.view().transposed()),
+                    1.0 / ones.cols as f32,
+                );
+                backend.gemm(
+                    centred.view_mut(),
+                    Update::Add(-share),
+                    sums.view_as(1),
+                    ones.view(),
+                );
                 backend.normalize(&centred, &centred, epsilon)
             }
             Op::Gain(weight) | Op::Bias(weight) => {
                 let mut output = self.owned(frame, input);
-                let how = if node.op == Op::Bias(weight) { Combine::Add(1.0) } else { Combine::Multiply };
+                let how = if node.op == Op::Bias(weight) {
+                    Combine::Add(1.0)
+                } else {
+                    Combine::Multiply
+                };
                 backend.combine(&mut output, how, &self.weights[&weight].floats()[0]);
                 output
             }
             Op::RmsNorm { epsilon, size } if size < frame.value(input).cols => {
                 let runs = self.owned(frame, input).reshaped(size);
-                backend.normalize(&runs, &runs, epsilon).reshaped(self.graph.edges[input].width)
+                backend
+                    .normalize(&runs, &runs, epsilon)
+                    .reshaped(self.graph.edges[input].width)
             }
-            Op::RmsNorm { epsilon, .. } => backend.normalize(frame.value(input), frame.value(input), epsilon),
+            Op::RmsNorm { epsilon, .. } => {
+                backend.normalize(frame.value(input), frame.value(input), epsilon)
+            }
             Op::Add | Op::Mul => {
                 let mut output = self.owned(frame, input);
-                let how = if node.op == Op::Add { Combine::Add(1.0) } else { Combine::Multiply };
+                let how = if node.op == Op::Add {
+                    Combine::Add(1.0)
+                } else {
+                    Combine::Multiply
+                };
                 backend.combine(&mut output, how, frame.value(node.inputs[1]));
                 output
             }
@@ -227,7 +296,8 @@ impl Interpreter {
                 )
             }
             Op::Hadamard { size } => {
-                let upload = || backend.upload(rotation::basis_matrix(Basis::Hadamard { size }, 0).0, size);
+                let upload =
+                    || backend.upload(rotation::basis_matrix(Basis::Hadamard { size }, 0).0, size);
                 let values = self.owned(frame, input);
                 backend.hadamard(
                     values,
@@ -235,11 +305,27 @@ impl Interpreter {
                     rotation::sylvester_size(size),
                 )
             }
-            Op::Attention { head_size, window, scores, probabilities } => {
-                let [queries, keys, values] = [0, 1, 2].map(|index| frame.value(node.inputs[index]));
+            Op::Attention {
+                head_size,
+                window,
+                scores,
+                probabilities,
+            } => {
+                let [queries, keys, values] =
+                    [0, 1, 2].map(|index| frame.value(node.inputs[index]));
                 let encodings = self.encoding(scores).zip(self.encoding(probabilities));
                 let extremes = monitor.and_then(|monitor| monitor.extremes_of(scores));
-                backend.attention(Attention { queries, keys, values, head_size, window, encodings }, extremes)
+                backend.attention(
+                    Attention {
+                        queries,
+                        keys,
+                        values,
+                        head_size,
+                        window,
+                        encodings,
+                    },
+                    extremes,
+                )
             }
             Op::Cache { .. } | Op::Convert => self.owned(frame, input),
         }
@@ -253,17 +339,25 @@ impl Interpreter {
         }
     }
 
-    fn rotary_table(&mut self, phase: Phase, precision: Option<Precision>, positions: Range<usize>) -> &Matrix {
+    fn rotary_table(
+        &mut self,
+        phase: Phase,
+        precision: Option<Precision>,
+        positions: Range<usize>,
+    ) -> &Matrix {
         if self.rotary_positions != positions {
             self.rotary_tables.clear();
             self.rotary_positions = positions.clone();
         }
-        self.rotary_tables.entry((phase, precision)).or_insert_with(|| {
-            let mut table = self.graph.rotary_table(phase, positions);
-            if let Some(precision) = precision {
-                precision.rotary_encoding().round_all(&mut table);
-            }
-            self.backend.upload(table, 2 * self.graph.rotary_frequencies.len())
-        })
+        self.rotary_tables
+            .entry((phase, precision))
+            .or_insert_with(|| {
+                let mut table = self.graph.rotary_table(phase, positions);
+                if let Some(precision) = precision {
+                    precision.rotary_encoding().round_all(&mut table);
+                }
+                self.backend
+                    .upload(table, 2 * self.graph.rotary_frequencies.len())
+            })
     }
 }

@@ -8,9 +8,12 @@ use crate::graph::Basis;
 /// The basis as a row-major matrix, and its size.
 pub fn basis_matrix(basis: Basis, seed: u64) -> (Vec<f32>, usize) {
     match basis {
-        Basis::Hadamard { size } => {
-            ((0..size * size).map(|index| hadamard(index / size, index % size, size)).collect(), size)
-        }
+        Basis::Hadamard { size } => (
+            (0..size * size)
+                .map(|index| hadamard(index / size, index % size, size))
+                .collect(),
+            size,
+        ),
         Basis::Random { id, size } => {
             let mut random = ChaCha8Rng::seed_from_u64(seed);
             random.set_stream(id as u64);
@@ -24,9 +27,9 @@ const PALEY_PRIMES: [usize; 4] = [5, 13, 17, 29];
 
 /// The prime whose Paley matrix, times a power of two, has this size.
 fn paley_prime(size: usize) -> Option<usize> {
-    PALEY_PRIMES
-        .into_iter()
-        .find(|prime| size.is_multiple_of(2 * prime + 2) && (size / (2 * prime + 2)).is_power_of_two())
+    PALEY_PRIMES.into_iter().find(|prime| {
+        size.is_multiple_of(2 * prime + 2) && (size / (2 * prime + 2)).is_power_of_two()
+    })
 }
 
 /// The side of a Hadamard matrix's Sylvester factor.
@@ -39,7 +42,8 @@ pub fn sylvester_size(size: usize) -> usize {
 fn hadamard(row: usize, col: usize, size: usize) -> f32 {
     let (prime, power) = (paley_prime(size), sylvester_size(size));
     let sylvester = ((row % power) & (col % power)).count_ones() % 2 == 1;
-    let negative = sylvester ^ prime.is_some_and(|prime| paley_is_negative(row / power, col / power, prime));
+    let negative =
+        sylvester ^ prime.is_some_and(|prime| paley_is_negative(row / power, col / power, prime));
     (if negative { -1.0 } else { 1.0 }) / (size as f32).sqrt()
 }
 
@@ -61,10 +65,9 @@ fn random_rotation(size: usize, random: &mut ChaCha8Rng) -> Vec<f32> {
     let mut matrix = Vec::with_capacity(size * size);
     for row in 0..size {
         let sign = if random.random() { 1.0 } else { -1.0 };
-        matrix.extend(
-            (0..size)
-                .map(|col| sign * odd[row / power][col / power] as f32 * hadamard(row % power, col % power, power)),
-        );
+        matrix.extend((0..size).map(|col| {
+            sign * odd[row / power][col / power] as f32 * hadamard(row % power, col % power, power)
+        }));
     }
     matrix
 }
@@ -77,7 +80,9 @@ fn random_orthogonal(size: usize, random: &mut ChaCha8Rng) -> Vec<Vec<f64>> {
         let mut row: Vec<f64> = (0..size).map(|_| random.random::<f64>() - 0.5).collect();
         for earlier in &rows {
             let overlap = dot(&row, earlier);
-            row.iter_mut().zip(earlier).for_each(|(value, earlier)| *value -= overlap * earlier);
+            row.iter_mut()
+                .zip(earlier)
+                .for_each(|(value, earlier)| *value -= overlap * earlier);
         }
         let length = dot(&row, &row).sqrt();
         rows.push(row.iter().map(|value| value / length).collect());

@@ -17,20 +17,43 @@ impl Interpreter {
         mut monitor: Option<&mut Monitor>,
     ) {
         let (backend, graph) = (self.backend.clone(), self.graph.clone());
-        let Some(len) = graph.piece_len(block, elements).filter(|&len| len < frame.positions(&graph)) else {
+        let Some(len) = graph
+            .piece_len(block, elements)
+            .filter(|&len| len < frame.positions(&graph))
+        else {
             return self.run(frame, block.end, monitor);
         };
         let mut pieces: Vec<Frame> = frame.pieces(&*backend, &graph, len).collect();
-        pieces.iter_mut().for_each(|piece| self.run(piece, block.end, monitor.as_deref_mut()));
-        let outputs: Vec<_> = pieces.iter().map(|piece| piece.output(&graph).view()).collect();
-        *frame = Frame::before(&graph, block.end, frame.first_position, backend.stack(&outputs));
+        pieces
+            .iter_mut()
+            .for_each(|piece| self.run(piece, block.end, monitor.as_deref_mut()));
+        let outputs: Vec<_> = pieces
+            .iter()
+            .map(|piece| piece.output(&graph).view())
+            .collect();
+        *frame = Frame::before(
+            &graph,
+            block.end,
+            frame.first_position,
+            backend.stack(&outputs),
+        );
     }
 
     /// Every position reads its keys and values back from the cache, its own included, so that how a
     /// text is split into steps changes nothing.
-    pub(super) fn cache(&mut self, edge: EdgeId, head_size: usize, position: usize, mut rows: Matrix) -> Matrix {
+    pub(super) fn cache(
+        &mut self,
+        edge: EdgeId,
+        head_size: usize,
+        position: usize,
+        mut rows: Matrix,
+    ) -> Matrix {
         let (backend, endless) = (self.backend.clone(), self.graph.is_codec());
-        if let Some(encoding) = self.encodings.as_ref().map(|encodings| encodings.cache(edge)) {
+        if let Some(encoding) = self
+            .encodings
+            .as_ref()
+            .map(|encodings| encodings.cache(edge))
+        {
             if encoding.format() == KvFormat::Int8PerToken {
                 self.round(edge, &mut rows);
             }
@@ -38,7 +61,10 @@ impl Interpreter {
             // An endless stream keeps only its window, so its rows just pass through the cache's codes.
             let (cache, start) = match endless {
                 true => (&mut new(rows.rows), 0),
-                false => (self.caches.entry(edge).or_insert_with(|| new(self.context)), position),
+                false => (
+                    self.caches.entry(edge).or_insert_with(|| new(self.context)),
+                    position,
+                ),
             };
             backend.cache_store(cache, start, &rows);
             rows = backend.cache_load(cache, start + rows.rows);
@@ -69,14 +95,26 @@ impl Interpreter {
             false => backend.zeros(count, new.cols),
         };
         // The original pads a short last frame at every layer, which is not the same as silence.
-        let real =
-            self.stream_len.map(|len| (len * rate).div_ceil(self.graph.input_rate() as u64) - position as u64 * rate);
-        if let Some(real) = real.filter(|&real| real < new.rows as u64).map(|real| real as usize) {
-            new = backend.stack(&[new.view().rows(0..real), padding(&new, real - 1, new.rows - real).view()]);
+        let real = self.stream_len.map(|len| {
+            (len * rate).div_ceil(self.graph.input_rate() as u64) - position as u64 * rate
+        });
+        if let Some(real) = real
+            .filter(|&real| real < new.rows as u64)
+            .map(|real| real as usize)
+        {
+            new = backend.stack(&[
+                new.view().rows(0..real),
+                padding(&new, real - 1, new.rows - real).view(),
+            ]);
         }
-        let past = self.histories.remove(&edge).filter(|_| position > 0).unwrap_or_else(|| padding(&new, 0, rows));
+        let past = self
+            .histories
+            .remove(&edge)
+            .filter(|_| position > 0)
+            .unwrap_or_else(|| padding(&new, 0, rows));
         let all = backend.stack(&[past.view(), new.view()]);
-        self.histories.insert(edge, backend.copy(all.view().rows(new.rows..all.rows)));
+        self.histories
+            .insert(edge, backend.copy(all.view().rows(new.rows..all.rows)));
         all
     }
 }

@@ -25,7 +25,10 @@ pub enum ModelConfig {
 impl ModelConfig {
     pub fn from_hugging_face(config: Value) -> Result<Self> {
         let Some(name) = config["model_type"].as_str() else {
-            return Err(error!(Input, "there is no model_type. Bring the config.json of a Hugging Face model."));
+            return Err(error!(
+                Input,
+                "there is no model_type. Bring the config.json of a Hugging Face model."
+            ));
         };
         if name.eq_ignore_ascii_case("mimi") {
             return Mimi::from_hugging_face(config).map(Self::Mimi);
@@ -82,7 +85,9 @@ impl ModelConfig {
 
     /// The cache that a recipe gets if it names none.
     pub fn default_kv(&self) -> KvFormat {
-        let Self::Llama(llama) = self else { return KvFormat::Int16 };
+        let Self::Llama(llama) = self else {
+            return KvFormat::Int16;
+        };
         match llama.architecture {
             // Their keys carry large biases or gains, which leave one static 8-bit scale too few steps.
             Architecture::Qwen2 | Architecture::Qwen3 => KvFormat::Int16,
@@ -92,14 +97,20 @@ impl ModelConfig {
 
     pub fn language(&self) -> Result<&Llama> {
         let Self::Llama(llama) = self else {
-            return Err(error!(Unsupported, "this is an audio codec, not a language model. Use encode and decode."));
+            return Err(error!(
+                Unsupported,
+                "this is an audio codec, not a language model. Use encode and decode."
+            ));
         };
         Ok(llama)
     }
 
     pub fn codec(&self) -> Result<&Mimi> {
         let Self::Mimi(mimi) = self else {
-            return Err(error!(Unsupported, "this is a language model, not an audio codec. Give it a prompt."));
+            return Err(error!(
+                Unsupported,
+                "this is a language model, not an audio codec. Give it a prompt."
+            ));
         };
         Ok(mimi)
     }
@@ -113,18 +124,26 @@ impl ModelConfig {
     }
 
     pub fn max_positions(&self) -> usize {
-        self.language().map_or(usize::MAX, |llama| llama.max_position_embeddings)
+        self.language()
+            .map_or(usize::MAX, |llama| llama.max_position_embeddings)
     }
 }
 
 fn rotary_frequencies(theta: f64, head_size: usize) -> impl Iterator<Item = f32> {
-    (0..head_size / 2).map(move |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_size as f32))
+    (0..head_size / 2)
+        .map(move |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_size as f32))
 }
 
 /// Refuses a setting that is present, and is not the one that we implement.
 fn require(key: &str, found: &Value, supported: &Value) -> Result<()> {
-    let fine = found.is_null() || found == supported || (found.is_number() && supported.as_f64() == found.as_f64());
-    ensure!(fine, Unsupported, "{key} = {found} is not supported. Bring a model with {key} = {supported}.");
+    let fine = found.is_null()
+        || found == supported
+        || (found.is_number() && supported.as_f64() == found.as_f64());
+    ensure!(
+        fine,
+        Unsupported,
+        "{key} = {found} is not supported. Bring a model with {key} = {supported}."
+    );
     Ok(())
 }
 
@@ -144,6 +163,10 @@ fn refuse_exotic_attention(config: &Value) -> Result<()> {
 }
 
 fn within(key: &str, value: usize, limit: usize) -> Result<()> {
-    ensure!((1..=limit).contains(&value), Unsupported, "{key} is {value}, but must be from 1 to {limit}");
+    ensure!(
+        (1..=limit).contains(&value),
+        Unsupported,
+        "{key} is {value}, but must be from 1 to {limit}"
+    );
     Ok(())
 }

@@ -83,9 +83,16 @@ impl Hadamards {
 
     /// Checks the sizes that a file asks for.
     pub fn validate(&self) -> Result<()> {
-        let known = self.odd_factors.iter().all(|factor| CONSTRUCTIBLE.contains(factor));
+        let known = self
+            .odd_factors
+            .iter()
+            .all(|factor| CONSTRUCTIBLE.contains(factor));
         let small = self.max_residual.max(self.max_inner) <= LARGEST_HADAMARD;
-        ensure!(known && small, Artifact, "it asks for a Hadamard matrix that can't be made");
+        ensure!(
+            known && small,
+            Artifact,
+            "it asks for a Hadamard matrix that can't be made"
+        );
         Ok(())
     }
 }

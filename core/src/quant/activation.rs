@@ -36,22 +36,38 @@ impl Affine {
     pub fn spanning(low: f32, high: f32, max_code: u16) -> Self {
         let (low, high) = (low.min(0.0), high.max(0.0));
         let scale = (high - low).max(MIN_SPAN) / f32::from(max_code);
-        Self { scale, zero_point: (-low / scale).round() as u16, max_code }
+        Self {
+            scale,
+            zero_point: (-low / scale).round() as u16,
+            max_code,
+        }
     }
 
     /// The grid with zero in its middle that reaches `magnitude` on both sides.
     pub fn symmetric(magnitude: f32, max_code: u16) -> Self {
-        Self { scale: magnitude.max(MIN_SPAN) / f32::from(max_code / 2), zero_point: max_code / 2 + 1, max_code }
+        Self {
+            scale: magnitude.max(MIN_SPAN) / f32::from(max_code / 2),
+            zero_point: max_code / 2 + 1,
+            max_code,
+        }
     }
 
     /// Zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
     pub fn unit(max_code: u16) -> Self {
-        Self { scale: (f32::from(max_code) + 1.0).recip(), zero_point: 0, max_code }
+        Self {
+            scale: (f32::from(max_code) + 1.0).recip(),
+            zero_point: 0,
+            max_code,
+        }
     }
 
     /// Rebuilds a stored grid, unless it is nonsense.
     pub fn from_parts(scale: f32, zero_point: u16, max_code: u16) -> Option<Self> {
-        (scale.is_normal() && scale > 0.0 && zero_point <= max_code).then_some(Self { scale, zero_point, max_code })
+        (scale.is_normal() && scale > 0.0 && zero_point <= max_code).then_some(Self {
+            scale,
+            zero_point,
+            max_code,
+        })
     }
 
     pub fn scale(self) -> f32 {
@@ -99,8 +115,14 @@ impl Affine {
     /// The nearest code, less the zero point.
     #[inline(always)]
     pub fn steps(self, value: f32) -> f32 {
-        let (lowest, highest) = (-f32::from(self.zero_point), f32::from(self.max_code - self.zero_point));
-        min(max((value * self.scale.recip()).round_ties_even(), lowest), highest)
+        let (lowest, highest) = (
+            -f32::from(self.zero_point),
+            f32::from(self.max_code - self.zero_point),
+        );
+        min(
+            max((value * self.scale.recip()).round_ties_even(), lowest),
+            highest,
+        )
     }
 }
 
@@ -116,7 +138,8 @@ impl Precision {
 
     /// The encoding of this precision that `grid` builds from the largest code.
     pub fn encoding(self, grid: impl FnOnce(u16) -> Affine) -> Encoding {
-        self.max_code().map_or(Encoding::Half, |max_code| Encoding::Affine(grid(max_code)))
+        self.max_code()
+            .map_or(Encoding::Half, |max_code| Encoding::Affine(grid(max_code)))
     }
 
     /// How RoPE's cosines and sines reach a node of this precision.
@@ -145,8 +168,14 @@ impl Encoding {
 
     pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
         match (self, self.element_bytes()) {
-            (Self::Affine(grid), 1) => values.iter().map(|&value| grid.encode(value) as u8).collect(),
-            (Self::Affine(grid), _) => values.iter().flat_map(|&value| grid.encode(value).to_le_bytes()).collect(),
+            (Self::Affine(grid), 1) => values
+                .iter()
+                .map(|&value| grid.encode(value) as u8)
+                .collect(),
+            (Self::Affine(grid), _) => values
+                .iter()
+                .flat_map(|&value| grid.encode(value).to_le_bytes())
+                .collect(),
             (Self::Half, _) => bytemuck::cast_slice(values).to_vec(),
         }
     }
@@ -156,9 +185,11 @@ impl Encoding {
             (Self::Affine(grid), 1) => bytes.iter().map(|&code| grid.decode(code.into())).collect(),
             (Self::Affine(grid), _) => {
                 let mut values = vec![0.0; bytes.len() / 2];
-                vectorized!(for (value, &code) in values.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = grid.decode(u16::from_le_bytes(code));
-                });
+                vectorized!(
+                    for (value, &code) in values.iter_mut().zip(bytes.as_chunks().0) {
+                        *value = grid.decode(u16::from_le_bytes(code));
+                    }
+                );
                 values
             }
             (Self::Half, _) => bytemuck::pod_collect_to_vec(bytes),
@@ -169,8 +200,12 @@ impl Encoding {
     #[inline(always)]
     pub fn round_all(self, values: &mut [f32]) {
         match self {
-            Self::Affine(grid) => values.iter_mut().for_each(|value| *value = grid.round(*value)),
-            Self::Half => values.iter_mut().for_each(|value| *value = round_to_half(*value)),
+            Self::Affine(grid) => values
+                .iter_mut()
+                .for_each(|value| *value = grid.round(*value)),
+            Self::Half => values
+                .iter_mut()
+                .for_each(|value| *value = round_to_half(*value)),
         }
     }
 }

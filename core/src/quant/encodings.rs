@@ -17,31 +17,48 @@ pub struct Encodings {
 
 impl Encodings {
     pub fn new(plan: &Plan, stored: &StoredEncodings) -> Result<Self> {
-        let mut encodings = Self { edges: vec![Encoding::Half; plan.graph.edges.len()], caches: HashMap::new() };
+        let mut encodings = Self {
+            edges: vec![Encoding::Half; plan.graph.edges.len()],
+            caches: HashMap::new(),
+        };
         for (node, choice) in plan.nodes() {
-            let Some(max_code) = choice.precision.max_code() else { continue };
+            let Some(max_code) = choice.precision.max_code() else {
+                continue;
+            };
             for id in node.edges() {
                 let edge = &plan.graph.edges[id];
-                let unsound =
-                    || error!(Artifact, "the encoding of {} is missing or is one that the HTP misreads", edge.name);
+                let unsound = || {
+                    error!(
+                        Artifact,
+                        "the encoding of {} is missing or is one that the HTP misreads", edge.name
+                    )
+                };
                 let grid = match (edge.bounds, &encodings.edges) {
                     (Bounds::Codes, _) => continue,
                     (Bounds::Same(other), edges) => {
-                        let Encoding::Affine(other) = edges[other] else { return Err(unsound()) };
+                        let Encoding::Affine(other) = edges[other] else {
+                            return Err(unsound());
+                        };
                         other
                     }
                     (Bounds::Unit, _) => Affine::unit(max_code),
                     (Bounds::Within(other), edges) => {
-                        let Encoding::Affine(other) = edges[other] else { return Err(unsound()) };
+                        let Encoding::Affine(other) = edges[other] else {
+                            return Err(unsound());
+                        };
                         Affine::symmetric(other.magnitude(), max_code)
                     }
                     _ => (stored.get(&edge.name))
-                        .and_then(|&(scale, zero_point)| Affine::from_parts(scale, zero_point, max_code))
+                        .and_then(|&(scale, zero_point)| {
+                            Affine::from_parts(scale, zero_point, max_code)
+                        })
                         .ok_or_else(unsound)?,
                 };
                 encodings.edges[id] = Encoding::Affine(grid);
                 if let Some(format) = choice.kv {
-                    encodings.caches.insert(id, CacheEncoding::new(format, grid).ok_or_else(unsound)?);
+                    encodings
+                        .caches
+                        .insert(id, CacheEncoding::new(format, grid).ok_or_else(unsound)?);
                 }
             }
         }

@@ -17,7 +17,11 @@ pub enum KvFormat {
 impl KvFormat {
     /// The precision of the cache's static range. Per-token codes are made from 16-bit values.
     pub fn precision(self) -> Precision {
-        if self == Self::Int8 { Precision::Uint8 } else { Precision::Uint16 }
+        if self == Self::Int8 {
+            Precision::Uint8
+        } else {
+            Precision::Uint16
+        }
     }
 
     pub fn code_bits(self) -> usize {
@@ -73,14 +77,22 @@ impl TokenScale {
         let high = values.iter().fold(0.0_f32, |high, &value| high.max(value));
         let scale = ((high - low) / 255.0).max(f32::EPSILON);
         let (low, high) = (low / scale, high / scale);
-        let zero_point = if (-128.0 + low) + (127.0 + high) > 0.0 { -128.0 - low } else { 127.0 - high };
-        Self { scale, zero_point: zero_point.round_ties_even() as i8 }
+        let zero_point = if (-128.0 + low) + (127.0 + high) > 0.0 {
+            -128.0 - low
+        } else {
+            127.0 - high
+        };
+        Self {
+            scale,
+            zero_point: zero_point.round_ties_even() as i8,
+        }
     }
 
     #[inline(always)]
     pub fn encode(self, value: f32) -> i8 {
         // PyTorch widens the scale to f64, which decides values that lie close to a tie.
-        (f64::from(value) * f64::from(self.scale).recip() + f64::from(self.zero_point)).round_ties_even() as i8
+        (f64::from(value) * f64::from(self.scale).recip() + f64::from(self.zero_point))
+            .round_ties_even() as i8
     }
 
     #[inline(always)]

@@ -65,7 +65,10 @@ impl WeightFormat {
 
     /// The words of codes, and of multipliers, in a row of `inputs` weights.
     pub fn row_words(self, inputs: usize) -> (usize, usize) {
-        (words_for(inputs, self.bits()), self.block().map_or(0, |block| words_for(inputs / block, 4)))
+        (
+            words_for(inputs, self.bits()),
+            self.block().map_or(0, |block| words_for(inputs / block, 4)),
+        )
     }
 
     /// What a matrix takes in an artifact, scales included.
@@ -79,13 +82,23 @@ impl WeightFormat {
     pub fn decode_row(self, codes: &[u8], multipliers: &[u8], scale: f32, row: &mut [f32]) {
         let pairs = codes.as_chunks::<2>().0;
         match (self, self.bits()) {
-            (Self::Half, _) => fill(row, pairs, |&pair| half::f16::from_le_bytes(pair).to_f32() * scale),
-            (_, 16) => fill(row, pairs, |&pair| f32::from(i16::from_le_bytes(pair)) * scale),
+            (Self::Half, _) => fill(row, pairs, |&pair| {
+                half::f16::from_le_bytes(pair).to_f32() * scale
+            }),
+            (_, 16) => fill(row, pairs, |&pair| {
+                f32::from(i16::from_le_bytes(pair)) * scale
+            }),
             (_, 8) => fill(row, codes, |&code| f32::from(code as i8) * scale),
             (Self::Lpbq(size), _) => {
-                let blocks = row.chunks_mut(size as usize).zip(codes.chunks(size as usize / 2));
+                let blocks = row
+                    .chunks_mut(size as usize)
+                    .zip(codes.chunks(size as usize / 2));
                 for (block, (row, codes)) in blocks.enumerate() {
-                    decode_nibbles(codes, scale * f32::from(nibble(multipliers, block) + 1), row);
+                    decode_nibbles(
+                        codes,
+                        scale * f32::from(nibble(multipliers, block) + 1),
+                        row,
+                    );
                 }
             }
             _ => decode_nibbles(codes, scale, row),
@@ -95,18 +108,25 @@ impl WeightFormat {
 
 #[inline(always)]
 fn fill<T>(row: &mut [f32], codes: &[T], decode: impl Fn(&T) -> f32) {
-    row.iter_mut().zip(codes).for_each(|(weight, code)| *weight = decode(code));
+    row.iter_mut()
+        .zip(codes)
+        .for_each(|(weight, code)| *weight = decode(code));
 }
 
 /// Works a word at a time, which compiles to one vector shift for eight weights.
 #[inline(always)]
 fn decode_nibbles(codes: &[u8], scale: f32, row: &mut [f32]) {
     let decode = |word: &[u8; 4]| -> [f32; 8] {
-        std::array::from_fn(|index| (i32::from_le_bytes(*word) << (28 - 4 * index) >> 28) as f32 * scale)
+        std::array::from_fn(|index| {
+            (i32::from_le_bytes(*word) << (28 - 4 * index) >> 28) as f32 * scale
+        })
     };
     let words = codes.as_chunks::<4>().0;
     let (whole, rest) = row.as_chunks_mut::<8>();
-    whole.iter_mut().zip(words).for_each(|(weights, word)| *weights = decode(word));
+    whole
+        .iter_mut()
+        .zip(words)
+        .for_each(|(weights, word)| *weights = decode(word));
     if !rest.is_empty() {
         rest.copy_from_slice(&decode(&words[whole.len()])[..rest.len()]);
     }
@@ -151,18 +171,40 @@ impl PackedWeight {
         let (code_words, multiplier_words) = format.row_words(inputs);
         let sized = codes.len() == 4 * code_words * scales.len()
             && multipliers.len() == 4 * multiplier_words * scales.len()
-            && format.block().is_none_or(|block| inputs.is_multiple_of(block));
+            && format
+                .block()
+                .is_none_or(|block| inputs.is_multiple_of(block));
         ensure!(sized, Artifact, "its size does not fit {format}");
-        ensure!(scales.iter().all(|scale| scale.is_normal() && *scale > 0.0), Artifact, "a scale is not positive");
+        ensure!(
+            scales.iter().all(|scale| scale.is_normal() && *scale > 0.0),
+            Artifact,
+            "a scale is not positive"
+        );
         if let WeightFormat::PerTensor(_) = format {
-            ensure!(scales.iter().all(|scale| *scale == scales[0]), Artifact, "its channels' scales differ");
+            ensure!(
+                scales.iter().all(|scale| *scale == scales[0]),
+                Artifact,
+                "its channels' scales differ"
+            );
         }
-        let weight = Self { format, inputs, codes, multipliers, scales };
+        let weight = Self {
+            format,
+            inputs,
+            codes,
+            multipliers,
+            scales,
+        };
         if let Some(block) = format.block() {
             // The QNN provider takes a channel's largest block scale to be 16 channel scales, and
             // silently rounds the other blocks onto that grid.
-            let pinned = |row| (0..inputs / block).any(|block| weight.multiplier(row, block) == MAX_MULTIPLIER);
-            ensure!((0..weight.outputs()).all(pinned), Artifact, "a channel has no block at multiplier 16");
+            let pinned = |row| {
+                (0..inputs / block).any(|block| weight.multiplier(row, block) == MAX_MULTIPLIER)
+            };
+            ensure!(
+                (0..weight.outputs()).all(pinned),
+                Artifact,
+                "a channel has no block at multiplier 16"
+            );
         }
         Ok(weight)
     }
@@ -171,11 +213,24 @@ impl PackedWeight {
     pub fn from_floats(inputs: usize, values: &[f32]) -> Result<Self> {
         let mut codes = Vec::new();
         for row in values.chunks(inputs) {
-            codes.extend(row.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()));
+            codes.extend(
+                row.iter()
+                    .flat_map(|&value| half::f16::from_f32(value).to_le_bytes()),
+            );
             codes.resize(codes.len().next_multiple_of(4), 0);
         }
-        ensure!(values.iter().all(|value| value.abs() <= 65504.0), Recipe, "it is too large for fp16. Use 16a16w.");
-        Self::new(WeightFormat::Half, inputs, codes, Vec::new(), vec![1.0; values.len() / inputs])
+        ensure!(
+            values.iter().all(|value| value.abs() <= 65504.0),
+            Recipe,
+            "it is too large for fp16. Use 16a16w."
+        );
+        Self::new(
+            WeightFormat::Half,
+            inputs,
+            codes,
+            Vec::new(),
+            vec![1.0; values.len() / inputs],
+        )
     }
 
     /// Joins slices of rows into one matrix.
@@ -192,17 +247,28 @@ impl PackedWeight {
     }
 
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let (codes, multipliers) =
-            (self.code_bytes(rows.clone()).to_vec(), self.multiplier_bytes(rows.clone()).to_vec());
-        Self { codes, multipliers, scales: self.scales[rows].to_vec(), ..*self }
+        let (codes, multipliers) = (
+            self.code_bytes(rows.clone()).to_vec(),
+            self.multiplier_bytes(rows.clone()).to_vec(),
+        );
+        Self {
+            codes,
+            multipliers,
+            scales: self.scales[rows].to_vec(),
+            ..*self
+        }
     }
 
     /// Replaces a channel with that of another quantization of the same matrix, in the same format.
     pub fn take_row(&mut self, other: &Self, row: usize) {
         assert!(self.format == other.format && !matches!(self.format, WeightFormat::PerTensor(_)));
-        let (codes, multipliers) = (other.code_bytes(row..row + 1), other.multiplier_bytes(row..row + 1));
+        let (codes, multipliers) = (
+            other.code_bytes(row..row + 1),
+            other.multiplier_bytes(row..row + 1),
+        );
         self.codes[row * codes.len()..][..codes.len()].copy_from_slice(codes);
-        self.multipliers[row * multipliers.len()..][..multipliers.len()].copy_from_slice(multipliers);
+        self.multipliers[row * multipliers.len()..][..multipliers.len()]
+            .copy_from_slice(multipliers);
         self.scales[row] = other.scales[row];
     }
 
@@ -240,8 +306,12 @@ impl PackedWeight {
     pub fn decode(&self, rows: impl ExactSizeIterator<Item = usize>) -> Vec<f32> {
         let mut values = vec![0.0; rows.len() * self.inputs];
         for (row, values) in rows.zip(values.chunks_mut(self.inputs)) {
-            let (codes, multipliers) = (self.code_bytes(row..row + 1), self.multiplier_bytes(row..row + 1));
-            self.format.decode_row(codes, multipliers, self.scales[row], values);
+            let (codes, multipliers) = (
+                self.code_bytes(row..row + 1),
+                self.multiplier_bytes(row..row + 1),
+            );
+            self.format
+                .decode_row(codes, multipliers, self.scales[row], values);
         }
         values
     }

@@ -64,8 +64,16 @@ impl std::str::FromStr for Budget {
 
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
-        let (number, unit) = lower.split_at(lower.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(lower.len()));
-        let number = number.trim().parse::<f64>().ok().filter(|number| *number > 0.0);
+        let (number, unit) = lower.split_at(
+            lower
+                .find(|c: char| c.is_ascii_alphabetic())
+                .unwrap_or(lower.len()),
+        );
+        let number = number
+            .trim()
+            .parse::<f64>()
+            .ok()
+            .filter(|number| *number > 0.0);
         let bytes = |unit: f64| number.map(|number| Self::Bytes((number * unit).round() as u64));
         let budget = match unit {
             "" | "b" => bytes(1.0),
@@ -75,7 +83,12 @@ impl std::str::FromStr for Budget {
             "bits" => number.map(Self::BitsPerWeight),
             _ => None,
         };
-        budget.ok_or_else(|| error!(Recipe, "{text:?} is not a size. Write it as 91.7MB, 1.2GB or 4.5bits."))
+        budget.ok_or_else(|| {
+            error!(
+                Recipe,
+                "{text:?} is not a size. Write it as 91.7MB, 1.2GB or 4.5bits."
+            )
+        })
     }
 }
 
@@ -110,9 +123,13 @@ impl Recipe {
         }
         let place = |span: Option<std::ops::Range<usize>>| {
             let before = &text.as_bytes()[..span.map_or(0, |span| span.start.min(text.len()))];
-            format!("{name}:{}", 1 + before.iter().filter(|&&byte| byte == b'\n').count())
+            format!(
+                "{name}:{}",
+                1 + before.iter().filter(|&&byte| byte == b'\n').count()
+            )
         };
-        let located = |cause: toml::de::Error| error!(Recipe, "{}", cause.message()).at(place(cause.span()));
+        let located =
+            |cause: toml::de::Error| error!(Recipe, "{}", cause.message()).at(place(cause.span()));
         let mut recipe: Self = toml::from_str(text).map_err(located)?;
         let places: Places = toml::from_str(text).map_err(located)?;
         recipe.default.origin = place(places.default.map(|table| table.span()));
@@ -133,7 +150,8 @@ impl Recipe {
     }
 
     fn from_object(object: serde_json::Value, max_rules: usize) -> Result<Self> {
-        let mut recipe: Self = serde_json::from_value(object).map_err(|cause| error!(Recipe, "recipe: {cause}"))?;
+        let mut recipe: Self =
+            serde_json::from_value(object).map_err(|cause| error!(Recipe, "recipe: {cause}"))?;
         recipe.default.origin = "default".into();
         for (index, rule) in recipe.rules.iter_mut().enumerate() {
             rule.origin = format!("rule {}", index + 1);
@@ -147,7 +165,13 @@ impl Recipe {
 
     /// A recipe that gives everything the settings of `default`.
     pub fn new(default: Rule) -> Self {
-        Self { default: Rule { origin: "default".into(), ..default }, ..Self::default() }
+        Self {
+            default: Rule {
+                origin: "default".into(),
+                ..default
+            },
+            ..Self::default()
+        }
     }
 
     pub fn with_rule(mut self, mut rule: Rule) -> Self {
@@ -159,7 +183,11 @@ impl Recipe {
     }
 
     pub fn with_budget(self, budget: Budget) -> Self {
-        Self { budget: Some(budget), budget_is_preset: false, ..self }
+        Self {
+            budget: Some(budget),
+            budget_is_preset: false,
+            ..self
+        }
     }
 
     /// Gives every layer this cache, whatever the rules said.
@@ -181,15 +209,25 @@ impl Recipe {
 
     /// Folds in the preset that this recipe extends. `place` is where it says so.
     fn flattened(mut self, place: &str, max_rules: usize) -> Result<Self> {
-        ensure!(self.rules.len() <= max_rules, Recipe, "{place}: a recipe may have at most {max_rules} rules");
-        let Some(preset) = self.extends.take() else { return Ok(self) };
+        ensure!(
+            self.rules.len() <= max_rules,
+            Recipe,
+            "{place}: a recipe may have at most {max_rules} rules"
+        );
+        let Some(preset) = self.extends.take() else {
+            return Ok(self);
+        };
         let base = Self::preset(&preset).map_err(|error| error.at(place))?;
         let (own, inherited) = (self.rotation, base.rotation);
         Ok(Self {
             extends: None,
             // A default that names a format is a choice, which the preset's measurement would overrule.
-            budget: self.budget.or(base.budget.filter(|_| !self.default.sets_format())),
-            budget_is_preset: self.budget.is_none() && base.budget.is_some() && !self.default.sets_format(),
+            budget: self
+                .budget
+                .or(base.budget.filter(|_| !self.default.sets_format())),
+            budget_is_preset: self.budget.is_none()
+                && base.budget.is_some()
+                && !self.default.sets_format(),
             rotation: Rotation {
                 residual: own.residual.or(inherited.residual),
                 feed_forward: own.feed_forward.or(inherited.feed_forward),
@@ -204,13 +242,27 @@ impl Recipe {
 
 /// The few names closest to `wanted`, for an error message.
 fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> String {
-    let wanted: String = wanted.chars().filter(|c| c.is_alphanumeric() || "_.-".contains(*c)).take(200).collect();
+    let wanted: String = wanted
+        .chars()
+        .filter(|c| c.is_alphanumeric() || "_.-".contains(*c))
+        .take(200)
+        .collect();
     // A pattern usually names the end of a path, so each name is as near as its nearest suffix.
     let likeness = |name: &str| {
-        let suffixes = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]).chain([name]);
-        suffixes.map(|suffix| strsim::normalized_levenshtein(&wanted, suffix)).fold(0.0, f64::max)
+        let suffixes = name
+            .match_indices('.')
+            .map(|(dot, _)| &name[dot + 1..])
+            .chain([name]);
+        suffixes
+            .map(|suffix| strsim::normalized_levenshtein(&wanted, suffix))
+            .fold(0.0, f64::max)
     };
     let mut scored: Vec<_> = names.map(|name| (likeness(name), name)).collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    scored.iter().take(3).map(|(_, name)| *name).collect::<Vec<_>>().join(", ")
+    scored
+        .iter()
+        .take(3)
+        .map(|(_, name)| *name)
+        .collect::<Vec<_>>()
+        .join(", ")
 }

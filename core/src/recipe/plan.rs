@@ -44,14 +44,32 @@ impl Plan {
         if config.codec().is_ok() && recipe.budget_is_preset {
             // The mean that `auto` spends suits language models. A codec gets blocks throughout, and its own rule.
             (recipe.budget, recipe.default) = (None, recipe.default.clone().block(BlockSize::B16));
-            let for_codec = Recipe::preset("mimi-w4-conv8")?.rules.pop().expect("it ends with the decoder's rule");
-            let first_of_users = recipe.rules.iter().take_while(|rule| rule.from_preset).count();
+            let for_codec = Recipe::preset("mimi-w4-conv8")?
+                .rules
+                .pop()
+                .expect("it ends with the decoder's rule");
+            let first_of_users = recipe
+                .rules
+                .iter()
+                .take_while(|rule| rule.from_preset)
+                .count();
             recipe.rules.insert(first_of_users, for_codec);
         }
         // Written into the recipe, so that an artifact does not depend on a later release's default.
-        let narrow = recipe.default.quant_type.is_some_and(|quant_type| quant_type.precision() == Precision::Uint8);
-        recipe.default.kv.get_or_insert(if narrow { KvFormat::Int8 } else { config.default_kv() });
-        let keys_gain = recipe.rules.iter().chain([&recipe.default]).any(|rule| rule.kv == Some(KvFormat::Int8));
+        let narrow = recipe
+            .default
+            .quant_type
+            .is_some_and(|quant_type| quant_type.precision() == Precision::Uint8);
+        recipe.default.kv.get_or_insert(if narrow {
+            KvFormat::Int8
+        } else {
+            config.default_kv()
+        });
+        let keys_gain = recipe
+            .rules
+            .iter()
+            .chain([&recipe.default])
+            .any(|rule| rule.kv == Some(KvFormat::Int8));
         let transforms = Transforms {
             rotate_residual: recipe.rotation.residual.unwrap_or(true),
             rotate_feed_forward: recipe.rotation.feed_forward.unwrap_or(true),
@@ -64,13 +82,30 @@ impl Plan {
     }
 
     /// The plan of a file, whose manifest leaves nothing open.
-    pub fn with_transforms(config: &ModelConfig, recipe: &Recipe, transforms: Transforms) -> Result<Self> {
+    pub fn with_transforms(
+        config: &ModelConfig,
+        recipe: &Recipe,
+        transforms: Transforms,
+    ) -> Result<Self> {
         check_shape(recipe)?;
-        ensure!(recipe.default.kv.is_some(), Recipe, "the recipe names no cache");
+        ensure!(
+            recipe.default.kv.is_some(),
+            Recipe,
+            "the recipe names no cache"
+        );
         let mut plan = Self::resolve(config, recipe, transforms)?;
-        if plan.graph.is_tied() && plan.choices[0].format != plan.choices[plan.choices.len() - 1].format {
+        if plan.graph.is_tied()
+            && plan.choices[0].format != plan.choices[plan.choices.len() - 1].format
+        {
             // One table can't be in two formats.
-            plan = Self::resolve(config, recipe, Transforms { share_table: false, ..plan.transforms })?;
+            plan = Self::resolve(
+                config,
+                recipe,
+                Transforms {
+                    share_table: false,
+                    ..plan.transforms
+                },
+            )?;
         }
         plan.drop_idle_rules()?;
         plan.check_attention()?;
@@ -79,11 +114,18 @@ impl Plan {
     }
 
     pub fn format(&self, weight: WeightId) -> WeightFormat {
-        self.weight_choice(weight).format.expect("a node with a weight has a format")
+        self.weight_choice(weight)
+            .format
+            .expect("a node with a weight has a format")
     }
 
     pub fn weight_choice(&self, weight: WeightId) -> &Choice {
-        &self.choices[self.graph.nodes.iter().position(|node| node.weight() == Some(weight)).expect("it is used")]
+        &self.choices[self
+            .graph
+            .nodes
+            .iter()
+            .position(|node| node.weight() == Some(weight))
+            .expect("it is used")]
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (&Node, &Choice)> {
@@ -92,7 +134,9 @@ impl Plan {
 
     /// Each weight once, in the order that calibration finishes them: a tied table counts as the head.
     pub fn weights(&self) -> impl Iterator<Item = (WeightId, &Node, &Choice)> {
-        self.nodes().skip(self.graph.is_tied().into()).filter_map(|(node, choice)| Some((node.weight()?, node, choice)))
+        self.nodes()
+            .skip(self.graph.is_tied().into())
+            .filter_map(|(node, choice)| Some((node.weight()?, node, choice)))
     }
 
     fn resolve(config: &ModelConfig, recipe: &Recipe, transforms: Transforms) -> Result<Self> {
@@ -100,9 +144,22 @@ impl Plan {
         let mut rules: Vec<&Rule> = recipe.rules.iter().collect();
         // The sort is stable, so of two rules with one priority the later still wins.
         rules.sort_by_key(|rule| rule.priority);
-        let default = recipe.default.over(&Rule { origin: recipe.default.origin.clone(), ..Rule::default() });
-        let choices = graph.nodes.iter().map(|node| choose(&graph, node, &default, &rules)).collect::<Result<_>>()?;
-        Ok(Self { config: config.clone(), recipe: recipe.clone(), transforms, graph: Rc::new(graph), choices })
+        let default = recipe.default.over(&Rule {
+            origin: recipe.default.origin.clone(),
+            ..Rule::default()
+        });
+        let choices = graph
+            .nodes
+            .iter()
+            .map(|node| choose(&graph, node, &default, &rules))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            config: config.clone(),
+            recipe: recipe.clone(),
+            transforms,
+            graph: Rc::new(graph),
+            choices,
+        })
     }
 
     fn drop_idle_rules(&mut self) -> Result<()> {
@@ -111,7 +168,11 @@ impl Plan {
             graph
                 .nodes
                 .iter()
-                .filter(|node| graph.kind(node).is_some_and(|kind| rule.selects(kind, &node.path)))
+                .filter(|node| {
+                    graph
+                        .kind(node)
+                        .is_some_and(|kind| rule.selects(kind, &node.path))
+                })
                 .collect()
         };
         for rule in self.recipe.rules.iter().filter(|rule| !rule.from_preset) {
@@ -119,7 +180,10 @@ impl Plan {
             if nodes.is_empty() {
                 let wanted = rule.path.clone().map(String::from).unwrap_or_default();
                 let nearest = nearest(&wanted, graph.nodes.iter().map(|node| node.path.as_str()));
-                return Err(error!(Recipe, "{origin}: this rule matches nothing. The nearest paths are {nearest}."));
+                return Err(error!(
+                    Recipe,
+                    "{origin}: this rule matches nothing. The nearest paths are {nearest}."
+                ));
             }
             ensure!(
                 rule.kv.is_none() || nodes.iter().any(|node| matches!(node.op, Op::Cache { .. })),
@@ -127,7 +191,10 @@ impl Plan {
                 "{origin}: this rule sets `kv` but selects no cache. Use op = \"kv-cache\"."
             );
             ensure!(
-                !rule.sets_format() || nodes.iter().any(|node| !matches!(node.op, Op::Cache { .. })),
+                !rule.sets_format()
+                    || nodes
+                        .iter()
+                        .any(|node| !matches!(node.op, Op::Cache { .. })),
                 Recipe,
                 "{origin}: a cache has no type. Set kv = \"int8\", \"int8-per-token\" or \"int16\"."
             );
@@ -138,18 +205,29 @@ impl Plan {
                 "{origin}: this rule sets a granularity but selects none of the model's weights"
             );
         }
-        self.recipe.rules.retain(|rule| !rule.from_preset || !selected(rule).is_empty());
+        self.recipe
+            .rules
+            .retain(|rule| !rule.from_preset || !selected(rule).is_empty());
         Ok(())
     }
 
     fn check_attention(&self) -> Result<()> {
-        let kv_of = |edge| self.nodes().find(|(node, _)| node.output == edge).and_then(|(_, choice)| choice.kv);
-        for (node, choice) in self.nodes().filter(|(node, _)| matches!(node.op, Op::Attention { .. })) {
+        let kv_of = |edge| {
+            self.nodes()
+                .find(|(node, _)| node.output == edge)
+                .and_then(|(_, choice)| choice.kv)
+        };
+        for (node, choice) in self
+            .nodes()
+            .filter(|(node, _)| matches!(node.op, Op::Attention { .. }))
+        {
             for kv in node.inputs[1..].iter().filter_map(|&edge| kv_of(edge)) {
                 ensure!(
                     matches!(
                         (choice.precision, kv),
-                        (Precision::Uint16, _) | (_, KvFormat::Int8) | (Precision::Fp16, KvFormat::Int16)
+                        (Precision::Uint16, _)
+                            | (_, KvFormat::Int8)
+                            | (Precision::Fp16, KvFormat::Int16)
                     ),
                     Recipe,
                     "{}: {}: the HTP needs 16-bit attention for this cache. Add a rule with op = \"attention\" and \
@@ -165,20 +243,38 @@ impl Plan {
     /// Gives each node inputs of its own precision. Caches convert what they store themselves.
     fn insert_conversions(&mut self) {
         let graph = Rc::make_mut(&mut self.graph);
-        let nodes = std::mem::take(&mut graph.nodes).into_iter().zip(std::mem::take(&mut self.choices));
+        let nodes = std::mem::take(&mut graph.nodes)
+            .into_iter()
+            .zip(std::mem::take(&mut self.choices));
         let (mut made_as, mut converted) = (HashMap::new(), HashMap::new());
         for (mut node, choice) in nodes {
             for input in &mut node.inputs {
-                if choice.kv.is_some() || made_as.get(input).is_none_or(|&precision| precision == choice.precision) {
+                if choice.kv.is_some()
+                    || made_as
+                        .get(input)
+                        .is_none_or(|&precision| precision == choice.precision)
+                {
                     continue;
                 }
                 // By block, so that no edge but a block's output outlives the block.
-                *input = *converted.entry((*input, choice.precision, node.block)).or_insert_with(|| {
-                    let path = format!("{}.as_{:?}", graph.edges[*input].name, choice.precision).to_lowercase();
-                    let path = if graph.producer(*input).block == node.block { path } else { format!("{path}.next") };
-                    self.choices.push(Choice { format: None, open: false, ..choice.clone() });
-                    graph.add_node(node.block, path, Op::Convert, &[*input])
-                });
+                *input = *converted
+                    .entry((*input, choice.precision, node.block))
+                    .or_insert_with(|| {
+                        let path =
+                            format!("{}.as_{:?}", graph.edges[*input].name, choice.precision)
+                                .to_lowercase();
+                        let path = if graph.producer(*input).block == node.block {
+                            path
+                        } else {
+                            format!("{path}.next")
+                        };
+                        self.choices.push(Choice {
+                            format: None,
+                            open: false,
+                            ..choice.clone()
+                        });
+                        graph.add_node(node.block, path, Op::Convert, &[*input])
+                    });
             }
             if choice.kv.is_none() {
                 made_as.insert(node.output, choice.precision);
@@ -196,7 +292,8 @@ impl Plan {
 
 /// Whether the node's weight comes from the checkpoint.
 fn is_trained(graph: &Graph, node: &Node) -> bool {
-    node.weight().is_some_and(|weight| graph.weights[weight].source.is_some())
+    node.weight()
+        .is_some_and(|weight| graph.weights[weight].source.is_some())
 }
 
 fn check_shape(recipe: &Recipe) -> Result<()> {
@@ -209,7 +306,12 @@ fn check_shape(recipe: &Recipe) -> Result<()> {
         default.origin
     );
     for rule in &recipe.rules {
-        ensure!(!rule.op.is_empty() || rule.path.is_some(), Recipe, "{}: a rule needs `op` or `path`", rule.origin);
+        ensure!(
+            !rule.op.is_empty() || rule.path.is_some(),
+            Recipe,
+            "{}: a rule needs `op` or `path`",
+            rule.origin
+        );
         ensure!(
             rule.sets_something(),
             Recipe,
@@ -222,13 +324,25 @@ fn check_shape(recipe: &Recipe) -> Result<()> {
 
 fn choose(graph: &Graph, node: &Node, default: &Rule, rules: &[&Rule]) -> Result<Choice> {
     let kind = graph.kind(node).expect("conversions are inserted later");
-    let rules: Vec<_> = rules.iter().filter(|rule| rule.selects(kind, &node.path)).collect();
-    let settings = rules.iter().fold(default.clone(), |settings, rule| rule.over(&settings));
+    let rules: Vec<_> = rules
+        .iter()
+        .filter(|rule| rule.selects(kind, &node.path))
+        .collect();
+    let settings = rules
+        .iter()
+        .fold(default.clone(), |settings, rule| rule.over(&settings));
     let quant_type: QuantType = settings.quant_type.ok_or_else(|| {
-        error!(Recipe, "{}: a recipe needs `extends = \"PRESET\"`, or a [default] with a type", default.origin)
+        error!(
+            Recipe,
+            "{}: a recipe needs `extends = \"PRESET\"`, or a [default] with a type", default.origin
+        )
     })?;
     // Eight bits can't tell a codebook's best entries apart.
-    let quant_type = if kind == OpKind::Codebook { quant_type.with_16_bit_activations() } else { quant_type };
+    let quant_type = if kind == OpKind::Codebook {
+        quant_type.with_16_bit_activations()
+    } else {
+        quant_type
+    };
     let mut choice = Choice {
         precision: quant_type.precision(),
         observer: settings.observer.unwrap_or_default(),

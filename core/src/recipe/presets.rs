@@ -33,11 +33,22 @@ pub fn preset_names() -> impl Iterator<Item = &'static str> {
 
 impl Recipe {
     pub fn preset(name: &str) -> Result<Self> {
-        let (name, text) = PRESETS.iter().find(|(preset, _)| preset.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            error!(Recipe, "there is no preset {name:?}. Choose from {}.", Vec::from_iter(preset_names()).join(", "))
-        })?;
+        let (name, text) = PRESETS
+            .iter()
+            .find(|(preset, _)| preset.eq_ignore_ascii_case(name))
+            .ok_or_else(|| {
+                error!(
+                    Recipe,
+                    "there is no preset {name:?}. Choose from {}.",
+                    Vec::from_iter(preset_names()).join(", ")
+                )
+            })?;
         let mut recipe = Self::from_toml(text, name)?;
-        recipe.rules.iter_mut().chain([&mut recipe.default]).for_each(|rule| rule.from_preset = true);
+        recipe
+            .rules
+            .iter_mut()
+            .chain([&mut recipe.default])
+            .for_each(|rule| rule.from_preset = true);
         recipe.budget_is_preset = recipe.budget.is_some();
         Ok(recipe)
     }

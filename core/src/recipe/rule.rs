@@ -54,11 +54,18 @@ pub struct Pattern(regex_lite::Regex);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
-    #[serde(deserialize_with = "one_or_many", skip_serializing_if = "Vec::is_empty")]
+    #[serde(
+        deserialize_with = "one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub op: Vec<OpKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<Pattern>,
-    #[serde(rename = "type", deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        rename = "type",
+        deserialize_with = "any_case",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub quant_type: Option<QuantType>,
     #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub granularity: Option<Granularity>,
@@ -87,14 +94,22 @@ fn is_zero(priority: &i32) -> bool {
 }
 
 fn parse_name<T: DeserializeOwned, E: de::Error>(name: Value) -> std::result::Result<T, E> {
-    serde_json::from_value(name.as_str().map_or(name.clone(), |name| name.to_lowercase().into())).map_err(E::custom)
+    serde_json::from_value(
+        name.as_str()
+            .map_or(name.clone(), |name| name.to_lowercase().into()),
+    )
+    .map_err(E::custom)
 }
 
-fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> std::result::Result<T, D::Error> {
+fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    deserializer: D,
+) -> std::result::Result<T, D::Error> {
     parse_name(Value::deserialize(deserializer)?)
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<OpKind>, D::Error> {
+fn one_or_many<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> std::result::Result<Vec<OpKind>, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::Array(names) => names.into_iter().map(parse_name).collect(),
         Value::Null => Ok(Vec::new()),
@@ -106,8 +121,12 @@ impl TryFrom<String> for Pattern {
     type Error = crate::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let regex = regex_lite::RegexBuilder::new(&text).size_limit(1 << 18).build();
-        regex.map(Self).map_err(|cause| error!(Recipe, "{text:?} is not a regular expression: {cause}"))
+        let regex = regex_lite::RegexBuilder::new(&text)
+            .size_limit(1 << 18)
+            .build();
+        regex
+            .map(Self)
+            .map_err(|cause| error!(Recipe, "{text:?} is not a regular expression: {cause}"))
     }
 }
 
@@ -143,31 +162,53 @@ impl Rule {
     }
 
     pub fn path(self, pattern: &str) -> Result<Self> {
-        Ok(Self { path: Some(pattern.to_owned().try_into()?), ..self })
+        Ok(Self {
+            path: Some(pattern.to_owned().try_into()?),
+            ..self
+        })
     }
 
     pub fn quant_type(self, quant_type: QuantType) -> Self {
-        Self { quant_type: Some(quant_type), ..self }
+        Self {
+            quant_type: Some(quant_type),
+            ..self
+        }
     }
 
     pub fn granularity(self, granularity: Granularity) -> Self {
-        Self { granularity: Some(granularity), ..self }
+        Self {
+            granularity: Some(granularity),
+            ..self
+        }
     }
 
     pub fn block(self, size: BlockSize) -> Self {
-        Self { granularity: Some(Granularity::Block), block: Some(size as u32), ..self }
+        Self {
+            granularity: Some(Granularity::Block),
+            block: Some(size as u32),
+            ..self
+        }
     }
 
     pub fn observer(self, observer: Observer) -> Self {
-        Self { observer: Some(observer), ..self }
+        Self {
+            observer: Some(observer),
+            ..self
+        }
     }
 
     pub fn symmetric(self, symmetric: bool) -> Self {
-        Self { symmetric: Some(symmetric), ..self }
+        Self {
+            symmetric: Some(symmetric),
+            ..self
+        }
     }
 
     pub fn kv(self, format: KvFormat) -> Self {
-        Self { kv: Some(format), ..self }
+        Self {
+            kv: Some(format),
+            ..self
+        }
     }
 
     pub fn priority(self, priority: i32) -> Self {
@@ -175,11 +216,18 @@ impl Rule {
     }
 
     pub fn note(self, note: &str) -> Self {
-        Self { note: Some(note.into()), ..self }
+        Self {
+            note: Some(note.into()),
+            ..self
+        }
     }
 
     pub(super) fn selects(&self, kind: OpKind, path: &str) -> bool {
-        (self.op.is_empty() || self.op.contains(&kind)) && self.path.as_ref().is_none_or(|regex| regex.0.is_match(path))
+        (self.op.is_empty() || self.op.contains(&kind))
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|regex| regex.0.is_match(path))
     }
 
     pub(super) fn sets_format(&self) -> bool {
@@ -187,35 +235,64 @@ impl Rule {
     }
 
     pub(super) fn sets_something(&self) -> bool {
-        self.sets_format() || self.observer.is_some() || self.symmetric.is_some() || self.kv.is_some()
+        self.sets_format()
+            || self.observer.is_some()
+            || self.symmetric.is_some()
+            || self.kv.is_some()
     }
 
     /// This rule's settings, with `base`'s for those that it does not name.
     pub(super) fn over(&self, base: &Self) -> Self {
         // A type starts afresh from per-channel, or `16a8w` over 4-bit blocks would ask for 8-bit blocks.
-        let inherited = if self.quant_type.is_some() { None } else { base.granularity };
-        let granularity = self.granularity.or(self.block.map(|_| Granularity::Block)).or(inherited);
+        let inherited = if self.quant_type.is_some() {
+            None
+        } else {
+            base.granularity
+        };
+        let granularity = self
+            .granularity
+            .or(self.block.map(|_| Granularity::Block))
+            .or(inherited);
         Self {
             op: self.op.clone(),
             path: self.path.clone(),
             quant_type: self.quant_type.or(base.quant_type),
             granularity,
-            block: self.block.or(base.block.filter(|_| granularity == Some(Granularity::Block))),
+            block: self.block.or(base
+                .block
+                .filter(|_| granularity == Some(Granularity::Block))),
             observer: self.observer.or(base.observer),
             symmetric: self.symmetric.or(base.symmetric),
             kv: self.kv.or(base.kv),
             priority: self.priority,
             note: self.note.clone(),
-            origin: if self.sets_format() { &self.origin } else { &base.origin }.clone(),
-            from_preset: if self.sets_format() { self.from_preset } else { base.from_preset },
+            origin: if self.sets_format() {
+                &self.origin
+            } else {
+                &base.origin
+            }
+            .clone(),
+            from_preset: if self.sets_format() {
+                self.from_preset
+            } else {
+                base.from_preset
+            },
         }
     }
 
     /// The format that these settings give a weight with `inputs` columns.
-    pub(super) fn weight_format(&self, quant_type: QuantType, inputs: usize) -> Result<WeightFormat> {
+    pub(super) fn weight_format(
+        &self,
+        quant_type: QuantType,
+        inputs: usize,
+    ) -> Result<WeightFormat> {
         let bits = match quant_type {
             QuantType::Fp16 => {
-                ensure!(self.granularity.is_none(), Recipe, "fp16 has no scales. Remove the granularity.");
+                ensure!(
+                    self.granularity.is_none(),
+                    Recipe,
+                    "fp16 has no scales. Remove the granularity."
+                );
                 return Ok(WeightFormat::Half);
             }
             QuantType::A16W16 => WeightBits::Sixteen,
@@ -228,8 +305,15 @@ impl Rule {
             (Granularity::Block, Some(16)) => BlockSize::B16,
             (Granularity::Block, Some(32) | None) => BlockSize::B32,
             (Granularity::Block, Some(64)) => BlockSize::B64,
-            (Granularity::Block, Some(other)) => return Err(error!(Recipe, "a block is 16, 32 or 64, not {other}")),
-            _ => return Err(error!(Recipe, "`block` goes only with granularity = \"block\"")),
+            (Granularity::Block, Some(other)) => {
+                return Err(error!(Recipe, "a block is 16, 32 or 64, not {other}"));
+            }
+            _ => {
+                return Err(error!(
+                    Recipe,
+                    "`block` goes only with granularity = \"block\""
+                ));
+            }
         };
         ensure!(
             quant_type == QuantType::A16W4,

@@ -44,15 +44,23 @@ pub struct Summary {
 impl Plan {
     /// The bytes and the count of the linear layers' weights.
     pub fn linear_totals(&self) -> (u64, u64) {
-        let linears = self.weights().filter(|(_, node, _)| self.graph.kind(node) == Some(OpKind::Linear));
+        let linears = self
+            .weights()
+            .filter(|(_, node, _)| self.graph.kind(node) == Some(OpKind::Linear));
         linears.fold((0, 0), |(bytes, count), (id, ..)| {
             let weight = &self.graph.weights[id];
-            (bytes + self.weight_bytes(id), count + weight.outputs as u64 * weight.inputs as u64)
+            (
+                bytes + self.weight_bytes(id),
+                count + weight.outputs as u64 * weight.inputs as u64,
+            )
         })
     }
 
     pub fn weight_bytes(&self, id: usize) -> u64 {
-        self.format(id).bytes(self.graph.weights[id].outputs, self.graph.weights[id].inputs)
+        self.format(id).bytes(
+            self.graph.weights[id].outputs,
+            self.graph.weights[id].inputs,
+        )
     }
 
     pub fn summary(&self, file_bytes: u64) -> Summary {
@@ -64,19 +72,28 @@ impl Plan {
                 format: self.format(id).to_string(),
                 activations: choice.precision,
                 bytes,
-                bits_per_weight: 8.0 * bytes as f64 / (weight.outputs as f64 * weight.inputs as f64),
+                bits_per_weight: 8.0 * bytes as f64
+                    / (weight.outputs as f64 * weight.inputs as f64),
                 rule: choice.origin.clone(),
             }
         });
-        let (mut bytes_per_token, mut kv_bytes_per_position, mut kv_formats) = (0, 0, BTreeSet::new());
+        let (mut bytes_per_token, mut kv_bytes_per_position, mut kv_formats) =
+            (0, 0, BTreeSet::new());
         for (node, choice) in self.nodes() {
             match (node.op, choice.kv) {
-                (Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) | Op::Search { table: weight, .. }, _) => {
+                (
+                    Op::Linear(weight)
+                    | Op::Gain(weight)
+                    | Op::Bias(weight)
+                    | Op::Search { table: weight, .. },
+                    _,
+                ) => {
                     bytes_per_token += self.weight_bytes(weight);
                 }
                 (Op::Cache { head_size }, Some(kv)) => {
                     let edge = &self.graph.edges[node.output];
-                    kv_bytes_per_position += (edge.rate * edge.width / head_size * kv.head_bytes(head_size)) as u64;
+                    kv_bytes_per_position +=
+                        (edge.rate * edge.width / head_size * kv.head_bytes(head_size)) as u64;
                     kv_formats.insert(kv);
                 }
                 _ => {}
@@ -85,7 +102,10 @@ impl Plan {
         let (linear_bytes, linear_count) = self.linear_totals();
         let (table, context) = match self.config.codec() {
             Ok(mimi) => (0, mimi.sliding_window.div_ceil(2)),
-            Err(_) => (self.weight_bytes(self.graph.embedding_weight()), CONTEXT.min(self.config.max_positions())),
+            Err(_) => (
+                self.weight_bytes(self.graph.embedding_weight()),
+                CONTEXT.min(self.config.max_positions()),
+            ),
         };
         Summary {
             codec: self.graph.is_codec(),

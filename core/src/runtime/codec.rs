@@ -34,7 +34,11 @@ pub struct Decoder {
 impl Encoder {
     /// For mono samples at `rate`.
     pub fn new(config: &Mimi, rate: usize) -> Result<Self> {
-        Ok(Self { resampler: Resampler::new(rate, config.sampling_rate)?, pending: Vec::new(), position: 0 })
+        Ok(Self {
+            resampler: Resampler::new(rate, config.sampling_rate)?,
+            pending: Vec::new(),
+            position: 0,
+        })
     }
 
     /// The codes of every frame that these samples complete.
@@ -42,7 +46,10 @@ impl Encoder {
         check_samples(samples)?;
         self.pending.extend(self.resampler.push(samples));
         let frames = self.pending.len() / model.config().frame_len();
-        let whole: Vec<f32> = self.pending.drain(..frames * model.config().frame_len()).collect();
+        let whole: Vec<f32> = self
+            .pending
+            .drain(..frames * model.config().frame_len())
+            .collect();
         self.position += frames;
         model.encode(self.position - frames, &whole).await
     }
@@ -62,6 +69,8 @@ impl Decoder {
     ) -> Result<Vec<f32>> {
         let codes = Codes::new(model.config(), model.codebooks(), codes)?;
         self.position += codes.frames();
-        model.decode(self.position - codes.frames(), &codes.values).await
+        model
+            .decode(self.position - codes.frames(), &codes.values)
+            .await
     }
 }

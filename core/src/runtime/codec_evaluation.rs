@@ -26,9 +26,19 @@ pub struct CodecEvaluation {
 
 impl CodecEvaluation {
     /// `reference` is as [`super::confirm_reference`] gives it.
-    pub async fn new(backend: Rc<dyn Backend>, reference: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
+    pub async fn new(
+        backend: Rc<dyn Backend>,
+        reference: &Checkpoint,
+        codebooks: Option<usize>,
+    ) -> Result<Self> {
         let original = CodecSimulator::original(backend, reference, codebooks).await?;
-        Ok(Self { agreements: vec![0; original.codebooks()], original, signal: 0.0, noise: 0.0, frames: 0 })
+        Ok(Self {
+            agreements: vec![0; original.codebooks()],
+            original,
+            signal: 0.0,
+            noise: 0.0,
+            frames: 0,
+        })
     }
 
     /// Scores a clip as one stream, filled with silence to a whole frame.
@@ -52,13 +62,24 @@ impl CodecEvaluation {
         }
     }
 
-    pub async fn add_frames(&mut self, model: &mut dyn CodecStep, position: usize, samples: &[f32]) -> Result<()> {
-        let (codes, found) = (self.original.encode(position, samples).await?, model.encode(position, samples).await?);
+    pub async fn add_frames(
+        &mut self,
+        model: &mut dyn CodecStep,
+        position: usize,
+        samples: &[f32],
+    ) -> Result<()> {
+        let (codes, found) = (
+            self.original.encode(position, samples).await?,
+            model.encode(position, samples).await?,
+        );
         for (index, (code, found)) in codes.iter().zip(&found).enumerate() {
             self.agreements[index % model.codebooks()] += usize::from(code == found);
         }
         self.frames += codes.len() / model.codebooks();
-        let (expected, found) = (self.original.decode(position, &codes).await?, model.decode(position, &codes).await?);
+        let (expected, found) = (
+            self.original.decode(position, &codes).await?,
+            model.decode(position, &codes).await?,
+        );
         for (expected, found) in expected.into_iter().zip(found) {
             self.signal += f64::from(expected).powi(2);
             self.noise += f64::from(expected - found).powi(2);
@@ -67,11 +88,17 @@ impl CodecEvaluation {
     }
 
     pub fn quality(&self) -> AudioQuality {
-        let (config, codebooks, frames) = (self.original.config(), self.agreements.len(), self.frames as f64);
+        let (config, codebooks, frames) = (
+            self.original.config(),
+            self.agreements.len(),
+            self.frames as f64,
+        );
         AudioQuality {
             sqnr_db: 10.0 * (self.signal.max(1e-30) / self.noise.max(1e-30)).log10(),
             first_code_agreement: self.agreements[0] as f64 / frames,
-            code_agreement: self.agreements.iter().sum::<usize>() as f64 / frames / codebooks as f64,
+            code_agreement: self.agreements.iter().sum::<usize>() as f64
+                / frames
+                / codebooks as f64,
             codebooks,
             seconds: frames * config.frame_len() as f64 / config.sampling_rate as f64,
         }
@@ -84,25 +111,47 @@ impl CodecEvaluation {
         artifact: &Artifact,
         samples: &[f32],
     ) -> Result<Diagnostics> {
-        let (graph, float_graph) = (&artifact.plan.graph, self.original.interpreter.graph.clone());
+        let (graph, float_graph) = (
+            &artifact.plan.graph,
+            self.original.interpreter.graph.clone(),
+        );
         model.load(0..graph.nodes.len()).await?;
         let (original, simulated) = (&mut self.original.interpreter, &mut model.interpreter);
         let (backend, mut diagnostics) = (&*simulated.backend.clone(), Diagnostics::default());
-        let [mut expected, mut found] =
-            [&*original, &*simulated].map(|model| model.start(0, backend.upload(samples.to_vec(), 1)));
+        let [mut expected, mut found] = [&*original, &*simulated]
+            .map(|model| model.start(0, backend.upload(samples.to_vec(), 1)));
         for (float_block, block) in float_graph.blocks().iter().zip(graph.blocks()) {
-            let edges: Vec<_> = graph.nodes[block.clone()].iter().flat_map(Node::edges).collect();
+            let edges: Vec<_> = graph.nodes[block.clone()]
+                .iter()
+                .flat_map(Node::edges)
+                .collect();
             let mut monitor = Monitor::new(backend, &edges, &[], 1);
             original.run_block(&mut expected, float_block, backend.batch_elements(), None);
-            simulated.run_block(&mut found, &block, backend.batch_elements(), Some(&mut monitor));
-            note_clipping(backend, artifact, monitor, &edges, &mut diagnostics.clipping).await?;
+            simulated.run_block(
+                &mut found,
+                &block,
+                backend.batch_elements(),
+                Some(&mut monitor),
+            );
+            note_clipping(
+                backend,
+                artifact,
+                monitor,
+                &edges,
+                &mut diagnostics.clipping,
+            )
+            .await?;
             let expected = expected.output(&float_graph);
             if block.end == graph.decoder_start() {
                 found = Frame::before(graph, block.end, 0, backend.copy(expected.view()));
             } else {
-                diagnostics
-                    .layer_errors
-                    .push(backend.pooled_error(found.output(graph), expected).await?.sqrt().min(f32::MAX));
+                diagnostics.layer_errors.push(
+                    backend
+                        .pooled_error(found.output(graph), expected)
+                        .await?
+                        .sqrt()
+                        .min(f32::MAX),
+                );
             }
         }
         Ok(diagnostics)

@@ -13,7 +13,11 @@ pub struct Conversation {
 
 impl Conversation {
     pub fn new(system: Option<&str>) -> Self {
-        Self { system: system.map(|text| Message::new("system", text)), turns: Vec::new(), cached: Vec::new() }
+        Self {
+            system: system.map(|text| Message::new("system", text)),
+            turns: Vec::new(),
+            cached: Vec::new(),
+        }
     }
 
     pub fn reset(&mut self) {
@@ -32,7 +36,11 @@ impl Conversation {
         let question = Message::new("user", question);
         let exchanges = self.turns.len() / 2;
         let prompt = |forgotten: usize| {
-            let messages = self.system.iter().chain(&self.turns[2 * forgotten..]).chain([&question]);
+            let messages = self
+                .system
+                .iter()
+                .chain(&self.turns[2 * forgotten..])
+                .chain([&question]);
             tokenizer.encode_chat(&Vec::from_iter(messages.cloned()), &options.chat())
         };
         // The system prompt and the question always stay, so only the rest of the context is shared out.
@@ -44,7 +52,14 @@ impl Conversation {
         if tokens.len() > fixed + for_history {
             // Forgetting means running all the rest again, so it frees enough that the next turn need not.
             // The last exchange, which the question is likely about, goes only if it does not fit.
-            let limit = |forgotten| fixed + if forgotten + 1 == exchanges { for_history } else { room / 2 };
+            let limit = |forgotten| {
+                fixed
+                    + if forgotten + 1 == exchanges {
+                        for_history
+                    } else {
+                        room / 2
+                    }
+            };
             while forgotten < exchanges && tokens.len() > limit(forgotten) {
                 forgotten += 1;
                 tokens = prompt(forgotten)?;
@@ -64,7 +79,10 @@ impl Conversation {
 
     /// Records an exchange, however its reply ended.
     pub fn record(&mut self, generation: &Generation, question: &str, answer: &str) {
-        self.turns.extend([Message::new("user", question), Message::new("assistant", answer)]);
+        self.turns.extend([
+            Message::new("user", question),
+            Message::new("assistant", answer),
+        ]);
         self.cached = generation.cached().to_vec();
     }
 }

@@ -53,7 +53,10 @@ impl GenerationOptions {
 
     /// What the chat template is told for a prompt with these options.
     pub fn chat(&self) -> ChatOptions {
-        ChatOptions { no_think: self.no_think, ..ChatOptions::prompt() }
+        ChatOptions {
+            no_think: self.no_think,
+            ..ChatOptions::prompt()
+        }
     }
 
     fn over(&self, models: &Sampling) -> Sampling {
@@ -99,7 +102,11 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(tokenizer: &Tokenizer, prompt: Vec<u32>, options: GenerationOptions) -> Result<Self> {
+    pub fn new(
+        tokenizer: &Tokenizer,
+        prompt: Vec<u32>,
+        options: GenerationOptions,
+    ) -> Result<Self> {
         ensure!(!prompt.is_empty(), Input, "the prompt is empty");
         let sampling = options.over(&tokenizer.chat.sampling);
         sampling.validate()?;
@@ -123,7 +130,11 @@ impl Generation {
     /// The context to open the model with: enough for the prompt and the reply, within what the model can do.
     pub fn context_needed(&self, max_positions: usize) -> Result<usize> {
         let (prompt, limit) = (self.tokens.len(), max_positions.min(MAX_WINDOW_LEN));
-        ensure!(prompt <= limit, Input, "the prompt has {prompt} tokens, and the limit is {limit}. Shorten it.");
+        ensure!(
+            prompt <= limit,
+            Input,
+            "the prompt has {prompt} tokens, and the limit is {limit}. Shorten it."
+        );
         Ok(prompt.saturating_add(self.options.max_tokens).min(limit))
     }
 
@@ -138,7 +149,11 @@ impl Generation {
 
     /// Skips as much of the prompt as the model's cache holds already.
     pub(super) fn reuse(&mut self, cached: &[u32]) {
-        self.position = cached.iter().zip(&self.tokens[..self.tokens.len() - 1]).take_while(|(a, b)| a == b).count();
+        self.position = cached
+            .iter()
+            .zip(&self.tokens[..self.tokens.len() - 1])
+            .take_while(|(a, b)| a == b)
+            .count();
     }
 
     pub(super) fn cached(&self) -> &[u32] {
@@ -181,19 +196,28 @@ impl Generation {
 
     /// Each token is drawn as it would be alone, so a guess only saves steps. A wrong one's cache is overwritten later.
     async fn step(&mut self, model: &mut dyn Step) -> Result<()> {
-        let room = (model.context() - self.tokens.len()).min(self.options.max_tokens - self.generated - 1);
+        let room =
+            (model.context() - self.tokens.len()).min(self.options.max_tokens - self.generated - 1);
         let most = self.options.speculate.unwrap_or(model.guesses()).min(room);
-        let guessed =
-            if most > 0 && self.position + 1 == self.tokens.len() { guess(&self.tokens, most) } else { Vec::new() };
+        let guessed = if most > 0 && self.position + 1 == self.tokens.len() {
+            guess(&self.tokens, most)
+        } else {
+            Vec::new()
+        };
         let (input, wanted) = (
             [&self.tokens[self.position..], &guessed].concat(),
-            if guessed.is_empty() { Logits::Last } else { Logits::All },
+            if guessed.is_empty() {
+                Logits::Last
+            } else {
+                Logits::All
+            },
         );
         let mut logits = model.step(self.position, &input, wanted).await?;
         let vocabulary = logits.len() / (guessed.len() + 1);
         for (index, logits) in logits.chunks_mut(vocabulary).enumerate() {
             discourage(logits, &self.sampling, &[&self.tokens, &guessed[..index]]);
-            self.chosen.push_back(sample(logits, &self.sampling, &mut self.random));
+            self.chosen
+                .push_back(sample(logits, &self.sampling, &mut self.random));
             if self.chosen.back() != guessed.get(index) {
                 break;
             }

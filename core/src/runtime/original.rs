@@ -40,9 +40,18 @@ impl Original {
 
     pub async fn new(backend: Rc<dyn Backend>, checkpoint: Rc<Checkpoint>) -> Result<Self> {
         Self::check_size(&checkpoint)?;
-        let mut interpreter = Interpreter::generating(backend.clone(), Rc::new(checkpoint.config.float_graph()));
-        interpreter.load_float(&Loader::new(&*backend, &checkpoint, 0), 1..interpreter.graph.nodes.len()).await?;
-        Ok(Self { checkpoint, interpreter })
+        let mut interpreter =
+            Interpreter::generating(backend.clone(), Rc::new(checkpoint.config.float_graph()));
+        interpreter
+            .load_float(
+                &Loader::new(&*backend, &checkpoint, 0),
+                1..interpreter.graph.nodes.len(),
+            )
+            .await?;
+        Ok(Self {
+            checkpoint,
+            interpreter,
+        })
     }
 }
 
@@ -53,10 +62,17 @@ impl Step for Original {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        let (backend, graph) = (self.interpreter.backend.clone(), self.interpreter.graph.clone());
-        let embeddings =
-            Loader::new(&*backend, &self.checkpoint, 0).embed(&graph.weights[graph.embedding_weight()], tokens).await?;
-        let (mut frame, head) = (self.interpreter.start(position, embeddings), graph.nodes.len() - 1);
+        let (backend, graph) = (
+            self.interpreter.backend.clone(),
+            self.interpreter.graph.clone(),
+        );
+        let embeddings = Loader::new(&*backend, &self.checkpoint, 0)
+            .embed(&graph.weights[graph.embedding_weight()], tokens)
+            .await?;
+        let (mut frame, head) = (
+            self.interpreter.start(position, embeddings),
+            graph.nodes.len() - 1,
+        );
         self.interpreter.run(&mut frame, head, None);
         if wanted == Logits::Last {
             frame = frame.last_row(&*backend, &graph);

@@ -13,7 +13,12 @@ pub async fn confirm_reference(artifact: &Artifact, reference: &Checkpoint) -> R
             "{name} is not the model that {made} was made from: their {what} differ. Give that model as the reference."
         )
     };
-    ensure!(reference.config == artifact.plan.config, Input, "{}", refusal("configurations"));
+    ensure!(
+        reference.config == artifact.plan.config,
+        Input,
+        "{}",
+        refusal("configurations")
+    );
     let is_same = match &artifact.manifest.provenance.weights_checksum {
         Some(expected) => *expected == reference.checksum().await?,
         None => true,

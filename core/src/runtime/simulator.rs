@@ -22,7 +22,11 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    pub async fn new(backend: Rc<dyn Backend>, artifact: &Artifact, context: usize) -> Result<Self> {
+    pub async fn new(
+        backend: Rc<dyn Backend>,
+        artifact: &Artifact,
+        context: usize,
+    ) -> Result<Self> {
         Self::within(u64::MAX, backend, artifact, context).await
     }
 
@@ -35,16 +39,27 @@ impl Simulator {
     ) -> Result<Self> {
         artifact.language()?;
         let graph = artifact.plan.graph.clone();
-        let interpreter = Interpreter::simulating(backend, graph.clone(), artifact.encodings.clone(), context);
-        let mut simulator = Self { artifact: artifact.clone(), interpreter, context };
+        let interpreter =
+            Interpreter::simulating(backend, graph.clone(), artifact.encodings.clone(), context);
+        let mut simulator = Self {
+            artifact: artifact.clone(),
+            interpreter,
+            context,
+        };
         if !graph.is_tied() {
             // Its rows are later read a few at a time, which no checksum covers.
             artifact.weight(graph.embedding_weight()).await?;
         }
-        for (node, id) in graph.nodes[1..].iter().rev().filter_map(|node| Some((node, node.weight()?))) {
+        for (node, id) in graph.nodes[1..]
+            .iter()
+            .rev()
+            .filter_map(|node| Some((node, node.weight()?)))
+        {
             if let Some(left) = memory.checked_sub(artifact.plan.weight_bytes(id)) {
                 memory = left;
-                simulator.interpreter.load_packed(node, &artifact.weight(id).await?);
+                simulator
+                    .interpreter
+                    .load_packed(node, &artifact.weight(id).await?);
             }
         }
         Ok(simulator)
@@ -52,10 +67,14 @@ impl Simulator {
 
     async fn run(&mut self, frame: &mut Frame, nodes: Range<usize>) -> Result<()> {
         for node in nodes {
-            let absent =
-                self.interpreter.graph.nodes[node].weight().filter(|id| !self.interpreter.weights.contains_key(id));
+            let absent = self.interpreter.graph.nodes[node]
+                .weight()
+                .filter(|id| !self.interpreter.weights.contains_key(id));
             if let Some(id) = absent {
-                self.interpreter.load_packed(&self.artifact.plan.graph.nodes[node], &self.artifact.weight(id).await?);
+                self.interpreter.load_packed(
+                    &self.artifact.plan.graph.nodes[node],
+                    &self.artifact.weight(id).await?,
+                );
             }
             self.interpreter.run(frame, node + 1, None);
             absent.map(|id| self.interpreter.weights.remove(&id));
@@ -71,12 +90,21 @@ impl Step for Simulator {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        ensure!(position + tokens.len() <= self.context, Input, "the context of {} tokens is full", self.context);
-        let (backend, graph) = (self.interpreter.backend.clone(), self.interpreter.graph.clone());
+        ensure!(
+            position + tokens.len() <= self.context,
+            Input,
+            "the context of {} tokens is full",
+            self.context
+        );
+        let (backend, graph) = (
+            self.interpreter.backend.clone(),
+            self.interpreter.graph.clone(),
+        );
         let (head, mut logits) = (graph.nodes.len() - 1, Vec::new());
         for (index, chunk) in tokens.chunks(CHUNK).enumerate() {
             let embeddings = self.artifact.rows(graph.embedding_weight(), chunk).await?;
-            let embeddings = backend.upload(embeddings, graph.weights[graph.embedding_weight()].inputs);
+            let embeddings =
+                backend.upload(embeddings, graph.weights[graph.embedding_weight()].inputs);
             let mut frame = self.interpreter.start(position + index * CHUNK, embeddings);
             self.run(&mut frame, 1..head).await?;
             if wanted == Logits::Last {

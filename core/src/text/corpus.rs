@@ -42,7 +42,10 @@ pub struct Passage {
 
 impl Passage {
     pub fn whole(tokens: Vec<u32>) -> Self {
-        Self { scored: vec![true; tokens.len()], tokens }
+        Self {
+            scored: vec![true; tokens.len()],
+            tokens,
+        }
     }
 
     fn scored_count(&self) -> usize {
@@ -65,10 +68,19 @@ impl Windows {
         let limit = max_positions.min(MAX_WINDOW_LEN);
         let len = self.len.unwrap_or(DEFAULT_WINDOW_LEN.min(limit));
         let count = self.count.unwrap_or(default_count);
-        ensure!((2..=limit).contains(&len), Input, "a window must be from 2 to {limit} tokens long, not {len}");
+        ensure!(
+            (2..=limit).contains(&len),
+            Input,
+            "a window must be from 2 to {limit} tokens long, not {len}"
+        );
         ensure!(count > 0, Input, "at least one window is needed");
         let max_conversation_len = self.len.unwrap_or(MAX_CONVERSATION_LEN.min(limit));
-        Ok(Shape { count, is_exact: self.count.is_some(), len, max_conversation_len })
+        Ok(Shape {
+            count,
+            is_exact: self.count.is_some(),
+            len,
+            max_conversation_len,
+        })
     }
 }
 
@@ -76,7 +88,10 @@ impl Corpus {
     /// Each file is plain text, or records of documents and conversations. Nothing is read yet.
     pub fn new(files: &[Rc<dyn Source>]) -> Self {
         let names = Vec::from_iter(files.iter().map(|file| file.name()).take(3));
-        Self { name: names.join(", "), files: spread(files) }
+        Self {
+            name: names.join(", "),
+            files: spread(files),
+        }
     }
 
     /// The first windows of the text, all of one length: as many as were asked for, or else up to `default_count`.
@@ -107,14 +122,21 @@ impl Corpus {
         let shape = wanted.settle(default_count, max_positions)?;
         let mut count = shape.count;
         if !shape.is_exact {
-            let available = Reader::new(self, tokenizer, shape).windows(count + held_out).await?.len();
+            let available = Reader::new(self, tokenizer, shape)
+                .windows(count + held_out)
+                .await?
+                .len();
             let kept_back = available.div_ceil(HELD_OUT_SHARE).min(held_out);
             count = (available - kept_back).clamp(1, count);
         }
         let mut reader = Reader::new(self, tokenizer, shape);
         let windows = reader.windows(count).await?;
         reader.require(windows.len())?;
-        reader.shape = Shape { count: held_out, is_exact: false, ..shape };
+        reader.shape = Shape {
+            count: held_out,
+            is_exact: false,
+            ..shape
+        };
         Ok((windows, reader.passages().await?))
     }
 
@@ -127,7 +149,11 @@ impl Corpus {
         default_count: usize,
         max_positions: usize,
     ) -> Result<Vec<Passage>> {
-        let mut reader = Reader::new(self, tokenizer, wanted.settle(default_count, max_positions)?);
+        let mut reader = Reader::new(
+            self,
+            tokenizer,
+            wanted.settle(default_count, max_positions)?,
+        );
         let passages = reader.passages().await?;
         reader.require(passages.len())?;
         Ok(passages)
@@ -166,7 +192,14 @@ struct Cursor {
 
 impl<'a> Reader<'a> {
     fn new(corpus: &'a Corpus, tokenizer: &'a Tokenizer, shape: Shape) -> Self {
-        Self { corpus, tokenizer, shape, opened: 0, open: VecDeque::new(), leftovers: VecDeque::new() }
+        Self {
+            corpus,
+            tokenizer,
+            shape,
+            opened: 0,
+            open: VecDeque::new(),
+            leftovers: VecDeque::new(),
+        }
     }
 
     async fn windows(&mut self, count: usize) -> Result<Vec<Vec<u32>>> {
@@ -180,8 +213,16 @@ impl<'a> Reader<'a> {
     }
 
     async fn passages(&mut self) -> Result<Vec<Passage>> {
-        let Shape { count, is_exact, len, .. } = self.shape;
-        self.open.iter_mut().filter(|cursor| cursor.is_amid_chat).for_each(|cursor| cursor.pending.clear());
+        let Shape {
+            count,
+            is_exact,
+            len,
+            ..
+        } = self.shape;
+        self.open
+            .iter_mut()
+            .filter(|cursor| cursor.is_amid_chat)
+            .for_each(|cursor| cursor.pending.clear());
         let mut passages = Vec::new();
         let mut scored = 0;
         let mut read = 0;
@@ -193,7 +234,9 @@ impl<'a> Reader<'a> {
             if has_enough {
                 return Ok(passages);
             }
-            let Some(passage) = self.next(Purpose::Scoring).await? else { return Ok(passages) };
+            let Some(passage) = self.next(Purpose::Scoring).await? else {
+                return Ok(passages);
+            };
             scored += passage.scored_count();
             read += passage.tokens.len();
             passages.push(passage);
@@ -201,7 +244,12 @@ impl<'a> Reader<'a> {
     }
 
     fn require(&self, found: usize) -> Result<()> {
-        let Shape { count, is_exact, len, .. } = self.shape;
+        let Shape {
+            count,
+            is_exact,
+            len,
+            ..
+        } = self.shape;
         let name = &self.corpus.name;
         ensure!(
             found > 0,
@@ -219,14 +267,18 @@ impl<'a> Reader<'a> {
 
     async fn next(&mut self, purpose: Purpose) -> Result<Option<Passage>> {
         while self.leftovers.len() < self.shape.len {
-            let Some(mut cursor) = self.next_turn().await? else { return Ok(None) };
+            let Some(mut cursor) = self.next_turn().await? else {
+                return Ok(None);
+            };
             if let Some(passage) = cursor.next(self.tokenizer, self.shape, purpose).await? {
                 self.open.push_back(cursor);
                 return Ok(Some(passage));
             }
             self.leftovers.extend(cursor.pending);
         }
-        Ok(Some(Passage::whole(self.leftovers.drain(..self.shape.len).collect())))
+        Ok(Some(Passage::whole(
+            self.leftovers.drain(..self.shape.len).collect(),
+        )))
     }
 
     async fn next_turn(&mut self) -> Result<Option<Cursor>> {
@@ -256,22 +308,43 @@ enum Purpose {
 
 impl Cursor {
     /// `None` at the file's end, where what did not fill a window is left in `pending`.
-    async fn next(&mut self, tokenizer: &Tokenizer, shape: Shape, purpose: Purpose) -> Result<Option<Passage>> {
+    async fn next(
+        &mut self,
+        tokenizer: &Tokenizer,
+        shape: Shape,
+        purpose: Purpose,
+    ) -> Result<Option<Passage>> {
         if self.is_plain {
             self.tokenize_plain(tokenizer, shape.len).await?;
         }
         while self.pending.len() < shape.len {
-            let record = if self.is_plain { None } else { self.file.next_record().await? };
-            let Some(record) = record else { return Ok(None) };
+            let record = if self.is_plain {
+                None
+            } else {
+                self.file.next_record().await?
+            };
+            let Some(record) = record else {
+                return Ok(None);
+            };
             let at_record = |error: crate::Error| error.at(self.file.place());
             self.is_amid_chat = matches!(record, Record::Chat { .. });
             match record {
-                Record::Document(text) => self.pending.extend(tokenizer.encode_document(&text).map_err(at_record)?),
+                Record::Document(text) => self
+                    .pending
+                    .extend(tokenizer.encode_document(&text).map_err(at_record)?),
                 Record::Chat { messages, tools } => {
-                    let options = ChatOptions { tools, ..ChatOptions::transcript() };
-                    let tokens = tokenizer.encode_chat(&messages, &options).map_err(at_record)?;
-                    if purpose == Purpose::Scoring && messages.iter().any(|message| message.role == "assistant") {
-                        let passage = replies(tokenizer, &messages, &options, tokens).map_err(at_record)?;
+                    let options = ChatOptions {
+                        tools,
+                        ..ChatOptions::transcript()
+                    };
+                    let tokens = tokenizer
+                        .encode_chat(&messages, &options)
+                        .map_err(at_record)?;
+                    if purpose == Purpose::Scoring
+                        && messages.iter().any(|message| message.role == "assistant")
+                    {
+                        let passage =
+                            replies(tokenizer, &messages, &options, tokens).map_err(at_record)?;
                         return Ok(Some(shortened(passage, shape.max_conversation_len)));
                     }
                     self.pending.extend(tokens);
@@ -294,9 +367,16 @@ impl Cursor {
             if self.tokenized > 0 {
                 self.file.read_more().await?;
             }
-            let tokens = tokenizer.encode(&self.file.text).map_err(|error| error.at(self.file.name()))?;
-            let settled = if self.file.is_whole() { tokens.len() } else { tokens.len().saturating_sub(MARGIN) };
-            self.pending.extend(tokens.get(self.tokenized..settled).unwrap_or_default());
+            let tokens = tokenizer
+                .encode(&self.file.text)
+                .map_err(|error| error.at(self.file.name()))?;
+            let settled = if self.file.is_whole() {
+                tokens.len()
+            } else {
+                tokens.len().saturating_sub(MARGIN)
+            };
+            self.pending
+                .extend(tokens.get(self.tokenized..settled).unwrap_or_default());
             self.tokenized = self.tokenized.max(settled);
             match (self.tokenized, self.file.is_whole()) {
                 (0, true) => break,
@@ -312,9 +392,18 @@ impl Cursor {
 ///
 /// A template may write a turn in another way once later ones follow it, so prefixes can't be compared. Instead each
 /// reply is swapped for other text, and what then differs is the reply.
-fn replies(tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions, tokens: Vec<u32>) -> Result<Passage> {
+fn replies(
+    tokenizer: &Tokenizer,
+    messages: &[Message],
+    options: &ChatOptions,
+    tokens: Vec<u32>,
+) -> Result<Passage> {
     let mut scored = vec![false; tokens.len()];
-    for (index, _) in messages.iter().enumerate().filter(|(_, message)| message.role == "assistant") {
+    for (index, _) in messages
+        .iter()
+        .enumerate()
+        .filter(|(_, message)| message.role == "assistant")
+    {
         let mut start = tokens.len();
         let mut end = 0;
         // A reply may begin or end as one stand-in does, but not as both do.
@@ -322,20 +411,33 @@ fn replies(tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions, t
             let mut swapped = messages.to_vec();
             swapped[index] = Message::new("assistant", stand_in);
             let other = tokenizer.encode_chat(&swapped, options)?;
-            let before = tokens.iter().zip(&other).take_while(|(a, b)| a == b).count();
-            let after = tokens[before..].iter().rev().zip(other[before..].iter().rev()).take_while(|(a, b)| a == b);
+            let before = tokens
+                .iter()
+                .zip(&other)
+                .take_while(|(a, b)| a == b)
+                .count();
+            let after = tokens[before..]
+                .iter()
+                .rev()
+                .zip(other[before..].iter().rev())
+                .take_while(|(a, b)| a == b);
             start = start.min(before);
             end = end.max(tokens.len() - after.count());
         }
         // A position predicts the token after it.
-        scored[start.saturating_sub(1)..end.max(start).min(tokens.len().saturating_sub(1))].fill(true);
+        scored[start.saturating_sub(1)..end.max(start).min(tokens.len().saturating_sub(1))]
+            .fill(true);
         if start > MAX_WINDOW_LEN {
             break;
         }
     }
     let last = scored.iter().rposition(|&scored| scored);
-    let last =
-        last.ok_or_else(|| error!(Input, "the model's chat template leaves out every reply of this conversation"))?;
+    let last = last.ok_or_else(|| {
+        error!(
+            Input,
+            "the model's chat template leaves out every reply of this conversation"
+        )
+    })?;
     let mut passage = Passage { tokens, scored };
     passage.tokens.truncate(last + 2);
     passage.scored.truncate(last + 2);
@@ -344,7 +446,11 @@ fn replies(tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions, t
 
 /// Cuts a conversation's end off. If its prompt alone fills the window, the prompt's middle goes first.
 fn shortened(mut passage: Passage, max_len: usize) -> Passage {
-    let prompt_len = passage.scored.iter().position(|&scored| scored).unwrap_or(0);
+    let prompt_len = passage
+        .scored
+        .iter()
+        .position(|&scored| scored)
+        .unwrap_or(0);
     let reply_room = (passage.tokens.len() - prompt_len).min(max_len / 2).max(2);
     if prompt_len + reply_room > max_len {
         let kept = max_len - reply_room;

@@ -13,8 +13,7 @@ use serde_json::{Value, json};
 use super::settings::Settings;
 use crate::{Error, Result, error};
 
-const QWEN_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A JSON object whose values are parsed only when asked for, since the vocabulary takes megabytes.
 #[derive(Serialize, Deserialize)]
@@ -39,7 +38,12 @@ pub(super) struct AddedToken {
 
 impl AddedToken {
     pub fn bare(content: &str, special: bool) -> Self {
-        Self { content: content.into(), special, is_bare: true, ..Self::default() }
+        Self {
+            content: content.into(),
+            special,
+            is_bare: true,
+            ..Self::default()
+        }
     }
 }
 
@@ -62,7 +66,9 @@ pub(super) enum Pipeline {
 impl Pipeline {
     /// The class that `AutoTokenizer` chooses, from `tokenizer_config.json` and `config.json`.
     pub fn of(config: &Value, model: &Value, is_byte_level: bool) -> Self {
-        let declared = config["tokenizer_class"].as_str().or(model["tokenizer_class"].as_str());
+        let declared = config["tokenizer_class"]
+            .as_str()
+            .or(model["tokenizer_class"].as_str());
         let class = match (model["model_type"].as_str(), declared) {
             (Some("qwen2"), _) | (Some("qwen3"), None) => "Qwen2Tokenizer",
             (Some("mistral"), _) | (_, None) => return Self::AsSaved,
@@ -70,9 +76,15 @@ impl Pipeline {
         };
         let add_prefix_space = config["add_prefix_space"] == true;
         match (class, is_byte_level) {
-            ("LlamaTokenizer", false) if config["add_prefix_space"] == false => Self::Llama { prepend_scheme: "never" },
-            ("LlamaTokenizer", false) if config["legacy"] == true => Self::Llama { prepend_scheme: "always" },
-            ("LlamaTokenizer", false) => Self::Llama { prepend_scheme: "first" },
+            ("LlamaTokenizer", false) if config["add_prefix_space"] == false => Self::Llama {
+                prepend_scheme: "never",
+            },
+            ("LlamaTokenizer", false) if config["legacy"] == true => Self::Llama {
+                prepend_scheme: "always",
+            },
+            ("LlamaTokenizer", false) => Self::Llama {
+                prepend_scheme: "first",
+            },
             ("Qwen2Tokenizer", true) => Self::Qwen2 { add_prefix_space },
             ("GPT2Tokenizer", true) => Self::Gpt2 { add_prefix_space },
             _ => Self::AsSaved,
@@ -84,7 +96,11 @@ impl Pipeline {
         const END: &str = "<|endoftext|>";
         match self {
             Self::AsSaved => Vec::new(),
-            Self::Llama { .. } => vec![("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::Llama { .. } => vec![
+                ("bos_token", "<s>"),
+                ("eos_token", "</s>"),
+                ("unk_token", "<unk>"),
+            ],
             Self::Qwen2 { .. } => vec![("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 { .. } => vec![("bos_token", END), ("eos_token", END), ("unk_token", END)],
         }
@@ -92,7 +108,10 @@ impl Pipeline {
 }
 
 pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
-    error!(Input, "tokenizer.json can't be read ({cause}). Download it again.")
+    error!(
+        Input,
+        "tokenizer.json can't be read ({cause}). Download it again."
+    )
 }
 
 fn byte_level(add_prefix_space: bool, use_regex: bool) -> Value {
@@ -113,8 +132,12 @@ impl Definition {
     }
 
     pub fn is_byte_level(&self) -> bool {
-        let parts = ["pre_tokenizer", "decoder"].into_iter().filter_map(|key| self.0.get(key));
-        parts.into_iter().any(|part| part.get().contains("\"ByteLevel\""))
+        let parts = ["pre_tokenizer", "decoder"]
+            .into_iter()
+            .filter_map(|key| self.0.get(key));
+        parts
+            .into_iter()
+            .any(|part| part.get().contains("\"ByteLevel\""))
     }
 
     pub fn added_tokens(&self) -> Result<Vec<AddedToken>> {
@@ -131,11 +154,16 @@ impl Definition {
     /// mark inside it is then read as the ordinary text that it is without.
     pub fn ignore_mark(&mut self, mark: char) -> Result<()> {
         let mut tokens = self.added_tokens()?;
-        tokens.iter_mut().for_each(|token| token.normalized = Some(false));
+        tokens
+            .iter_mut()
+            .for_each(|token| token.normalized = Some(false));
         self.set("added_tokens", tokens);
         let mut steps = vec![replace(&mark.to_string(), "")];
         steps.extend(self.get::<Option<Value>>("normalizer")?);
-        self.set("normalizer", json!({ "type": "Sequence", "normalizers": steps }));
+        self.set(
+            "normalizer",
+            json!({ "type": "Sequence", "normalizers": steps }),
+        );
         Ok(())
     }
 
@@ -144,21 +172,30 @@ impl Definition {
             Pipeline::AsSaved => return Ok(()),
             Pipeline::Llama { prepend_scheme } => {
                 let spaces = json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false });
-                let mut steps = vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
+                let mut steps = vec![
+                    replace("▁", " "),
+                    json!({ "type": "ByteFallback" }),
+                    json!({ "type": "Fuse" }),
+                ];
                 if prepend_scheme != "never" {
                     steps.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
                 }
-                (Value::Null, spaces, json!({ "type": "Sequence", "decoders": steps }))
+                (
+                    Value::Null,
+                    spaces,
+                    json!({ "type": "Sequence", "decoders": steps }),
+                )
             }
             Pipeline::Qwen2 { add_prefix_space } => {
                 let words = json!({ "type": "Split", "pattern": { "Regex": QWEN_WORDS }, "behavior": "Isolated", "invert": false });
-                let steps =
-                    json!({ "type": "Sequence", "pretokenizers": [words, byte_level(add_prefix_space, false)] });
+                let steps = json!({ "type": "Sequence", "pretokenizers": [words, byte_level(add_prefix_space, false)] });
                 (json!({ "type": "NFC" }), steps, byte_level(true, true))
             }
-            Pipeline::Gpt2 { add_prefix_space } => {
-                (Value::Null, byte_level(add_prefix_space, true), byte_level(true, true))
-            }
+            Pipeline::Gpt2 { add_prefix_space } => (
+                Value::Null,
+                byte_level(add_prefix_space, true),
+                byte_level(true, true),
+            ),
         };
         self.set("normalizer", normalizer);
         self.set("pre_tokenizer", pre_tokenizer);
@@ -172,15 +209,27 @@ impl Definition {
 
     fn add_tokens(&mut self, settings: &Settings, vocabulary_size: usize) -> Result<()> {
         let mut tokens = self.added_tokens()?;
-        let mut places: HashMap<_, _> = tokens.iter().map(|token| token.content.clone()).zip(0..).collect();
+        let mut places: HashMap<_, _> = tokens
+            .iter()
+            .map(|token| token.content.clone())
+            .zip(0..)
+            .collect();
         let mut vocabulary = None;
-        let special = settings.special.iter().map(|content| AddedToken::bare(content, true));
+        let special = settings
+            .special
+            .iter()
+            .map(|content| AddedToken::bare(content, true));
         for token in settings.added.iter().cloned().chain(special) {
             if let Some(&place) = places.get(&token.content) {
                 let known: &mut AddedToken = &mut tokens[place];
                 match token.is_bare {
                     true => known.special |= token.special,
-                    false => *known = AddedToken { id: known.id, ..token },
+                    false => {
+                        *known = AddedToken {
+                            id: known.id,
+                            ..token
+                        }
+                    }
                 }
                 continue;
             }
@@ -188,7 +237,11 @@ impl Definition {
                 Some(vocabulary) => vocabulary,
                 unread => unread.insert(self.vocabulary(&tokens)?),
             };
-            let id = vocabulary.ids.get(&token.content).copied().unwrap_or(vocabulary.next_id);
+            let id = vocabulary
+                .ids
+                .get(&token.content)
+                .copied()
+                .unwrap_or(vocabulary.next_id);
             // A padding token is often added with no embedding for it. Unless a prompt needs it, it is just text.
             if id as usize >= vocabulary_size && !settings.is_in_prompts(&token.content) {
                 continue;
@@ -208,18 +261,30 @@ impl Definition {
         let model: Self = self.get("model")?;
         // A Unigram model lists its tokens with their scores.
         let listed = |_| model.get::<Vec<(String, f64)>>("vocab");
-        let by_place = |list: Vec<(String, f64)>| list.into_iter().map(|(token, _)| token).zip(0..).collect();
-        let ids: HashMap<String, u32> = model.get("vocab").or_else(|error| listed(error).map(by_place))?;
-        let highest = ids.values().copied().chain(added.iter().map(|token| token.id)).max();
-        Ok(Vocabulary { ids, next_id: highest.map_or(0, |id| id.saturating_add(1)) })
+        let by_place =
+            |list: Vec<(String, f64)>| list.into_iter().map(|(token, _)| token).zip(0..).collect();
+        let ids: HashMap<String, u32> = model
+            .get("vocab")
+            .or_else(|error| listed(error).map(by_place))?;
+        let highest = ids
+            .values()
+            .copied()
+            .chain(added.iter().map(|token| token.id))
+            .max();
+        Ok(Vocabulary {
+            ids,
+            next_id: highest.map_or(0, |id| id.saturating_add(1)),
+        })
     }
 
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        serde_json::from_str(self.0.get(key).map_or("null", |value| value.get())).map_err(unreadable)
+        serde_json::from_str(self.0.get(key).map_or("null", |value| value.get()))
+            .map_err(unreadable)
     }
 
     fn set(&mut self, key: &str, value: impl Serialize) {
-        self.0.insert(key.into(), to_raw_value(&value).expect("it is plain data"));
+        self.0
+            .insert(key.into(), to_raw_value(&value).expect("it is plain data"));
     }
 }
 

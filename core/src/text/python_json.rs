@@ -23,19 +23,32 @@ struct Style {
 }
 
 pub(super) fn to_json(value: &Value, arguments: Kwargs) -> Result<String, Error> {
-    let indent = arguments.get::<Option<usize>>("indent")?.map(|width| width.min(MAX_INDENT));
-    let separators = arguments.get::<Option<Vec<String>>>("separators")?.unwrap_or_default();
+    let indent = arguments
+        .get::<Option<usize>>("indent")?
+        .map(|width| width.min(MAX_INDENT));
+    let separators = arguments
+        .get::<Option<Vec<String>>>("separators")?
+        .unwrap_or_default();
     let [between_items, after_key] = match <[String; 2]>::try_from(separators) {
         Ok(given) => given,
         Err(_) if indent.is_some() => [",".into(), ": ".into()],
         Err(_) => [", ".into(), ": ".into()],
     };
-    let only_ascii = arguments.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let only_ascii = arguments
+        .get::<Option<bool>>("ensure_ascii")?
+        .unwrap_or(false);
     let sorted = arguments.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     arguments.assert_all_used()?;
 
     let mut bytes = Vec::new();
-    let style = Style { between_items, after_key, indent, only_ascii, depth: 0, has_items: false };
+    let style = Style {
+        between_items,
+        after_key,
+        indent,
+        only_ascii,
+        depth: 0,
+        has_items: false,
+    };
     let mut serializer = Serializer::with_formatter(&mut bytes, style);
     let written = match sorted {
         // A `serde_json::Value` keeps its keys in order.
@@ -88,7 +101,11 @@ impl Formatter for Style {
         self.close(writer, b"}")
     }
 
-    fn begin_array_value<W: Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> IoResult<()> {
+    fn begin_array_value<W: Write + ?Sized>(
+        &mut self,
+        writer: &mut W,
+        first: bool,
+    ) -> IoResult<()> {
         if !first {
             writer.write_all(self.between_items.as_bytes())?;
         }
@@ -104,13 +121,19 @@ impl Formatter for Style {
         writer.write_all(self.after_key.as_bytes())
     }
 
-    fn write_string_fragment<W: Write + ?Sized>(&mut self, writer: &mut W, fragment: &str) -> IoResult<()> {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        writer: &mut W,
+        fragment: &str,
+    ) -> IoResult<()> {
         if !self.only_ascii {
             return writer.write_all(fragment.as_bytes());
         }
-        fragment.encode_utf16().try_for_each(|unit| match u8::try_from(unit) {
-            Ok(byte) if byte.is_ascii() => writer.write_all(&[byte]),
-            _ => write!(writer, "\\u{unit:04x}"),
-        })
+        fragment
+            .encode_utf16()
+            .try_for_each(|unit| match u8::try_from(unit) {
+                Ok(byte) if byte.is_ascii() => writer.write_all(&[byte]),
+                _ => write!(writer, "\\u{unit:04x}"),
+            })
     }
 }

@@ -17,7 +17,10 @@ const FORMS: &str = r#"A record must have "text", "messages" (OpenAI), "conversa
 
 pub(super) enum Record {
     Document(String),
-    Chat { messages: Vec<Message>, tools: Option<Value> },
+    Chat {
+        messages: Vec<Message>,
+        tools: Option<Value>,
+    },
 }
 
 /// A text file, of which no more is held than has been needed.
@@ -32,7 +35,11 @@ pub(super) struct TextFile {
 }
 
 fn has_extension(name: &str, extensions: &[&str]) -> bool {
-    name.rsplit_once('.').is_some_and(|(_, own)| extensions.iter().any(|known| known.eq_ignore_ascii_case(own)))
+    name.rsplit_once('.').is_some_and(|(_, own)| {
+        extensions
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(own))
+    })
 }
 
 /// For choosing among a folder's files. A file that is named outright is judged by its contents.
@@ -43,7 +50,13 @@ pub fn has_text_extension(name: &str) -> bool {
 impl TextFile {
     pub async fn open(source: Rc<dyn Source>) -> Result<Self> {
         let text = read_text_start(&*source, FIRST_BYTES).await?;
-        Ok(Self { source, text, bytes_read: FIRST_BYTES, record_start: 0, offset: 0 })
+        Ok(Self {
+            source,
+            text,
+            bytes_read: FIRST_BYTES,
+            record_start: 0,
+            offset: 0,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -80,23 +93,30 @@ impl TextFile {
 
     /// Whether it is one object that is no record, as the `dataset_info.json` beside a data set is.
     pub fn is_metadata(&self) -> bool {
-        let is_object = has_extension(self.name(), &["json"]) && self.text.trim_start().starts_with('{');
+        let is_object =
+            has_extension(self.name(), &["json"]) && self.text.trim_start().starts_with('{');
         is_object && serde_json::from_str(&self.text).is_ok_and(|value| record(&value).is_none())
     }
 
     /// The file and line of the last record, for an error message.
     pub fn place(&self) -> String {
-        format!("{}:{}", self.name(), 1 + self.text[..self.record_start].matches('\n').count())
+        format!(
+            "{}:{}",
+            self.name(),
+            1 + self.text[..self.record_start].matches('\n').count()
+        )
     }
 
     pub async fn next_record(&mut self) -> Result<Option<Record>> {
         loop {
             self.record_start = self.text.len() - skip_punctuation(&self.text[self.offset..]).len();
-            let mut values = serde_json::Deserializer::from_str(&self.text[self.record_start..]).into_iter::<Value>();
+            let mut values = serde_json::Deserializer::from_str(&self.text[self.record_start..])
+                .into_iter::<Value>();
             let cause = match values.next() {
                 Some(Ok(value)) => {
                     self.offset = self.record_start + values.byte_offset();
-                    let record = record(&value).unwrap_or_else(|| Err(error!(Input, "this is no record. {FORMS}")));
+                    let record = record(&value)
+                        .unwrap_or_else(|| Err(error!(Input, "this is no record. {FORMS}")));
                     return record.map(Some).map_err(|error| error.at(self.place()));
                 }
                 Some(Err(cause)) => Some(cause),
@@ -108,7 +128,11 @@ impl TextFile {
                     // The parser counts lines from the record's start, which would only mislead.
                     let cause = cause.to_string();
                     let cause = cause.split(" at line ").next().unwrap_or_default();
-                    return Err(error!(Input, "{}: this record is not JSON ({cause}). Mend it.", self.place()));
+                    return Err(error!(
+                        Input,
+                        "{}: this record is not JSON ({cause}). Mend it.",
+                        self.place()
+                    ));
                 }
                 _ => self.read_more().await?,
             }
@@ -121,7 +145,8 @@ fn skip_punctuation(text: &str) -> &str {
     let mut rest = text;
     loop {
         // Files that were joined end to end may each have begun with a byte-order mark.
-        rest = rest.trim_start_matches(|c: char| c.is_whitespace() || [',', ']', '\u{feff}'].contains(&c));
+        rest = rest
+            .trim_start_matches(|c: char| c.is_whitespace() || [',', ']', '\u{feff}'].contains(&c));
         match rest.strip_prefix('[') {
             Some(inside) if !starts_with_message(inside) => rest = inside,
             _ => return rest,
@@ -131,18 +156,29 @@ fn skip_punctuation(text: &str) -> &str {
 
 /// A list of messages is one conversation, and no list of records.
 fn starts_with_message(text: &str) -> bool {
-    let first = || serde_json::Deserializer::from_str(text).into_iter::<Value>().next()?.ok();
-    text.trim_start().starts_with('{') && first().is_some_and(|first| field(&first, &["role", "from"]).is_some())
+    let first = || {
+        serde_json::Deserializer::from_str(text)
+            .into_iter::<Value>()
+            .next()?
+            .ok()
+    };
+    text.trim_start().starts_with('{')
+        && first().is_some_and(|first| field(&first, &["role", "from"]).is_some())
 }
 
 /// The first of these keys that the object has a value for.
 fn field(object: &Value, keys: &[&str]) -> Option<Value> {
     let values = keys.iter().filter_map(|key| object.get_attr(key).ok());
-    values.into_iter().find(|value| !value.is_undefined() && !value.is_none())
+    values
+        .into_iter()
+        .find(|value| !value.is_undefined() && !value.is_none())
 }
 
 fn text_field(object: &Value, keys: &[&str]) -> Option<String> {
-    field(object, keys)?.as_str().filter(|text| !text.is_empty()).map(Into::into)
+    field(object, keys)?
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .map(Into::into)
 }
 
 fn items(list: &Value) -> Option<Vec<Value>> {
@@ -151,7 +187,10 @@ fn items(list: &Value) -> Option<Vec<Value>> {
 
 /// Some data sets keep a nested value as JSON inside a string, where a template expects the value.
 fn unquoted(value: Value) -> Value {
-    value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(value)
+    value
+        .as_str()
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or(value)
 }
 
 /// `None` if the value has none of the known shapes.
@@ -160,9 +199,15 @@ fn record(value: &Value) -> Option<Result<Record>> {
         let text = field(value, &["text", "content"]).unwrap_or_else(|| value.clone());
         return Some(Ok(Record::Document(text.as_str()?.into())));
     };
-    let system = text_field(value, &["system", "system_prompt"]).map(|text| Ok(Message::new("system", &text)));
-    let messages = system.into_iter().chain(turns.iter().map(message)).collect::<Result<_>>();
-    let tools = field(value, &["tools"]).map(unquoted).filter(|tools| items(tools).is_some_and(|all| !all.is_empty()));
+    let system = text_field(value, &["system", "system_prompt"])
+        .map(|text| Ok(Message::new("system", &text)));
+    let messages = system
+        .into_iter()
+        .chain(turns.iter().map(message))
+        .collect::<Result<_>>();
+    let tools = field(value, &["tools"])
+        .map(unquoted)
+        .filter(|tools| items(tools).is_some_and(|all| !all.is_empty()));
     Some(messages.map(|messages| Record::Chat { messages, tools }))
 }
 
@@ -172,15 +217,31 @@ fn turns(value: &Value) -> Option<Vec<Value>> {
     if let Some(turns) = items(listed.as_ref().unwrap_or(value)) {
         return Some(turns);
     }
-    let turn = |role: &str, content: Value| Value::from_pairs([("role", Value::from(role)), ("content", content)]);
-    let answer = field(value, &["output", "response", "completion", "answer", "chosen"])?;
+    let turn = |role: &str, content: Value| {
+        Value::from_pairs([("role", Value::from(role)), ("content", content)])
+    };
+    let answer = field(
+        value,
+        &["output", "response", "completion", "answer", "chosen"],
+    )?;
     let mut question = field(value, &["instruction", "prompt", "question", "input"])?;
-    if let Some(input) = text_field(value, &["input", "context"]).filter(|input| question.as_str() != Some(input)) {
+    if let Some(input) =
+        text_field(value, &["input", "context"]).filter(|input| question.as_str() != Some(input))
+    {
         question = format!("{question}\n\n{input}").into();
     }
     let mut turns = Vec::new();
-    for exchange in field(value, &["history"]).as_ref().and_then(items).unwrap_or_default() {
-        turns.extend(["user", "assistant"].into_iter().zip(items(&exchange)?).map(|(role, text)| turn(role, text)));
+    for exchange in field(value, &["history"])
+        .as_ref()
+        .and_then(items)
+        .unwrap_or_default()
+    {
+        turns.extend(
+            ["user", "assistant"]
+                .into_iter()
+                .zip(items(&exchange)?)
+                .map(|(role, text)| turn(role, text)),
+        );
     }
     for (role, content) in [("user", question), ("assistant", answer)] {
         turns.extend(items(&content).unwrap_or_else(|| vec![turn(role, content)]));
@@ -189,7 +250,8 @@ fn turns(value: &Value) -> Option<Vec<Value>> {
 }
 
 fn message(turn: &Value) -> Result<Message> {
-    let role = text_field(turn, &["role", "from"]).ok_or_else(|| error!(Input, "a message has no \"role\""))?;
+    let role = text_field(turn, &["role", "from"])
+        .ok_or_else(|| error!(Input, "a message has no \"role\""))?;
     let role = role.trim().to_lowercase();
     let role = match role.as_str() {
         "human" => "user",
@@ -198,27 +260,52 @@ fn message(turn: &Value) -> Result<Message> {
         "observation" | "function" => "tool",
         own => own,
     };
-    let mut message = Message::new(role, &field(turn, &["content", "value"]).map_or(Ok(String::new()), content)?);
+    let mut message = Message::new(
+        role,
+        &field(turn, &["content", "value"]).map_or(Ok(String::new()), content)?,
+    );
     for key in ["name", "tool_call_id", "reasoning_content"] {
-        message.details.extend(field(turn, &[key]).map(|value| (key.into(), value)));
+        message
+            .details
+            .extend(field(turn, &[key]).map(|value| (key.into(), value)));
     }
-    if let Some(calls) = field(turn, &["tool_calls"]).as_ref().and_then(items).filter(|calls| !calls.is_empty()) {
-        message.details.insert("tool_calls".into(), calls.iter().map(with_parsed_arguments).collect());
+    if let Some(calls) = field(turn, &["tool_calls"])
+        .as_ref()
+        .and_then(items)
+        .filter(|calls| !calls.is_empty())
+    {
+        message.details.insert(
+            "tool_calls".into(),
+            calls.iter().map(with_parsed_arguments).collect(),
+        );
     }
     Ok(message)
 }
 
 /// A message's text, which may come in parts.
 fn content(value: Value) -> Result<String> {
-    let Some(parts) = items(&value) else { return Ok(value.to_string()) };
-    let text = |part: &Value| match field(part, &["text", "refusal"]).as_ref().unwrap_or(part).as_str() {
+    let Some(parts) = items(&value) else {
+        return Ok(value.to_string());
+    };
+    let text = |part: &Value| match field(part, &["text", "refusal"])
+        .as_ref()
+        .unwrap_or(part)
+        .as_str()
+    {
         Some(text) => Ok(text.to_owned()),
         None => {
             let kind = text_field(part, &["type"]).unwrap_or_default();
-            Err(error!(Unsupported, "a message has a part of type {kind:?}, and only text is read. Leave it out."))
+            Err(error!(
+                Unsupported,
+                "a message has a part of type {kind:?}, and only text is read. Leave it out."
+            ))
         }
     };
-    Ok(parts.iter().map(text).collect::<Result<Vec<_>>>()?.join("\n"))
+    Ok(parts
+        .iter()
+        .map(text)
+        .collect::<Result<Vec<_>>>()?
+        .join("\n"))
 }
 
 /// OpenAI keeps a call's arguments as JSON inside a string, and templates expect a dictionary.

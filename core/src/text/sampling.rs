@@ -57,7 +57,8 @@ impl Sampling {
         } else {
             given.remove("temperature");
         }
-        let sampling: Self = serde_json::from_value(given.into()).map_err(|cause| error!(Input, "{cause}"))?;
+        let sampling: Self =
+            serde_json::from_value(given.into()).map_err(|cause| error!(Input, "{cause}"))?;
         sampling.validate()?;
         Ok(sampling)
     }
@@ -73,11 +74,27 @@ impl Sampling {
     }
 
     pub fn validate(&self) -> Result<()> {
-        ensure!(self.temperature >= 0.0 && self.temperature.is_finite(), Input, "the temperature must be 0 or more");
-        ensure!(self.top_p > 0.0 && self.top_p <= 1.0, Input, "top-p must be above 0, and at most 1");
-        ensure!((0.0..=1.0).contains(&self.min_p), Input, "min-p must be from 0 to 1");
+        ensure!(
+            self.temperature >= 0.0 && self.temperature.is_finite(),
+            Input,
+            "the temperature must be 0 or more"
+        );
+        ensure!(
+            self.top_p > 0.0 && self.top_p <= 1.0,
+            Input,
+            "top-p must be above 0, and at most 1"
+        );
+        ensure!(
+            (0.0..=1.0).contains(&self.min_p),
+            Input,
+            "min-p must be from 0 to 1"
+        );
         let penalty = self.repetition_penalty;
-        ensure!(penalty > 0.0 && penalty.is_finite(), Input, "the repetition penalty must be above 0");
+        ensure!(
+            penalty > 0.0 && penalty.is_finite(),
+            Input,
+            "the repetition penalty must be above 0"
+        );
         Ok(())
     }
 }
@@ -95,13 +112,26 @@ fn refuse_other_methods(config: &Value) -> Result<()> {
         ("exponential_decay_length_penalty", None),
         ("watermarking_config", None),
     ];
-    let when_sampling =
-        [("typical_p", Some(1.0)), ("epsilon_cutoff", Some(0.0)), ("eta_cutoff", Some(0.0)), ("top_h", None)];
-    let in_force = if config["do_sample"] == true { &when_sampling[..] } else { &[] };
+    let when_sampling = [
+        ("typical_p", Some(1.0)),
+        ("epsilon_cutoff", Some(0.0)),
+        ("eta_cutoff", Some(0.0)),
+        ("top_h", None),
+    ];
+    let in_force = if config["do_sample"] == true {
+        &when_sampling[..]
+    } else {
+        &[]
+    };
     for (key, off) in always.iter().chain(in_force) {
         let value = &config[key];
-        let is_off = value.is_null() || *value == json!([]) || (off.is_some() && value.as_f64() == *off);
-        ensure!(is_off, Unsupported, "{key} = {value} is not supported. Remove that key from a copy of the model.");
+        let is_off =
+            value.is_null() || *value == json!([]) || (off.is_some() && value.as_f64() == *off);
+        ensure!(
+            is_off,
+            Unsupported,
+            "{key} = {value} is not supported. Remove that key from a copy of the model."
+        );
     }
     Ok(())
 }

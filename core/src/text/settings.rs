@@ -27,7 +27,8 @@ impl Settings {
     pub async fn read(folder: &dyn Folder, is_byte_level: bool) -> Result<Self> {
         let model = read_object(folder, "config.json").await?;
         let mut config = read_object(folder, TOKENIZER_CONFIG).await?;
-        let in_config = |error: crate::Error| error.at(format!("{}: {TOKENIZER_CONFIG}", folder.name()));
+        let in_config =
+            |error: crate::Error| error.at(format!("{}: {TOKENIZER_CONFIG}", folder.name()));
         refuse_unsupported(&config, &model).map_err(in_config)?;
         let pipeline = Pipeline::of(&config, &model, is_byte_level);
         for (name, token) in pipeline.default_tokens() {
@@ -53,26 +54,42 @@ impl Settings {
             stop_tokens,
             sampling,
         };
-        Ok(Self { chat, added, special, pipeline })
+        Ok(Self {
+            chat,
+            added,
+            special,
+            pipeline,
+        })
     }
 
     /// Whether a template writes this token, by its text or by its name.
     pub fn is_in_prompts(&self, token: &str) -> bool {
         let chat = &self.chat;
-        chat.mentions(token) || chat.tokens_by_name().any(|(name, own)| own == token && chat.mentions(name))
+        chat.mentions(token)
+            || chat
+                .tokens_by_name()
+                .any(|(name, own)| own == token && chat.mentions(name))
     }
 }
 
 /// A file that is not there has no settings.
 async fn read_object(folder: &dyn Folder, file: &str) -> Result<Value> {
-    let Some(source) = optional(folder, file).await? else { return Ok(json!({})) };
+    let Some(source) = optional(folder, file).await? else {
+        return Ok(json!({}));
+    };
     Ok(read_json::<serde_json::Map<_, _>>(&*source).await?.into())
 }
 
 fn refuse_unsupported(config: &Value, model: &Value) -> Result<()> {
-    ensure!(config["split_special_tokens"] != true, Unsupported, "split_special_tokens is not supported");
+    ensure!(
+        config["split_special_tokens"] != true,
+        Unsupported,
+        "split_special_tokens is not supported"
+    );
     // From version 5, `transformers` saves the mended expression in `tokenizer.json` itself.
-    let is_older = model["transformers_version"].as_str().is_none_or(|version| version.starts_with("4."));
+    let is_older = model["transformers_version"]
+        .as_str()
+        .is_none_or(|version| version.starts_with("4."));
     ensure!(
         !(config["fix_mistral_regex"] == true && model["model_type"] == "mistral" && is_older),
         Unsupported,
@@ -87,28 +104,57 @@ fn content(token: &Value) -> Option<String> {
 }
 
 fn contents(list: &Value) -> Vec<String> {
-    list.as_array().into_iter().flatten().filter_map(content).collect()
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(content)
+        .collect()
 }
 
 fn named_tokens(config: &Value) -> BTreeMap<String, String> {
-    let at_top = config.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
+    let at_top = config
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| name.ends_with("_token"));
     let groups = ["extra_special_tokens", "model_specific_special_tokens"];
-    let grouped = groups.into_iter().filter_map(|group| config[group].as_object()).flatten();
-    at_top.chain(grouped).filter_map(|(name, token)| Some((name.clone(), content(token)?))).collect()
+    let grouped = groups
+        .into_iter()
+        .filter_map(|group| config[group].as_object())
+        .flatten();
+    at_top
+        .chain(grouped)
+        .filter_map(|(name, token)| Some((name.clone(), content(token)?)))
+        .collect()
 }
 
 fn special_tokens(config: &Value, named: &BTreeMap<String, String>) -> Vec<String> {
-    const FIRST: [&str; 7] =
-        ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-    let named = FIRST.into_iter().filter_map(|name| named.get(name)).chain(named.values()).cloned();
-    let listed =
-        ["extra_special_tokens", "additional_special_tokens"].into_iter().flat_map(|key| contents(&config[key]));
-    named.chain(listed).filter(|token| !token.is_empty()).collect()
+    const FIRST: [&str; 7] = [
+        "bos_token",
+        "eos_token",
+        "unk_token",
+        "sep_token",
+        "pad_token",
+        "cls_token",
+        "mask_token",
+    ];
+    let named = FIRST
+        .into_iter()
+        .filter_map(|name| named.get(name))
+        .chain(named.values())
+        .cloned();
+    let listed = ["extra_special_tokens", "additional_special_tokens"]
+        .into_iter()
+        .flat_map(|key| contents(&config[key]));
+    named
+        .chain(listed)
+        .filter(|token| !token.is_empty())
+        .collect()
 }
 
 fn declared_tokens(by_id: &Value) -> Result<Vec<AddedToken>> {
-    let by_id: BTreeMap<u32, AddedToken> =
-        serde_json::from_value(by_id.clone()).map_err(|cause| error!(Input, "added_tokens_decoder: {cause}"))?;
+    let by_id: BTreeMap<u32, AddedToken> = serde_json::from_value(by_id.clone())
+        .map_err(|cause| error!(Input, "added_tokens_decoder: {cause}"))?;
     Ok(by_id.into_values().collect())
 }
 
@@ -121,11 +167,16 @@ async fn read_older_files(folder: &dyn Folder, config: &mut Value) -> Result<Vec
             (setting, _) => *setting = value.clone(),
         }
     }
-    let Some(file) = optional(folder, "added_tokens.json").await? else { return Ok(Vec::new()) };
+    let Some(file) = optional(folder, "added_tokens.json").await? else {
+        return Ok(Vec::new());
+    };
     let ids: BTreeMap<String, u32> = read_json(&*file).await?;
     let by_id = BTreeMap::from_iter(ids.into_iter().map(|(token, id)| (id, token)));
     let special = special_tokens(config, &named_tokens(config));
-    Ok(by_id.into_values().map(|token| AddedToken::bare(&token, special.contains(&token))).collect())
+    Ok(by_id
+        .into_values()
+        .map(|token| AddedToken::bare(&token, special.contains(&token)))
+        .collect())
 }
 
 /// The templates by name. Files of their own overrule those in the settings.
@@ -164,7 +215,12 @@ async fn read_templates(folder: &dyn Folder, config: &Value) -> Result<BTreeMap<
 }
 
 fn templates_in(setting: Value) -> Option<BTreeMap<String, String>> {
-    let named = |entry: &Value| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into()));
+    let named = |entry: &Value| {
+        Some((
+            entry["name"].as_str()?.into(),
+            entry["template"].as_str()?.into(),
+        ))
+    };
     match setting {
         Value::Null => Some(BTreeMap::new()),
         Value::String(template) => Some([("default".into(), template)].into()),
@@ -175,13 +231,19 @@ fn templates_in(setting: Value) -> Option<BTreeMap<String, String>> {
 
 /// The tokens that end a reply, and how the others are chosen. Older models keep both in `config.json`.
 async fn read_generation(folder: &dyn Folder, model: &Value) -> Result<(Vec<u32>, Sampling)> {
-    let file = if folder.open(GENERATION_CONFIG).await?.is_some() { GENERATION_CONFIG } else { "config.json" };
+    let file = if folder.open(GENERATION_CONFIG).await?.is_some() {
+        GENERATION_CONFIG
+    } else {
+        "config.json"
+    };
     let generation = read_object(folder, file).await?;
     let sampling = Sampling::from_generation_config(&generation);
     let sampling = sampling.map_err(|error| error.at(format!("{}: {file}", folder.name())))?;
     let mut stop_tokens = Vec::new();
     for ends in [&model["eos_token_id"], &generation["eos_token_id"]] {
-        let ids = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice);
+        let ids = ends
+            .as_array()
+            .map_or(std::slice::from_ref(ends), Vec::as_slice);
         stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
     }
     Ok((stop_tokens, sampling))

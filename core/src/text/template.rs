@@ -14,7 +14,9 @@ use crate::{Result, error};
 /// Template instructions for each message: a thousand times what real templates use, yet an end to endless loops.
 const FUEL_PER_MESSAGE: u64 = 200_000;
 /// What a template takes for today in calibration and evaluation, so that they give the same result on any day.
-const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26).expect("valid").and_time(NaiveTime::MIN);
+const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26)
+    .expect("valid")
+    .and_time(NaiveTime::MIN);
 /// A Unicode noncharacter, which no real text holds. It shows whether a message reached the rendered text.
 const TRACER: char = '\u{fdd1}';
 
@@ -29,12 +31,22 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.into(), content: content.into(), details: BTreeMap::new() }
+        Self {
+            role: role.into(),
+            content: content.into(),
+            details: BTreeMap::new(),
+        }
     }
 
     fn to_value(&self) -> Value {
-        let own = [("role", Value::from(self.role.as_str())), ("content", Value::from(self.content.as_str()))];
-        let details = self.details.iter().map(|(key, value)| (key.as_str(), value.clone()));
+        let own = [
+            ("role", Value::from(self.role.as_str())),
+            ("content", Value::from(self.content.as_str())),
+        ];
+        let details = self
+            .details
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.clone()));
         Value::from_pairs(own.into_iter().chain(details))
     }
 }
@@ -54,12 +66,21 @@ pub struct ChatOptions {
 impl ChatOptions {
     /// For a prompt that the model is to answer now.
     pub fn prompt() -> Self {
-        Self { opens_reply: true, now: Local::now().naive_local(), ..Self::transcript() }
+        Self {
+            opens_reply: true,
+            now: Local::now().naive_local(),
+            ..Self::transcript()
+        }
     }
 
     /// For a conversation that is over, whose text must be the same on any day.
     pub fn transcript() -> Self {
-        Self { opens_reply: false, no_think: false, tools: None, now: FROZEN_DATE }
+        Self {
+            opens_reply: false,
+            no_think: false,
+            tools: None,
+            now: FROZEN_DATE,
+        }
     }
 }
 
@@ -86,20 +107,41 @@ pub struct ChatConfig {
 impl ChatConfig {
     /// Every special token that has a name, by that name.
     pub fn tokens_by_name(&self) -> impl Iterator<Item = (&str, &str)> {
-        let ends = [("bos_token", &self.bos_token), ("eos_token", &self.eos_token)];
-        let ends = ends.into_iter().filter_map(|(name, token)| Some((name, token.as_deref()?)));
-        ends.chain(self.named_tokens.iter().map(|(name, token)| (name.as_str(), token.as_str())))
+        let ends = [
+            ("bos_token", &self.bos_token),
+            ("eos_token", &self.eos_token),
+        ];
+        let ends = ends
+            .into_iter()
+            .filter_map(|(name, token)| Some((name, token.as_deref()?)));
+        ends.chain(
+            self.named_tokens
+                .iter()
+                .map(|(name, token)| (name.as_str(), token.as_str())),
+        )
     }
 
     /// Whether either template spells this text out.
     pub(super) fn mentions(&self, text: &str) -> bool {
-        self.template.iter().chain(&self.tool_template).any(|template| template.contains(text))
+        self.template
+            .iter()
+            .chain(&self.tool_template)
+            .any(|template| template.contains(text))
     }
 
     /// `None` for a model with no template.
-    pub(super) fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<Option<String>> {
-        let for_tools = self.tool_template.as_ref().filter(|_| options.tools.is_some());
-        let Some(template) = for_tools.or(self.template.as_ref()) else { return Ok(None) };
+    pub(super) fn render(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<Option<String>> {
+        let for_tools = self
+            .tool_template
+            .as_ref()
+            .filter(|_| options.tools.is_some());
+        let Some(template) = for_tools.or(self.template.as_ref()) else {
+            return Ok(None);
+        };
         let mut text = match self.keeps_system_messages(template, messages, options) {
             true => self.run(template, messages, options)?,
             false => self.run(template, &without_system_role(messages), options)?,
@@ -112,7 +154,12 @@ impl ChatConfig {
     }
 
     /// A template with no system role may refuse such a message, or may drop it without a word.
-    fn keeps_system_messages(&self, template: &str, messages: &[Message], options: &ChatOptions) -> bool {
+    fn keeps_system_messages(
+        &self,
+        template: &str,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> bool {
         let mut traced = messages.to_vec();
         let mut tracers = Vec::new();
         for message in traced.iter_mut().filter(|message| message.role == "system") {
@@ -125,35 +172,63 @@ impl ChatConfig {
     }
 
     fn run(&self, template: &str, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        let mut variables = Vec::from_iter(self.tokens_by_name().map(|(name, token)| (name, Value::from(token))));
+        let mut variables = Vec::from_iter(
+            self.tokens_by_name()
+                .map(|(name, token)| (name, Value::from(token))),
+        );
         variables.extend([
-            ("messages", Value::from_iter(messages.iter().map(Message::to_value))),
+            (
+                "messages",
+                Value::from_iter(messages.iter().map(Message::to_value)),
+            ),
             ("add_generation_prompt", options.opens_reply.into()),
             ("tools", options.tools.clone().into()),
             ("documents", ().into()),
         ]);
         if options.no_think {
             // Qwen and SmolLM read the first name, and DeepSeek and Granite the second.
-            variables.extend([("enable_thinking", false.into()), ("thinking", false.into())]);
+            variables.extend([
+                ("enable_thinking", false.into()),
+                ("thinking", false.into()),
+            ]);
         }
         let mut environment = environment(options.now);
         environment.set_fuel(Some(FUEL_PER_MESSAGE * (messages.len() as u64 + 1)));
-        let text = environment.render_str(&without_training_marks(template), Value::from_pairs(variables));
-        text.map_err(|cause| error!(Input, "the model's chat template refused the conversation: {cause}"))
+        let text = environment.render_str(
+            &without_training_marks(template),
+            Value::from_pairs(variables),
+        );
+        text.map_err(|cause| {
+            error!(
+                Input,
+                "the model's chat template refused the conversation: {cause}"
+            )
+        })
     }
 }
 
 fn environment(now: NaiveDateTime) -> Environment<'static> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("valid"));
+    environment.set_syntax(
+        SyntaxConfig::builder()
+            .trim_blocks(true)
+            .lstrip_blocks(true)
+            .build()
+            .expect("valid"),
+    );
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", python_json::to_json);
-    environment.add_function("raise_exception", |message: String| -> std::result::Result<(), _> {
-        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
+    environment.add_function(
+        "raise_exception",
+        |message: String| -> std::result::Result<(), _> {
+            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        },
+    );
     environment.add_function("strftime_now", move |format: &str| {
         let mut text = String::new();
-        write!(text, "{}", now.format(format)).map(|()| text).map_err(minijinja::Error::from)
+        write!(text, "{}", now.format(format))
+            .map(|()| text)
+            .map_err(minijinja::Error::from)
     });
     environment
 }
@@ -161,8 +236,17 @@ fn environment(now: NaiveDateTime) -> Environment<'static> {
 /// `transformers` adds a tag that marks the assistant's words for training, and changes no text.
 fn without_training_marks(template: &str) -> String {
     let marks = regex_lite::Regex::new(r"(\{%[-+]?\s*)(end)?generation\b").expect("valid");
-    let as_condition =
-        |tag: &regex_lite::Captures| format!("{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" });
+    let as_condition = |tag: &regex_lite::Captures| {
+        format!(
+            "{}{}",
+            &tag[1],
+            if tag.get(2).is_some() {
+                "endif"
+            } else {
+                "if true"
+            }
+        )
+    };
     marks.replace_all(template, as_condition).into()
 }
 

@@ -38,27 +38,41 @@ const TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}<|start_head
 pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
     let tokens = parse(text)?;
     let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
-    let complete = ranks.len() == tokens.len() && (0..=u8::MAX).all(|byte| ranks.contains_key(&[byte][..]));
+    let complete =
+        ranks.len() == tokens.len() && (0..=u8::MAX).all(|byte| ranks.contains_key(&[byte][..]));
     ensure!(complete, Input, "it lacks a byte, or repeats a token");
-    let spelt: Vec<String> = tokens.iter().map(|token| token.iter().copied().map(printable).collect()).collect();
+    let spelt: Vec<String> = tokens
+        .iter()
+        .map(|token| token.iter().copied().map(printable).collect())
+        .collect();
     // tiktoken joins whichever neighbours make the earliest token, so every way to make a token is a merge.
     let mut merges = Vec::new();
     for token in &tokens {
         let halves = |cut| Some((*ranks.get(&token[..cut])?, *ranks.get(&token[cut..])?));
         let mut splits: Vec<_> = (1..token.len()).filter_map(halves).collect();
         splits.sort_unstable();
-        merges.extend(splits.into_iter().map(|(left, right)| [&spelt[left], &spelt[right]]));
+        merges.extend(
+            splits
+                .into_iter()
+                .map(|(left, right)| [&spelt[left], &spelt[right]]),
+        );
     }
     let special = |index: usize| {
-        let reserved = || format!("reserved_special_token_{}", index + 2 - NAMED_SPECIALS.len());
-        let name = NAMED_SPECIALS.get(index).map_or_else(reserved, |name| name.to_string());
+        let reserved = || {
+            format!(
+                "reserved_special_token_{}",
+                index + 2 - NAMED_SPECIALS.len()
+            )
+        };
+        let name = NAMED_SPECIALS
+            .get(index)
+            .map_or_else(reserved, |name| name.to_string());
         json!({
             "id": tokens.len() + index, "content": format!("<|{name}|>"), "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         })
     };
-    let byte_level =
-        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
+    let byte_level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
     let split = json!({ "type": "Split", "pattern": { "Regex": PATTERN }, "behavior": "Isolated", "invert": false });
     let begin = json!({ "SpecialToken": { "id": BEGIN, "type_id": 0 } });
     let [first, second] = ["A", "B"].map(|id| json!({ "Sequence": { "id": id, "type_id": 0 } }));
@@ -77,7 +91,9 @@ pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
         "decoder": byte_level,
         "model": { "type": "BPE", "ignore_merges": true, "vocab": vocabulary, "merges": merges },
     });
-    let stops = (tokens.len() as u32..).zip(NAMED_SPECIALS).filter(|(_, name)| STOPS.contains(name));
+    let stops = (tokens.len() as u32..)
+        .zip(NAMED_SPECIALS)
+        .filter(|(_, name)| STOPS.contains(name));
     let chat = ChatConfig {
         template: Some(TEMPLATE.into()),
         bos_token: Some(BEGIN.into()),
@@ -92,15 +108,28 @@ pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
 fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
     let entry = |(index, line): (usize, &str)| {
         let entry = line.trim().split_once(' ').and_then(|(token, rank)| {
-            let token = base64::engine::general_purpose::STANDARD.decode(token).ok()?;
-            Some((rank.trim().parse::<usize>().ok()?, token)).filter(|(_, token)| token.len() <= MAX_TOKEN_BYTES)
+            let token = base64::engine::general_purpose::STANDARD
+                .decode(token)
+                .ok()?;
+            Some((rank.trim().parse::<usize>().ok()?, token))
+                .filter(|(_, token)| token.len() <= MAX_TOKEN_BYTES)
         });
         entry.ok_or_else(|| error!(Input, "line {} is not a token and its rank", index + 1))
     };
-    let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
+    let lines = text
+        .lines()
+        .enumerate()
+        .filter(|(_, line)| !line.trim().is_empty());
     let mut entries = lines.map(entry).collect::<Result<Vec<_>>>()?;
     entries.sort_unstable();
-    ensure!(entries.iter().zip(0..).all(|((rank, _), place)| *rank == place), Input, "its ranks have a gap");
+    ensure!(
+        entries
+            .iter()
+            .zip(0..)
+            .all(|((rank, _), place)| *rank == place),
+        Input,
+        "its ranks have a gap"
+    );
     Ok(entries.into_iter().map(|(_, token)| token).collect())
 }
 

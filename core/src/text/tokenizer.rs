@@ -37,18 +37,26 @@ impl Tokenizer {
         let in_folder = |error: crate::Error| error.at(folder.name());
         let mut definition = Definition::parse(&read_text(&*file).await?).map_err(in_folder)?;
         let settings = Settings::read(folder, definition.is_byte_level()).await?;
-        definition.apply(&settings, checkpoint.config.vocabulary_size()).map_err(in_folder)?;
+        definition
+            .apply(&settings, checkpoint.config.vocabulary_size())
+            .map_err(in_folder)?;
         Ok((definition.to_text(), settings.chat))
     }
 
     async fn read_tiktoken(checkpoint: &Checkpoint) -> Result<(String, ChatConfig)> {
         let folder = &*checkpoint.folder;
-        let expected = if checkpoint.layout == Layout::HuggingFace { "tokenizer.json" } else { "tokenizer.model" };
+        let expected = if checkpoint.layout == Layout::HuggingFace {
+            "tokenizer.json"
+        } else {
+            "tokenizer.model"
+        };
         let file = match optional(folder, "tokenizer.model").await? {
             Some(file) => file,
             None => require(folder, expected).await?,
         };
-        let converted = read_text(&*file).await.and_then(|text| tiktoken::convert(&text));
+        let converted = read_text(&*file)
+            .await
+            .and_then(|text| tiktoken::convert(&text));
         let (definition, standard) = converted.map_err(|error| match error.kind {
             ErrorKind::Io => error,
             _ => error!(
@@ -61,34 +69,72 @@ impl Tokenizer {
         let chat = Settings::read(folder, true).await?.chat;
         Ok((
             definition,
-            if chat.template.is_some() { chat } else { ChatConfig { sampling: chat.sampling, ..standard } },
+            if chat.template.is_some() {
+                chat
+            } else {
+                ChatConfig {
+                    sampling: chat.sampling,
+                    ..standard
+                }
+            },
         ))
     }
 
     pub async fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let (definition, chat) = Self::read_files(checkpoint).await?;
-        let (name, vocabulary_size) = (checkpoint.folder.name(), checkpoint.config.vocabulary_size());
-        let tokenizer = Self::new(definition, chat, vocabulary_size).map_err(|error| error.at(name))?;
+        let (name, vocabulary_size) = (
+            checkpoint.folder.name(),
+            checkpoint.config.vocabulary_size(),
+        );
+        let tokenizer =
+            Self::new(definition, chat, vocabulary_size).map_err(|error| error.at(name))?;
         // Models pad their vocabularies, but never to several times the size, and never stop on the padding.
         let (tokens, stops) = (tokenizer.size, &tokenizer.chat.stop_tokens);
-        let stops_beyond = stops.iter().any(|&stop| (tokens..vocabulary_size).contains(&(stop as usize)));
-        ensure!(3 * tokens >= vocabulary_size && !stops_beyond, Input, "{name}: {}", misfit(tokens, vocabulary_size));
+        let stops_beyond = stops
+            .iter()
+            .any(|&stop| (tokens..vocabulary_size).contains(&(stop as usize)));
+        ensure!(
+            3 * tokens >= vocabulary_size && !stops_beyond,
+            Input,
+            "{name}: {}",
+            misfit(tokens, vocabulary_size)
+        );
         Ok(tokenizer)
     }
 
     pub fn new(definition: String, mut chat: ChatConfig, vocabulary_size: usize) -> Result<Self> {
         let added_tokens = Definition::parse(&definition)?.added_tokens()?;
         let inner = tokenizers::from_str(&definition).map_err(unreadable)?;
-        let size = inner.get_vocab(true).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
-        ensure!(size <= vocabulary_size, Input, "{}", misfit(size, vocabulary_size));
+        let size = inner
+            .get_vocab(true)
+            .map(|(_, id)| id as usize + 1)
+            .max()
+            .unwrap_or(0);
+        ensure!(
+            size <= vocabulary_size,
+            Input,
+            "{}",
+            misfit(size, vocabulary_size)
+        );
         // Some models end a turn with a token that their settings forget.
         let turn_ends = TURN_ENDS.into_iter().filter(|token| chat.mentions(token));
         let turn_ends = turn_ends.filter_map(|token| inner.token_to_id(token));
         chat.stop_tokens.extend(turn_ends.collect::<Vec<_>>());
-        chat.stop_tokens.extend(chat.eos_token.as_ref().and_then(|token| inner.token_to_id(token)));
+        chat.stop_tokens.extend(
+            chat.eos_token
+                .as_ref()
+                .and_then(|token| inner.token_to_id(token)),
+        );
         chat.stop_tokens.sort_unstable();
         chat.stop_tokens.dedup();
-        Ok(Self { definition, chat, inner, for_broken_tokens: OnceCell::new(), added_tokens, size })
+        Ok(Self {
+            definition,
+            chat,
+            inner,
+            for_broken_tokens: OnceCell::new(),
+            added_tokens,
+            size,
+        })
     }
 
     /// The text's tokens and nothing more.
@@ -109,11 +155,16 @@ impl Tokenizer {
             // The template writes the begin token itself.
             Some(text) => (text, EncodeOptions::no_specials()),
             None => {
-                let paragraphs = Vec::from_iter(messages.iter().map(|message| message.content.as_str()));
+                let paragraphs =
+                    Vec::from_iter(messages.iter().map(|message| message.content.as_str()));
                 (paragraphs.join("\n\n"), EncodeOptions::default())
             }
         };
-        let tokenizer = if text.contains(BREAK) { self.for_broken_tokens()? } else { &self.inner };
+        let tokenizer = if text.contains(BREAK) {
+            self.for_broken_tokens()?
+        } else {
+            &self.inner
+        };
         encode_with(tokenizer, &text, encoding)
     }
 
@@ -121,15 +172,24 @@ impl Tokenizer {
     /// Special tokens stay, since some models mark their tool calls and thoughts with them.
     pub fn decoder(&self, prompt: &[u32]) -> DecodeStream {
         // Only the last few tokens bear on spacing.
-        self.inner.decode_stream(prompt[prompt.len().saturating_sub(8)..].to_vec(), DecodeOptions::keep_specials())
+        self.inner.decode_stream(
+            prompt[prompt.len().saturating_sub(8)..].to_vec(),
+            DecodeOptions::keep_specials(),
+        )
     }
 
     /// The messages, with a [`BREAK`] in each token that their writers have no right to.
     fn defused(&self, messages: &[Message]) -> Vec<Message> {
         let framing = OnceCell::new();
         let frames_turns = |token: &AddedToken| {
-            let stops = self.inner.token_to_id(&token.content).is_some_and(|id| self.chat.stop_tokens.contains(&id));
-            stops || framing.get_or_init(|| self.bare_conversation()).contains(&token.content)
+            let stops = self
+                .inner
+                .token_to_id(&token.content)
+                .is_some_and(|id| self.chat.stop_tokens.contains(&id));
+            stops
+                || framing
+                    .get_or_init(|| self.bare_conversation())
+                    .contains(&token.content)
         };
         // Some models leave their role tokens unmarked, so the template is asked too.
         let controls = |token: &AddedToken| {
@@ -138,7 +198,10 @@ impl Tokenizer {
         };
         let defuse = |text: &str, is_reserved: &dyn Fn(&AddedToken) -> bool| {
             // Runs of spaces are added tokens in some vocabularies, and every template has them.
-            let typed = self.added_tokens.iter().filter(|token| !token.content.trim().is_empty());
+            let typed = self
+                .added_tokens
+                .iter()
+                .filter(|token| !token.content.trim().is_empty());
             let typed = typed.filter(|token| text.contains(&token.content) && is_reserved(token));
             typed.fold(text.to_owned(), |text, AddedToken { content, .. }| {
                 let (first, rest) = content.split_at(content.ceil_char_boundary(1));
@@ -152,7 +215,11 @@ impl Tokenizer {
                 "assistant" => defuse(&message.content, &frames_turns),
                 _ => defuse(&message.content, &controls),
             };
-            Message { role, content, details: message.details.clone() }
+            Message {
+                role,
+                content,
+                details: message.details.clone(),
+            }
         };
         messages.iter().map(defused).collect()
     }
@@ -160,7 +227,11 @@ impl Tokenizer {
     /// What the template writes around the messages of each role.
     fn bare_conversation(&self) -> String {
         let messages = ["system", "user", "assistant", "user"].map(|role| Message::new(role, "."));
-        self.chat.render(&messages, &ChatOptions::transcript()).ok().flatten().unwrap_or_default()
+        self.chat
+            .render(&messages, &ChatOptions::transcript())
+            .ok()
+            .flatten()
+            .unwrap_or_default()
     }
 
     fn for_broken_tokens(&self) -> Result<&tokenizers::Tokenizer> {
@@ -174,13 +245,23 @@ impl Tokenizer {
     }
 }
 
-fn encode_with(tokenizer: &tokenizers::Tokenizer, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+fn encode_with(
+    tokenizer: &tokenizers::Tokenizer,
+    text: &str,
+    options: EncodeOptions,
+) -> Result<Vec<u32>> {
     let mut tokens = Vec::new();
-    let result = tokenizer.encode_into(text, &options.without_truncation().without_padding(), &mut tokens);
+    let result = tokenizer.encode_into(
+        text,
+        &options.without_truncation().without_padding(),
+        &mut tokens,
+    );
     result.map_err(|cause| error!(Input, "the tokenizer failed: {cause}"))?;
     Ok(tokens.into_iter().map(u32::from).collect())
 }
 
 fn misfit(tokens: usize, vocabulary_size: usize) -> String {
-    format!("the tokenizer has {tokens} tokens, but the model has {vocabulary_size}. Bring the model's own tokenizer.")
+    format!(
+        "the tokenizer has {tokens} tokens, but the model has {vocabulary_size}. Bring the model's own tokenizer."
+    )
 }

@@ -21,18 +21,27 @@ fn tokenizer(model: &str) -> Tokenizer {
 }
 
 fn passages(model: &str, name: &str, text: &str, len: Option<usize>) -> Vec<Passage> {
-    block_on(corpus(name, text).passages(&tokenizer(model), Windows { count: None, len }, 4, 1024)).unwrap()
+    block_on(corpus(name, text).passages(&tokenizer(model), Windows { count: None, len }, 4, 1024))
+        .unwrap()
 }
 
 fn text_of(model: &str, tokens: impl IntoIterator<Item = u32>) -> String {
     let mut decoder = tokenizer(model).decoder(&[]);
-    tokens.into_iter().filter_map(|token| decoder.step(&[token]).unwrap()).collect()
+    tokens
+        .into_iter()
+        .filter_map(|token| decoder.step(&[token]).unwrap())
+        .collect()
 }
 
 /// The text that a passage's scored positions predict.
 fn scored_text(model: &str, passage: &Passage) -> String {
     let predicted = passage.scored.iter().zip(&passage.tokens[1..]);
-    text_of(model, predicted.filter(|(is_scored, _)| **is_scored).map(|(_, &token)| token))
+    text_of(
+        model,
+        predicted
+            .filter(|(is_scored, _)| **is_scored)
+            .map(|(_, &token)| token),
+    )
 }
 
 fn chat(system: &str) -> Value {
@@ -57,11 +66,19 @@ fn every_shape_of_record_under_every_usual_name_is_the_same_conversation() {
         { "from": "human", "value": QUESTION },
         { "from": "gpt", "value": ANSWER },
     ] });
-    let alpaca = json!({ "system": SYSTEM, "instruction": QUESTION, "input": "", "output": ANSWER });
+    let alpaca =
+        json!({ "system": SYSTEM, "instruction": QUESTION, "input": "", "output": ANSWER });
     for record in [chat(SYSTEM), in_parts, share_gpt, alpaca] {
-        for text in [format!("{record}\n{record}\n"), format!("{:#}", json!([record, record]))] {
+        for text in [
+            format!("{record}\n{record}\n"),
+            format!("{:#}", json!([record, record])),
+        ] {
             for name in ["a.jsonl", "a.ndjson", "A.JSON", "a.txt", "train"] {
-                assert_eq!(passages("tied", name, &text, None), expected, "{name}: {text}");
+                assert_eq!(
+                    passages("tied", name, &text, None),
+                    expected,
+                    "{name}: {text}"
+                );
             }
         }
     }
@@ -78,10 +95,18 @@ fn a_call_with_no_content_is_scored_and_its_tools_reach_the_template() {
     let template = "{{ tools[0].function.description }}{% for m in messages %}{{ m.content }}\
         {% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}<|end|>{% endfor %}";
     tokenizer.chat.template = Some(template.into());
-    let found =
-        block_on(corpus("a.jsonl", record.to_string()).passages(&tokenizer, Windows::default(), 4, 1024)).unwrap();
+    let found = block_on(corpus("a.jsonl", record.to_string()).passages(
+        &tokenizer,
+        Windows::default(),
+        4,
+        1024,
+    ))
+    .unwrap();
     assert!(text_of("tied", found[0].tokens.clone()).starts_with("Sounds the river"));
-    assert_eq!(scored_text("tied", &found[0]), "{\"place\": \"mill\"}<|end|>");
+    assert_eq!(
+        scored_text("tied", &found[0]),
+        "{\"place\": \"mill\"}<|end|>"
+    );
 }
 
 #[test]
@@ -117,13 +142,28 @@ impl Source for Watched {
 fn a_folder_is_drawn_from_evenly_and_read_only_as_far_as_needed() {
     let bytes_read = Rc::new(Cell::new(0));
     let file = |index: usize| {
-        let text = MemoryFile::new(&format!("{index}.md"), format!("Page {index}. ").repeat(100_000));
+        let text = MemoryFile::new(
+            &format!("{index}.md"),
+            format!("Page {index}. ").repeat(100_000),
+        );
         Rc::new(Watched(text, bytes_read.clone())) as Rc<dyn Source>
     };
     let folder = Corpus::new(&Vec::from_iter((0..8).map(file)));
-    let windows =
-        block_on(folder.windows(&tokenizer("tied"), Windows { count: Some(4), len: Some(32) }, 0, 64)).unwrap();
-    let starts = Vec::from_iter(windows.into_iter().map(|window| text_of("tied", window)[..6].to_owned()));
+    let windows = block_on(folder.windows(
+        &tokenizer("tied"),
+        Windows {
+            count: Some(4),
+            len: Some(32),
+        },
+        0,
+        64,
+    ))
+    .unwrap();
+    let starts = Vec::from_iter(
+        windows
+            .into_iter()
+            .map(|window| text_of("tied", window)[..6].to_owned()),
+    );
     assert_eq!(starts, ["Page 0", "Page 4", "Page 2", "Page 6"]);
     assert!(bytes_read.get() < 400_000, "{bytes_read:?}");
 }
@@ -131,9 +171,17 @@ fn a_folder_is_drawn_from_evenly_and_read_only_as_far_as_needed() {
 #[test]
 fn the_held_out_part_is_text_that_calibration_does_not_get() {
     let text = String::from_iter((0..400).map(|number| format!("{number} ")));
-    let wanted = Windows { count: None, len: Some(64) };
+    let wanted = Windows {
+        count: None,
+        len: Some(64),
+    };
     let (windows, held_out) =
-        block_on(corpus("a.txt", text).windows_and_held_out(&tokenizer("tied"), wanted, 99, 2, 64)).unwrap();
+        block_on(corpus("a.txt", text).windows_and_held_out(&tokenizer("tied"), wanted, 99, 2, 64))
+            .unwrap();
     assert!(windows.len() > 8 && held_out.len() == 2);
-    assert!(held_out.iter().all(|passage| !windows.contains(&passage.tokens)));
+    assert!(
+        held_out
+            .iter()
+            .all(|passage| !windows.contains(&passage.tokens))
+    );
 }

@@ -31,7 +31,11 @@ fn byte_at(place: usize) -> u8 {
 }
 
 fn failure(status: u16, header: (&str, &str)) -> Result<Response, String> {
-    Ok(Response { status, headers: vec![(header.0.into(), header.1.into())], ..Response::default() })
+    Ok(Response {
+        status,
+        headers: vec![(header.0.into(), header.1.into())],
+        ..Response::default()
+    })
 }
 
 #[async_trait(?Send)]
@@ -39,11 +43,18 @@ impl Http for Server {
     async fn get(&self, url: &str, range: &str, _: Option<&str>) -> Result<Response, String> {
         let mut log = self.0.borrow_mut();
         log.requests.push(format!("{url} {range}"));
-        let (first, last) = range.strip_prefix("bytes=").unwrap().split_once('-').unwrap();
+        let (first, last) = range
+            .strip_prefix("bytes=")
+            .unwrap()
+            .split_once('-')
+            .unwrap();
         let (first, last): (usize, usize) = (first.parse().unwrap(), last.parse().unwrap());
-        let headers =
-            [("content-range", &*format!("bytes {first}-{last}/{SIZE}")), ("etag", "1"), ("x-repo-commit", COMMIT)]
-                .map(|(name, value)| (name.into(), value.into()));
+        let headers = [
+            ("content-range", &*format!("bytes {first}-{last}/{SIZE}")),
+            ("etag", "1"),
+            ("x-repo-commit", COMMIT),
+        ]
+        .map(|(name, value)| (name.into(), value.into()));
         let answer = || Response {
             status: 206,
             headers: headers.into(),
@@ -60,11 +71,21 @@ impl Http for Server {
 
 impl Server {
     fn failing(failures: impl IntoIterator<Item = Result<Response, String>>) -> Self {
-        Self(Rc::new(RefCell::new(Log { failures: failures.into_iter().collect(), ..Log::default() })))
+        Self(Rc::new(RefCell::new(Log {
+            failures: failures.into_iter().collect(),
+            ..Log::default()
+        })))
     }
 
     fn hub(&self, cache: Option<Cache>) -> Hub {
-        Hub::new(Box::new(self.clone()), Some("hub:"), "owner/name", None, cache).unwrap()
+        Hub::new(
+            Box::new(self.clone()),
+            Some("hub:"),
+            "owner/name",
+            None,
+            cache,
+        )
+        .unwrap()
     }
 }
 
@@ -76,31 +97,58 @@ fn a_pasted_address_is_an_id() {
         ("https://huggingface.co/owner/Name-1.5B/", "main"),
         ("hf.co/owner/Name-1.5B?library=transformers", "main"),
         ("https://huggingface.co/owner/Name-1.5B.git", "main"),
-        ("https://huggingface.co/owner/Name-1.5B/tree/refs%2Fpr%2F3", "refs/pr/3"),
-        ("https://huggingface.co/owner/Name-1.5B/blob/v2/config.json", "v2"),
+        (
+            "https://huggingface.co/owner/Name-1.5B/tree/refs%2Fpr%2F3",
+            "refs/pr/3",
+        ),
+        (
+            "https://huggingface.co/owner/Name-1.5B/blob/v2/config.json",
+            "v2",
+        ),
     ] {
         assert_eq!(
             ModelId::parse(text),
-            Some(ModelId { repository: "owner/Name-1.5B".into(), revision: revision.into() })
+            Some(ModelId {
+                repository: "owner/Name-1.5B".into(),
+                revision: revision.into()
+            })
         );
     }
-    for text in ["name", "https://example.com/owner/name", "hf.co/owner/name/tree/main/onnx", "owner/name@a/../b"] {
+    for text in [
+        "name",
+        "https://example.com/owner/name",
+        "hf.co/owner/name/tree/main/onnx",
+        "owner/name@a/../b",
+    ] {
         assert_eq!(ModelId::parse(text), None, "{text}");
     }
 }
 
 #[test]
 fn the_rate_limit_is_waited_out_and_a_passing_refusal_is_tried_again() {
-    let from_storage = Ok(Response { status: 403, is_from_elsewhere: true, ..Response::default() });
+    let from_storage = Ok(Response {
+        status: 403,
+        is_from_elsewhere: true,
+        ..Response::default()
+    });
     let limited = failure(429, ("ratelimit", "\"resolvers\";r=0;t=280"));
     let server = Server::failing([from_storage, failure(503, ("retry-after", "7")), limited]);
     assert!(block_on(server.hub(None).open("a")).unwrap().is_some());
-    assert_eq!(server.0.borrow().waits, [280, 7, 1].map(Duration::from_secs));
+    assert_eq!(
+        server.0.borrow().waits,
+        [280, 7, 1].map(Duration::from_secs)
+    );
 }
 
 #[test]
 fn what_is_missing_is_told_apart() {
-    let open = |status, code| block_on(Server::failing([failure(status, ("x-error-code", code))]).hub(None).open("a"));
+    let open = |status, code| {
+        block_on(
+            Server::failing([failure(status, ("x-error-code", code))])
+                .hub(None)
+                .open("a"),
+        )
+    };
     assert_refused(open(401, "RepoNotFound"), &["no such model"]);
     assert_refused(open(404, "RevisionNotFound"), &["no revision \"main\""]);
     assert_refused(open(403, "GatedRepo"), &["gated", "Request access"]);
@@ -114,12 +162,22 @@ fn every_file_comes_from_the_commit_of_the_first() {
     let first = block_on(hub.open("a")).unwrap().unwrap();
     block_on(hub.open("folder/b")).unwrap();
     block_on(first.read(200_000, 1)).unwrap();
-    let urls =
-        Vec::from_iter(server.0.borrow().requests.iter().map(|request| request.split(' ').next().unwrap().to_owned()));
+    let urls = Vec::from_iter(
+        server
+            .0
+            .borrow()
+            .requests
+            .iter()
+            .map(|request| request.split(' ').next().unwrap().to_owned()),
+    );
     assert_eq!(
         urls,
-        ["main/a".into(), format!("{COMMIT}/folder/b"), format!("{COMMIT}/a")]
-            .map(|end: String| format!("hub:/owner/name/resolve/{end}"))
+        [
+            "main/a".into(),
+            format!("{COMMIT}/folder/b"),
+            format!("{COMMIT}/a")
+        ]
+        .map(|end: String| format!("hub:/owner/name/resolve/{end}"))
     );
 }
 
@@ -152,7 +210,10 @@ fn a_resumed_download_fetches_again_from_where_it_is_damaged() {
         let hub = server.hub(None);
         let file = block_on(hub.open("a")).unwrap().unwrap();
         block_on(hub.download(&workspace, &|_| ())).unwrap();
-        assert_eq!(block_on(file.read(PLACE as u64, 1)).unwrap(), [byte_at(PLACE)]);
+        assert_eq!(
+            block_on(file.read(PLACE as u64, 1)).unwrap(),
+            [byte_at(PLACE)]
+        );
         server.0.borrow().requests.len() - 1
     };
     assert_eq!([download(), download()], [3, 0]);
@@ -164,31 +225,72 @@ fn a_resumed_download_fetches_again_from_where_it_is_damaged() {
 fn the_standard_cache_saves_the_download_and_serves_offline() {
     let weights = MemoryFile::new("cached", Vec::from_iter((0..SIZE).map(byte_at)));
     let files: [(String, Rc<dyn Source>); 2] = [
-        ("models--owner--name/refs/main".into(), MemoryFile::new("main", COMMIT)),
+        (
+            "models--owner--name/refs/main".into(),
+            MemoryFile::new("main", COMMIT),
+        ),
         (format!("models--owner--name/snapshots/{COMMIT}/a"), weights),
     ];
-    let folder = Rc::new(FileList { name: "the cache".into(), files: files.into() });
+    let folder = Rc::new(FileList {
+        name: "the cache".into(),
+        files: files.into(),
+    });
     let unreachable = Server::failing((0..9).map(|_| Err("no route".into())));
-    for (server, offline, requests) in
-        [(Server::default(), false, 1), (Server::default(), true, 0), (unreachable, false, 6)]
-    {
-        let hub = server.hub(Some(Cache { folder: folder.clone(), offline }));
+    for (server, offline, requests) in [
+        (Server::default(), false, 1),
+        (Server::default(), true, 0),
+        (unreachable, false, 6),
+    ] {
+        let hub = server.hub(Some(Cache {
+            folder: folder.clone(),
+            offline,
+        }));
         assert_eq!(block_on(hub.open("a")).unwrap().unwrap().name(), "cached");
-        assert_eq!((hub.remote_bytes(), server.0.borrow().requests.len()), (0, requests));
+        assert_eq!(
+            (hub.remote_bytes(), server.0.borrow().requests.len()),
+            (0, requests)
+        );
     }
-    let empty = Rc::new(FileList { name: "the cache".into(), files: [].into() });
-    let hub = Server::default().hub(Some(Cache { folder: empty, offline: true }));
-    assert_refused(block_on(hub.open("a")), &["HF_HUB_OFFLINE", "owner/name is not in the cache"]);
+    let empty = Rc::new(FileList {
+        name: "the cache".into(),
+        files: [].into(),
+    });
+    let hub = Server::default().hub(Some(Cache {
+        folder: empty,
+        offline: true,
+    }));
+    assert_refused(
+        block_on(hub.open("a")),
+        &["HF_HUB_OFFLINE", "owner/name is not in the cache"],
+    );
 }
 
 #[test]
 fn the_environment_is_read_as_the_standard_client_reads_it() {
     let places = |variables: &[(&str, &str)]| {
-        let found = Environment::read("/me", |name| Some(variables.iter().find(|(own, _)| *own == name)?.1.into()));
+        let found = Environment::read("/me", |name| {
+            Some(variables.iter().find(|(own, _)| *own == name)?.1.into())
+        });
         [found.cache, found.token_path]
     };
-    assert_eq!(places(&[]), ["/me/.cache/huggingface/hub", "/me/.cache/huggingface/token"]);
-    assert_eq!(places(&[("XDG_CACHE_HOME", "/x")]), ["/x/huggingface/hub", "/x/huggingface/token"]);
-    assert_eq!(places(&[("XDG_CACHE_HOME", "/x"), ("HF_HOME", "~/h")]), ["/me/h/hub", "/me/h/token"]);
-    assert_eq!(places(&[("HF_HOME", "/h"), ("HF_HUB_CACHE", "/c"), ("HF_TOKEN_PATH", "/t")]), ["/c", "/t"]);
+    assert_eq!(
+        places(&[]),
+        ["/me/.cache/huggingface/hub", "/me/.cache/huggingface/token"]
+    );
+    assert_eq!(
+        places(&[("XDG_CACHE_HOME", "/x")]),
+        ["/x/huggingface/hub", "/x/huggingface/token"]
+    );
+    assert_eq!(
+        places(&[("XDG_CACHE_HOME", "/x"), ("HF_HOME", "~/h")]),
+        ["/me/h/hub", "/me/h/token"]
+    );
+    assert_eq!(
+        places(&[
+            ("HF_HOME", "/h"),
+            ("HF_HUB_CACHE", "/c"),
+            ("HF_TOKEN_PATH", "/t")
+        ]),
+        ["/c", "/t"]
+    );
 }

@@ -40,10 +40,15 @@ pub fn float_logits(
     transforms: Transforms,
     tokens: &[u32],
 ) -> Vec<f32> {
-    let (graph, loader) = (Rc::new(checkpoint.config.graph(&transforms)), Loader::new(&*backend, checkpoint, 7));
+    let (graph, loader) = (
+        Rc::new(checkpoint.config.graph(&transforms)),
+        Loader::new(&*backend, checkpoint, 7),
+    );
     let mut interpreter = Interpreter::float(backend.clone(), graph.clone());
-    let mut frame =
-        interpreter.start(0, block_on(loader.embed(&graph.weights[graph.embedding_weight()], tokens)).unwrap());
+    let mut frame = interpreter.start(
+        0,
+        block_on(loader.embed(&graph.weights[graph.embedding_weight()], tokens)).unwrap(),
+    );
     for node in 1..graph.nodes.len() {
         block_on(interpreter.load_float(&loader, node..node + 1)).unwrap();
         interpreter.run(&mut frame, node + 1, None);
@@ -54,22 +59,64 @@ pub fn float_logits(
 
 fn check(name: &str, checkpoint: &Checkpoint, backends: &[Rc<dyn Backend>]) {
     let mut file = std::fs::read(fixture(&format!("{name}.golden.safetensors"))).unwrap();
-    let metadata = SafeTensors::read_metadata(&file).unwrap().1.metadata().clone().unwrap();
+    let metadata = SafeTensors::read_metadata(&file)
+        .unwrap()
+        .1
+        .metadata()
+        .clone()
+        .unwrap();
     let golden: Details = serde_json::from_str(&metadata["details"]).unwrap();
     let expected: Vec<f32> = bytemuck::pod_collect_to_vec(tensor_bytes(&mut file, "logits"));
 
     let tokenizer = block_on(Tokenizer::read(checkpoint)).unwrap();
-    assert_eq!(tokenizer.encode_document(&golden.text).unwrap(), golden.tokens, "{name}");
-    assert_eq!(tokenizer.encode_chat(&golden.chat, &ChatOptions::prompt()).unwrap(), golden.chat_tokens, "{name}");
+    assert_eq!(
+        tokenizer.encode_document(&golden.text).unwrap(),
+        golden.tokens,
+        "{name}"
+    );
+    assert_eq!(
+        tokenizer
+            .encode_chat(&golden.chat, &ChatOptions::prompt())
+            .unwrap(),
+        golden.chat_tokens,
+        "{name}"
+    );
     let mut decoder = tokenizer.decoder(&golden.tokens[..8]);
-    let decoded: String = golden.tokens[8..].iter().filter_map(|&token| decoder.step(&[token]).unwrap()).collect();
-    assert!(decoded.len() > 100 && golden.text.ends_with(&decoded), "{name}: {decoded:?}");
+    let decoded: String = golden.tokens[8..]
+        .iter()
+        .filter_map(|&token| decoder.step(&[token]).unwrap())
+        .collect();
+    assert!(
+        decoded.len() > 100 && golden.text.ends_with(&decoded),
+        "{name}: {decoded:?}"
+    );
     for backend in backends {
-        for transforms in [Transforms::default(), rotated(), Transforms { separate_gains: false, ..rotated() }] {
-            let logits = float_logits(backend.clone(), checkpoint, transforms.clone(), &golden.tokens);
-            let difference = largest_difference(&expected, &Vec::from_iter(logits.into_iter().step_by(golden.stride)));
-            println!("{name} on {}, {transforms:?}: {difference:e}", backend.info().backend);
-            assert!(difference < 1e-3, "{name}, {transforms:?}: logits differ by {difference}");
+        for transforms in [
+            Transforms::default(),
+            rotated(),
+            Transforms {
+                separate_gains: false,
+                ..rotated()
+            },
+        ] {
+            let logits = float_logits(
+                backend.clone(),
+                checkpoint,
+                transforms.clone(),
+                &golden.tokens,
+            );
+            let difference = largest_difference(
+                &expected,
+                &Vec::from_iter(logits.into_iter().step_by(golden.stride)),
+            );
+            println!(
+                "{name} on {}, {transforms:?}: {difference:e}",
+                backend.info().backend
+            );
+            assert!(
+                difference < 1e-3,
+                "{name}, {transforms:?}: logits differ by {difference}"
+            );
         }
     }
 }
@@ -84,10 +131,16 @@ fn tiny_models_match_transformers_before_and_after_rotation() {
 #[test]
 fn every_family_and_layout_matches_pytorch() {
     let backends = [cpu(), gpu(Tiling::Registers)];
-    FAMILIES.iter().for_each(|name| check(name, &tiny(name), &backends));
+    FAMILIES
+        .iter()
+        .for_each(|name| check(name, &tiny(name), &backends));
 }
 
 #[test]
 fn smollm2_matches_transformers_before_and_after_rotation() {
-    check("smollm2-135m", &real_model("SmolLM2-135M-Instruct"), &[cpu()]);
+    check(
+        "smollm2-135m",
+        &real_model("SmolLM2-135M-Instruct"),
+        &[cpu()],
+    );
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::recipe::Plan;
-use hexquant_core::runtime::{CodecSimulator, CodecStep, Logits, Simulator, Step, confirm_reference};
+use hexquant_core::runtime::{
+    CodecSimulator, CodecStep, Logits, Simulator, Step, confirm_reference,
+};
 use pollster::block_on;
 
 use crate::support::*;
@@ -43,14 +45,21 @@ fn assert_computes_what_it_did(version: &str, count: usize) {
         found.insert(name.clone(), outputs(&artifact));
     }
     let Some(recorded) = files.get("outputs.json") else {
-        std::fs::write(fixture(version).join("outputs.json"), serde_json::to_vec(&found).unwrap()).unwrap();
+        std::fs::write(
+            fixture(version).join("outputs.json"),
+            serde_json::to_vec(&found).unwrap(),
+        )
+        .unwrap();
         panic!("{version} had no recorded outputs, and has them now");
     };
     let recorded: BTreeMap<String, Vec<f32>> = serde_json::from_slice(recorded).unwrap();
     assert_eq!((recorded.len(), found.len()), (count, count));
     for (name, expected) in recorded {
         let agreement = sqnr(&expected, &found[&name]);
-        assert!(agreement > LEAST_DECIBELS, "{version}/{name}: {agreement:.0} dB");
+        assert!(
+            agreement > LEAST_DECIBELS,
+            "{version}/{name}: {agreement:.0} dB"
+        );
     }
 }
 

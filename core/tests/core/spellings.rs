@@ -43,7 +43,9 @@ impl Case {
             match change {
                 Value::String(text) => drop(files.insert(name.clone(), text.clone().into())),
                 Value::Object(keys) => {
-                    edit_json(&mut files, name, |all| all.as_object_mut().unwrap().extend(keys.clone()));
+                    edit_json(&mut files, name, |all| {
+                        all.as_object_mut().unwrap().extend(keys.clone())
+                    });
                 }
                 _ => drop(files.remove(name)),
             }
@@ -57,8 +59,17 @@ fn prompts_have_the_tokens_that_transformers_gives() {
     for case in cases("prompts", 15) {
         let tokenizer = block_on(Tokenizer::read(&case.open())).unwrap();
         let no_think = case.enable_thinking == Some(false);
-        let options = ChatOptions { tools: case.tools, no_think, ..ChatOptions::prompt() };
-        assert_eq!(tokenizer.encode_chat(&case.messages, &options).unwrap(), case.tokens, "{}", case.name);
+        let options = ChatOptions {
+            tools: case.tools,
+            no_think,
+            ..ChatOptions::prompt()
+        };
+        assert_eq!(
+            tokenizer.encode_chat(&case.messages, &options).unwrap(),
+            case.tokens,
+            "{}",
+            case.name
+        );
     }
 }
 
@@ -67,8 +78,13 @@ fn a_config_gives_the_logits_that_transformers_gives() {
     for case in cases("models", 8) {
         let checkpoint = case.open();
         let logits = float_logits(cpu(), &checkpoint, Transforms::default(), &case.tokens);
-        let last = &logits[logits.len() - checkpoint.config.vocabulary_size()..][..case.logits.len()];
-        assert!(largest_difference(last, &case.logits) < 1e-3, "{}: {last:?}", case.name);
+        let last =
+            &logits[logits.len() - checkpoint.config.vocabulary_size()..][..case.logits.len()];
+        assert!(
+            largest_difference(last, &case.logits) < 1e-3,
+            "{}: {last:?}",
+            case.name
+        );
     }
 }
 
@@ -79,45 +95,85 @@ fn replies_follow_the_generation_config_unless_the_user_says_otherwise() {
         let tokenizer = block_on(Tokenizer::read(&checkpoint)).unwrap();
         let mut model = block_on(Original::new(cpu(), Rc::new(checkpoint))).unwrap();
         let mut generation = Generation::new(&tokenizer, case.tokens.clone(), options).unwrap();
-        String::from_iter(std::iter::from_fn(|| block_on(generation.next(&mut model)).unwrap()))
+        String::from_iter(std::iter::from_fn(|| {
+            block_on(generation.next(&mut model)).unwrap()
+        }))
     };
-    let usual = GenerationOptions { max_tokens: 24, ..Default::default() };
+    let usual = GenerationOptions {
+        max_tokens: 24,
+        ..Default::default()
+    };
     let mut cases = cases("replies", 4);
     for case in &cases {
         assert_eq!(reply(case, usual), case.reply, "{}", case.name);
     }
     let greedy = cases[3].reply.clone();
     assert_ne!(cases[0].reply, greedy);
-    assert_eq!(reply(&cases[0], GenerationOptions { repetition_penalty: Some(1.0), ..usual }), greedy);
+    assert_eq!(
+        reply(
+            &cases[0],
+            GenerationOptions {
+                repetition_penalty: Some(1.0),
+                ..usual
+            }
+        ),
+        greedy
+    );
 
     let sampled = &mut cases[3];
     sampled.changes.get_mut("generation_config.json").unwrap()["do_sample"] = json!(true);
     assert_ne!(reply(sampled, usual), greedy);
-    assert_eq!(reply(sampled, GenerationOptions { temperature: Some(0.0), ..usual }), greedy);
+    assert_eq!(
+        reply(
+            sampled,
+            GenerationOptions {
+                temperature: Some(0.0),
+                ..usual
+            }
+        ),
+        greedy
+    );
     sampled.changes.get_mut("generation_config.json").unwrap()["num_beams"] = json!(4);
-    assert_refused(block_on(Tokenizer::read(&sampled.open())), &["generation_config.json", "num_beams"]);
+    assert_refused(
+        block_on(Tokenizer::read(&sampled.open())),
+        &["generation_config.json", "num_beams"],
+    );
 }
 
 /// The tied model, with each tensor stored under all the names that `rename` gives for it.
 fn renamed(rename: impl Fn(&str) -> Vec<String>) -> Files {
     let mut files = read_files(&fixture("tied"));
     let tensors = SafeTensors::deserialize(&files["model.safetensors"]).unwrap();
-    let copies =
-        tensors.iter().flat_map(|(name, tensor)| rename(name).into_iter().map(move |name| (name, tensor.clone())));
+    let copies = tensors.iter().flat_map(|(name, tensor)| {
+        rename(name)
+            .into_iter()
+            .map(move |name| (name, tensor.clone()))
+    });
     let bytes = safetensors::serialize(copies, None).unwrap();
     files.insert("model.safetensors".into(), bytes);
     files
 }
 
 fn checksum(files: Files) -> String {
-    block_on(block_on(open_files(files).unwrap().confirmed()).unwrap().checksum()).unwrap()
+    block_on(
+        block_on(open_files(files).unwrap().confirmed())
+            .unwrap()
+            .checksum(),
+    )
+    .unwrap()
 }
 
 const TABLE: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
 fn with_both_tables() -> Files {
-    renamed(|name| if name == TABLE { vec![TABLE.into(), HEAD.into()] } else { vec![name.into()] })
+    renamed(|name| {
+        if name == TABLE {
+            vec![TABLE.into(), HEAD.into()]
+        } else {
+            vec![name.into()]
+        }
+    })
 }
 
 #[test]
@@ -147,8 +203,18 @@ fn a_head_that_differs_from_its_tied_table_in_one_row_is_used() {
     let mut files = with_both_tables();
     let head = tensor_bytes(files.get_mut("model.safetensors").unwrap(), HEAD);
     *head.last_mut().unwrap() ^= 0x80;
-    assert!(!quantized(&open_files(files).unwrap(), &quick("16a8w")).plan.graph.is_tied());
-    assert!(quantized(&open_files(with_both_tables()).unwrap(), &quick("16a8w")).plan.graph.is_tied());
+    assert!(
+        !quantized(&open_files(files).unwrap(), &quick("16a8w"))
+            .plan
+            .graph
+            .is_tied()
+    );
+    assert!(
+        quantized(&open_files(with_both_tables()).unwrap(), &quick("16a8w"))
+            .plan
+            .graph
+            .is_tied()
+    );
 }
 
 #[test]
@@ -159,7 +225,9 @@ fn weights_that_really_are_quantized_are_refused_by_their_method() {
         (json!({ "load_in_4bit": true }), "bitsandbytes"),
     ] {
         let mut files = renamed(|name| vec![name.replace("q_proj.weight", "q_proj.qweight")]);
-        edit_json(&mut files, "config.json", |config| config["quantization_config"] = settings);
+        edit_json(&mut files, "config.json", |config| {
+            config["quantization_config"] = settings
+        });
         assert_refused(open_files(files), &[method, "original"]);
     }
 }

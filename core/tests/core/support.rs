@@ -24,14 +24,22 @@ use rand::{RngExt, SeedableRng};
 pub type Files = BTreeMap<String, Vec<u8>>;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../core/tests/fixtures")
+        .join(name)
 }
 
 /// A model that `npm test` downloads: SmolLM2-135M-Instruct, or mimi.
 pub fn real_model(name: &str) -> Checkpoint {
     let default = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/models");
-    let path = std::env::var_os("HEXQUANT_TEST_MODELS").map_or(default, PathBuf::from).join(name);
-    assert!(path.is_dir(), "{} is missing: `npm test` downloads it", path.display());
+    let path = std::env::var_os("HEXQUANT_TEST_MODELS")
+        .map_or(default, PathBuf::from)
+        .join(name);
+    assert!(
+        path.is_dir(),
+        "{} is missing: `npm test` downloads it",
+        path.display()
+    );
     open_files(read_files(&path)).unwrap()
 }
 
@@ -49,22 +57,52 @@ pub fn held_out_text() -> Corpus {
 
 pub fn held_out_speech(samples: usize) -> Vec<f32> {
     let file = block_on(BuiltIn::default().held_out(true)).unwrap();
-    block_on(AudioReader::from_source(&*file, 24_000)).unwrap().read(2000 + samples).unwrap()[2000..][..samples]
+    block_on(AudioReader::from_source(&*file, 24_000))
+        .unwrap()
+        .read(2000 + samples)
+        .unwrap()[2000..][..samples]
         .to_vec()
 }
 
 pub fn read_files(folder: &Path) -> Files {
-    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
-    paths.map(|path| (path.file_name().unwrap().to_str().unwrap().into(), std::fs::read(&path).unwrap())).collect()
+    let paths = folder
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file());
+    paths
+        .map(|path| {
+            (
+                path.file_name().unwrap().to_str().unwrap().into(),
+                std::fs::read(&path).unwrap(),
+            )
+        })
+        .collect()
 }
 
 pub fn open_files(files: Files) -> Result<Checkpoint> {
-    let files = files.into_iter().map(|(name, bytes)| (name.clone(), MemoryFile::new(&name, bytes) as Rc<dyn Source>));
-    block_on(Checkpoint::open(Rc::new(FileList { name: "model".into(), files: files.collect() })))
+    let files = files.into_iter().map(|(name, bytes)| {
+        (
+            name.clone(),
+            MemoryFile::new(&name, bytes) as Rc<dyn Source>,
+        )
+    });
+    block_on(Checkpoint::open(Rc::new(FileList {
+        name: "model".into(),
+        files: files.collect(),
+    })))
 }
 
 /// A random model of each other family and layout.
-pub const FAMILIES: [&str; 7] = ["llama2", "mistral", "qwen2", "qwen3", "meta", "spinquant", "qlora"];
+pub const FAMILIES: [&str; 7] = [
+    "llama2",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "meta",
+    "spinquant",
+    "qlora",
+];
 
 /// `tied` is a small trained Llama. `untied` is random, sharded, and has awkward widths. See also [`FAMILIES`].
 pub fn tiny(name: &str) -> Checkpoint {
@@ -81,15 +119,31 @@ pub fn gpu(tiling: Tiling) -> Rc<dyn Backend> {
 
 /// A preset's name, or the text of a recipe.
 pub fn recipe(text: &str) -> Recipe {
-    if text.contains('=') { Recipe::from_toml(text, "test.toml") } else { Recipe::preset(text) }.unwrap()
+    if text.contains('=') {
+        Recipe::from_toml(text, "test.toml")
+    } else {
+        Recipe::preset(text)
+    }
+    .unwrap()
 }
 
 /// A short calibration and no report.
 pub fn quick(recipe_text: &str) -> Options {
-    Options { windows: Windows { count: Some(8), len: Some(128) }, report: false, ..Options::new(recipe(recipe_text)) }
+    Options {
+        windows: Windows {
+            count: Some(8),
+            len: Some(128),
+        },
+        report: false,
+        ..Options::new(recipe(recipe_text))
+    }
 }
 
-pub fn quantized_bytes(backend: Rc<dyn Backend>, checkpoint: &Checkpoint, options: &Options) -> Result<Vec<u8>> {
+pub fn quantized_bytes(
+    backend: Rc<dyn Backend>,
+    checkpoint: &Checkpoint,
+    options: &Options,
+) -> Result<Vec<u8>> {
     let workspace = MemoryWorkspace::default();
     let report_failure = block_on(quantize(backend, checkpoint, options, &workspace, &|_| ()))?;
     assert!(report_failure.is_none(), "{report_failure:?}");
@@ -106,13 +160,31 @@ pub fn quantized(checkpoint: &Checkpoint, options: &Options) -> Artifact {
 
 pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Passage> {
     let tokenizer = block_on(artifact.tokenizer()).unwrap();
-    let windows = block_on(held_out_text().windows(&tokenizer, Windows { count: Some(count), len: Some(len) }, 0, len));
+    let windows = block_on(held_out_text().windows(
+        &tokenizer,
+        Windows {
+            count: Some(count),
+            len: Some(len),
+        },
+        0,
+        len,
+    ));
     windows.unwrap().into_iter().map(Passage::whole).collect()
 }
 
 pub fn score(backend: Rc<dyn Backend>, artifact: &Artifact, reference: &Checkpoint) -> Quality {
     let windows = &held_out(artifact, 16, 128);
-    block_on(Evaluation { backend, artifact, reference, windows, on_progress: &|_| () }.simulate(None)).unwrap()
+    block_on(
+        Evaluation {
+            backend,
+            artifact,
+            reference,
+            windows,
+            on_progress: &|_| (),
+        }
+        .simulate(None),
+    )
+    .unwrap()
 }
 
 pub fn random(seed: u64) -> ChaCha8Rng {
@@ -122,13 +194,18 @@ pub fn random(seed: u64) -> ChaCha8Rng {
 /// Roughly normal, with unit variance.
 pub fn noise(seed: u64, len: usize) -> Vec<f32> {
     let mut random = random(seed);
-    (0..len).map(|_| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f32>()).collect()
+    (0..len)
+        .map(|_| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f32>())
+        .collect()
 }
 
 pub fn largest_difference(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     assert!(a.iter().chain(b).all(|value| value.is_finite()));
-    a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+    a.iter()
+        .zip(b)
+        .map(|(a, b)| (a - b).abs())
+        .fold(0.0, f32::max)
 }
 
 /// Signal to noise, in decibels.
@@ -139,7 +216,9 @@ pub fn sqnr(expected: &[f32], found: &[f32]) -> f64 {
 
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T>, phrases: &[&str]) {
-    let Err(error) = result else { panic!("it was accepted, but should fail with {phrases:?}") };
+    let Err(error) = result else {
+        panic!("it was accepted, but should fail with {phrases:?}")
+    };
     assert!(
         phrases.iter().all(|phrase| error.message.contains(phrase)),
         "{:?} lacks one of {phrases:?}",

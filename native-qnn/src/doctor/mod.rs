@@ -53,7 +53,8 @@ impl Finding {
     }
 
     pub fn into_result(self) -> Result<()> {
-        self.problem.map_or(Ok(()), |problem| Err(error!(Device, "{problem}")))
+        self.problem
+            .map_or(Ok(()), |problem| Err(error!(Device, "{problem}")))
     }
 }
 
@@ -73,7 +74,13 @@ pub(crate) fn qnn_is_loaded() -> bool {
 
 impl Surroundings {
     pub fn here(libraries: Libraries, soc: Option<Soc>) -> Self {
-        let fallback = || if libraries.platform.is_device() { Soc::detect() } else { Ok(Soc::EMULATOR_DEFAULT) };
+        let fallback = || {
+            if libraries.platform.is_device() {
+                Soc::detect()
+            } else {
+                Ok(Soc::EMULATOR_DEFAULT)
+            }
+        };
         let is_here = Platform::host().is_ok_and(|host| host == libraries.platform);
         let root = std::env::var("SystemDrive").unwrap_or_default() + "/";
         Self {
@@ -93,18 +100,34 @@ impl Surroundings {
 
     pub fn diagnose(&self) -> Vec<Finding> {
         let platform = self.libraries.platform;
-        let mut findings =
-            vec![Finding::new("The chip is supported", self.soc.as_ref().err().map(ToString::to_string))];
-        findings.extend(check_libraries(&self.libraries, &Vec::from_iter(self.soc.clone())));
+        let mut findings = vec![Finding::new(
+            "The chip is supported",
+            self.soc.as_ref().err().map(ToString::to_string),
+        )];
+        findings.extend(check_libraries(
+            &self.libraries,
+            &Vec::from_iter(self.soc.clone()),
+        ));
         if platform.is_device() {
-            findings.push(Finding::new("ADSP_LIBRARY_PATH leads to the skel", self.skel_path_problem()));
-            findings.push(Finding::new("ADSP_LIBRARY_PATH is set before QNN loads", self.timing_problem()));
+            findings.push(Finding::new(
+                "ADSP_LIBRARY_PATH leads to the skel",
+                self.skel_path_problem(),
+            ));
+            findings.push(Finding::new(
+                "ADSP_LIBRARY_PATH is set before QNN loads",
+                self.timing_problem(),
+            ));
         }
         if platform == Platform::Android {
-            findings.push(Finding::new("The NPU's driver can be loaded", self.driver_problem()));
+            findings.push(Finding::new(
+                "The NPU's driver can be loaded",
+                self.driver_problem(),
+            ));
         }
         match &self.root {
-            Some(root) if platform == Platform::LinuxArm64 => findings.extend(system::check_linux(root, self)),
+            Some(root) if platform == Platform::LinuxArm64 => {
+                findings.extend(system::check_linux(root, self))
+            }
             Some(root) if platform.is_windows() => findings.push(system::check_windows(root, self)),
             _ => {}
         }
@@ -115,18 +138,30 @@ impl Surroundings {
     fn skel_path_problem(&self) -> Option<String> {
         // Where it is not set, the runner sets it.
         let (name, path) = self.skel_path.as_ref()?;
-        let skel = self.soc.as_ref().ok().map(|&soc| self.libraries.stub_and_skel(soc)[1].clone());
-        let own = skel.as_ref().and_then(|skel| skel.parent()).map_or(self.libraries.qnn_folder(), PathBuf::from);
+        let skel = self
+            .soc
+            .as_ref()
+            .ok()
+            .map(|&soc| self.libraries.stub_and_skel(soc)[1].clone());
+        let own = skel
+            .as_ref()
+            .and_then(|skel| skel.parent())
+            .map_or(self.libraries.qnn_folder(), PathBuf::from);
         if skel_path::folders(path).any(|folder| folder == own) {
             return None;
         }
-        Some(match path.contains(":/") && !self.libraries.platform.is_windows() {
-            true => format!(
-                "{name} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
-                path.replace(':', ";")
-            ),
-            false => format!("{name} lacks the skel's folder. Unset it, or put \"{};\" at its start.", own.display()),
-        })
+        Some(
+            match path.contains(":/") && !self.libraries.platform.is_windows() {
+                true => format!(
+                    "{name} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
+                    path.replace(':', ";")
+                ),
+                false => format!(
+                    "{name} lacks the skel's folder. Unset it, or put \"{};\" at its start.",
+                    own.display()
+                ),
+            },
+        )
     }
 
     fn timing_problem(&self) -> Option<String> {
@@ -138,7 +173,10 @@ impl Surroundings {
     fn driver_problem(&self) -> Option<String> {
         let program = self.program.as_ref()?;
         let is_app = program.to_string_lossy().contains("app_process");
-        let has_vendor = self.library_path.as_ref().is_some_and(|path| path.contains("/vendor/lib64"));
+        let has_vendor = self
+            .library_path
+            .as_ref()
+            .is_some_and(|path| path.contains("/vendor/lib64"));
         (!is_app && !has_vendor && !program.starts_with(Path::new(SHELL_FOLDER))).then(|| {
             format!("Android lets a program find {RPC_LIBRARY} only from under {SHELL_FOLDER}. Move the bundle there.")
         })
@@ -155,7 +193,9 @@ pub fn check_libraries(libraries: &Libraries, socs: &[Soc]) -> Vec<Finding> {
         false => version.as_ref().err().map(ToString::to_string),
     };
     let mut findings = vec![Finding::new("The QNN runtime is installed", problem)];
-    let (Ok(version), true) = (version, libraries.platform.is_device()) else { return findings };
+    let (Ok(version), true) = (version, libraries.platform.is_device()) else {
+        return findings;
+    };
     let remedy = format!("Run `hexquant setup --target {target}`, and bundle again for this chip.");
     for soc in socs {
         let problem = libraries.stub_and_skel(*soc).into_iter().find_map(|path| {
@@ -170,22 +210,33 @@ pub fn check_libraries(libraries: &Libraries, socs: &[Soc]) -> Vec<Finding> {
                 Some(own) => (own != version).then(|| format!("{name} is from QNN {own}, but the HTP library is from {version}. {remedy}")),
             }
         });
-        findings.push(Finding::new("The stub and the skel match the chip and the runtime", problem));
+        findings.push(Finding::new(
+            "The stub and the skel match the chip and the runtime",
+            problem,
+        ));
     }
     findings
 }
 
 /// Adds to one of QNN's errors what the checks find wrong or, if nothing, the causes that they can't see.
 pub fn explain(message: &str, surroundings: &Surroundings) -> String {
-    if message.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| word == "1002") {
+    if message
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .any(|word| word == "1002")
+    {
         return format!(
             "{message}\nError 1002 means that one part of the model needs more memory than the NPU gives it. Compile \
              with more --shards, or a shorter --context."
         );
     }
-    let problems: String =
-        surroundings.diagnose().into_iter().filter_map(|finding| Some(format!("\n- {}", finding.problem?))).collect();
-    let is_known = ["4000", "14001", "skel", "Skel", "create device"].iter().any(|sign| message.contains(sign));
+    let problems: String = surroundings
+        .diagnose()
+        .into_iter()
+        .filter_map(|finding| Some(format!("\n- {}", finding.problem?)))
+        .collect();
+    let is_known = ["4000", "14001", "skel", "Skel", "create device"]
+        .iter()
+        .any(|sign| message.contains(sign));
     match (problems.is_empty(), is_known) {
         (false, _) => format!("{message}\nThe likely cause:{problems}"),
         (true, true) => format!(

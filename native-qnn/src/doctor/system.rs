@@ -18,8 +18,14 @@ const LIBRARY_FOLDERS: [&str; 8] = [
     "usr/local/lib/aarch64-linux-gnu",
 ];
 /// Distributions put the NPU's own libraries somewhere under one of these.
-const DSP_FOLDERS: [&str; 6] =
-    ["usr/lib/dsp", "usr/lib/rfsa", "usr/share/qcom", "usr/share/hexagon-dsp", "vendor/dsp", "dsp"];
+const DSP_FOLDERS: [&str; 6] = [
+    "usr/lib/dsp",
+    "usr/lib/rfsa",
+    "usr/share/qcom",
+    "usr/share/hexagon-dsp",
+    "vendor/dsp",
+    "dsp",
+];
 /// Each library, the symbol version that it must have if any, and its Debian package.
 const LINUX_LIBRARIES: [(&str, Option<&str>, &str); 3] = [
     ("libc.so.6", Some("GLIBC_2.34"), "libc6"),
@@ -29,29 +35,55 @@ const LINUX_LIBRARIES: [(&str, Option<&str>, &str); 3] = [
 const VISUAL_CPP: [&str; 3] = ["vcruntime140.dll", "msvcp140.dll", "msvcp140_1.dll"];
 
 pub(super) fn check_linux(root: &Path, surroundings: &Surroundings) -> [Finding; 4] {
-    let own = surroundings.library_path.iter().flat_map(|path| path.split(':')).map(PathBuf::from);
+    let own = surroundings
+        .library_path
+        .iter()
+        .flat_map(|path| path.split(':'))
+        .map(PathBuf::from);
     let folders = Vec::from_iter(own.chain(LIBRARY_FOLDERS.map(|folder| root.join(folder))));
     [
-        Finding::new("The system's libraries are new enough", library_problem(&folders)),
+        Finding::new(
+            "The system's libraries are new enough",
+            library_problem(&folders),
+        ),
         Finding::new("The NPU's driver can be loaded", driver_problem(&folders)),
-        Finding::new("The NPU's device can be opened", device_problem(&root.join("dev"))),
-        Finding::new("The NPU has its C++ library", dsp_problem(root, surroundings)),
+        Finding::new(
+            "The NPU's device can be opened",
+            device_problem(&root.join("dev")),
+        ),
+        Finding::new(
+            "The NPU has its C++ library",
+            dsp_problem(root, surroundings),
+        ),
     ]
 }
 
 fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
-    folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file())
+    folders
+        .iter()
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
 }
 
 fn library_problem(folders: &[PathBuf]) -> Option<String> {
-    LINUX_LIBRARIES.into_iter().find_map(|(name, version, package)| {
-        let Some(path) = find(folders, name) else {
-            return Some(format!("{name} is missing. Install it; Debian and Ubuntu call the package {package}."));
-        };
-        let version = version?;
-        let has_version = fs::read(&path).is_ok_and(|bytes| memchr::memmem::find(&bytes, version.as_bytes()).is_some());
-        (!has_version).then(|| format!("{} lacks {version}. Use a system as new as Ubuntu 22.04.", path.display()))
-    })
+    LINUX_LIBRARIES
+        .into_iter()
+        .find_map(|(name, version, package)| {
+            let Some(path) = find(folders, name) else {
+                return Some(format!(
+                    "{name} is missing. Install it; Debian and Ubuntu call the package {package}."
+                ));
+            };
+            let version = version?;
+            let has_version = fs::read(&path)
+                .is_ok_and(|bytes| memchr::memmem::find(&bytes, version.as_bytes()).is_some());
+            (!has_version).then(|| {
+                format!(
+                    "{} lacks {version}. Use a system as new as Ubuntu 22.04.",
+                    path.display()
+                )
+            })
+        })
 }
 
 fn driver_problem(folders: &[PathBuf]) -> Option<String> {
@@ -59,7 +91,13 @@ fn driver_problem(folders: &[PathBuf]) -> Option<String> {
         return None;
     }
     let versioned = folders.iter().find_map(|folder| {
-        Some(folder.join(names_in(folder).into_iter().find(|name| name.starts_with(&format!("{RPC_LIBRARY}.")))?))
+        Some(
+            folder.join(
+                names_in(folder)
+                    .into_iter()
+                    .find(|name| name.starts_with(&format!("{RPC_LIBRARY}.")))?,
+            ),
+        )
     });
     Some(match versioned {
         Some(path) => format!(
@@ -74,8 +112,14 @@ fn driver_problem(folders: &[PathBuf]) -> Option<String> {
 
 fn device_problem(devices: &Path) -> Option<String> {
     // Qualcomm's own kernels have one device for all of the DSPs.
-    let is_npu = |name: &String| name.starts_with("fastrpc-cdsp") || name.starts_with("adsprpc-smd");
-    let nodes = Vec::from_iter(names_in(devices).into_iter().filter(is_npu).map(|name| devices.join(name)));
+    let is_npu =
+        |name: &String| name.starts_with("fastrpc-cdsp") || name.starts_with("adsprpc-smd");
+    let nodes = Vec::from_iter(
+        names_in(devices)
+            .into_iter()
+            .filter(is_npu)
+            .map(|name| devices.join(name)),
+    );
     match nodes.first() {
         None => Some("there is no /dev/fastrpc-cdsp. Load the kernel's fastrpc module and the NPU's firmware.".into()),
         Some(_) if nodes.iter().any(|node| File::open(node).is_ok()) => None,
@@ -84,12 +128,22 @@ fn device_problem(devices: &Path) -> Option<String> {
 }
 
 fn dsp_problem(root: &Path, surroundings: &Surroundings) -> Option<String> {
-    let named = surroundings.skel_path.iter().flat_map(|(_, path)| skel_path::folders(path));
-    let near = named.chain([surroundings.libraries.qnn_folder()]).flat_map(|folder| names_in(&folder));
-    let installed = DSP_FOLDERS.into_iter().flat_map(|folder| files_under(&root.join(folder)));
-    let names = Vec::from_iter(near.chain(installed.map(|file| file.file_name().to_string_lossy().into_owned())));
-    let missing =
-        ["libc++.so.1", "libc++abi.so.1"].into_iter().find(|needed| !names.iter().any(|name| name == needed))?;
+    let named = surroundings
+        .skel_path
+        .iter()
+        .flat_map(|(_, path)| skel_path::folders(path));
+    let near = named
+        .chain([surroundings.libraries.qnn_folder()])
+        .flat_map(|folder| names_in(&folder));
+    let installed = DSP_FOLDERS
+        .into_iter()
+        .flat_map(|folder| files_under(&root.join(folder)));
+    let names = Vec::from_iter(
+        near.chain(installed.map(|file| file.file_name().to_string_lossy().into_owned())),
+    );
+    let missing = ["libc++.so.1", "libc++abi.so.1"]
+        .into_iter()
+        .find(|needed| !names.iter().any(|name| name == needed))?;
     Some(format!(
         "the skel needs Hexagon's own {missing}. Install the board's DSP binaries, such as hexagon-dsp-binaries, or put \
          their folder on ADSP_LIBRARY_PATH."

@@ -25,22 +25,55 @@ pub fn all() -> Result<()> {
 
 fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
     let failed = block_on(check_device(backend))?.failed;
-    ensure!(failed.is_empty(), Device, "on {title}, these disagree with their CPU twins: {}", failed.join(", "));
+    ensure!(
+        failed.is_empty(),
+        Device,
+        "on {title}, these disagree with their CPU twins: {}",
+        failed.join(", ")
+    );
     // Hardware needs a large product to reach its rate.
-    let side = if backend.info().backend == "cpu" || backend.info().software { 1024 } else { 4096 };
-    let matrix = |rows: usize, cols| backend.upload((0..rows * cols).map(|index| (index as f32).sin()).collect(), cols);
-    let (inputs, weights, keys, small) =
-        (matrix(TOKENS, NARROW), matrix(NARROW, WIDE), matrix(TOKENS, 192), matrix(1, 1));
+    let side = if backend.info().backend == "cpu" || backend.info().software {
+        1024
+    } else {
+        4096
+    };
+    let matrix = |rows: usize, cols| {
+        backend.upload(
+            (0..rows * cols).map(|index| (index as f32).sin()).collect(),
+            cols,
+        )
+    };
+    let (inputs, weights, keys, small) = (
+        matrix(TOKENS, NARROW),
+        matrix(NARROW, WIDE),
+        matrix(TOKENS, 192),
+        matrix(1, 1),
+    );
     let square = matrix(side, side);
-    let (factor, format) = (backend.upload(vec![1.0; NARROW * NARROW], NARROW), WeightFormat::Lpbq(BlockSize::B32));
+    let (factor, format) = (
+        backend.upload(vec![1.0; NARROW * NARROW], NARROW),
+        WeightFormat::Lpbq(BlockSize::B32),
+    );
     let sweep = || {
-        let (weights, carry, multipliers) =
-            (backend.copy(weights.view()), backend.zeros(NARROW, WIDE), backend.zeros(NARROW / 32, WIDE));
-        let mut sweep =
-            Sweep { format, weights, carry, scales: backend.upload(vec![0.01; 3 * WIDE], WIDE), multipliers };
-        (0..NARROW)
-            .step_by(32)
-            .for_each(|start| backend.sweep_panel(&mut sweep, factor.view().part(0..32, 0..32), start..start + 32));
+        let (weights, carry, multipliers) = (
+            backend.copy(weights.view()),
+            backend.zeros(NARROW, WIDE),
+            backend.zeros(NARROW / 32, WIDE),
+        );
+        let mut sweep = Sweep {
+            format,
+            weights,
+            carry,
+            scales: backend.upload(vec![0.01; 3 * WIDE], WIDE),
+            multipliers,
+        };
+        (0..NARROW).step_by(32).for_each(|start| {
+            backend.sweep_panel(
+                &mut sweep,
+                factor.view().part(0..32, 0..32),
+                start..start + 32,
+            )
+        });
         sweep.carry
     };
     let attention = || Attention {
@@ -52,13 +85,25 @@ fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
         encodings: None,
     };
     let kernels: [(&str, usize, &dyn Fn() -> Matrix); 8] = [
-        ("square", 2 * side * side * side, &|| backend.product(square.view(), square.view())),
-        ("linear", 2 * TOKENS * NARROW * WIDE, &|| backend.product(inputs.view(), weights.view())),
-        ("Hessian", 2 * TOKENS * NARROW * NARROW, &|| backend.product(inputs.view().transposed(), inputs.view())),
-        ("attention", 2 * TOKENS * TOKENS * NARROW, &|| backend.attention(attention(), None)),
+        ("square", 2 * side * side * side, &|| {
+            backend.product(square.view(), square.view())
+        }),
+        ("linear", 2 * TOKENS * NARROW * WIDE, &|| {
+            backend.product(inputs.view(), weights.view())
+        }),
+        ("Hessian", 2 * TOKENS * NARROW * NARROW, &|| {
+            backend.product(inputs.view().transposed(), inputs.view())
+        }),
+        ("attention", 2 * TOKENS * TOKENS * NARROW, &|| {
+            backend.attention(attention(), None)
+        }),
         ("norm", 0, &|| backend.normalize(&inputs, &inputs, 1e-5)),
-        ("transpose", 0, &|| backend.copy(weights.view().transposed())),
-        ("scale search", 0, &|| backend.search_scales(&weights, &backend.copy(factor.view().diagonal()), format)),
+        ("transpose", 0, &|| {
+            backend.copy(weights.view().transposed())
+        }),
+        ("scale search", 0, &|| {
+            backend.search_scales(&weights, &backend.copy(factor.view().diagonal()), format)
+        }),
         ("sweep", 0, &sweep),
     ];
     println!("{title}");
@@ -71,7 +116,11 @@ fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
         };
         // The first run compiles the shader.
         let seconds = once().and_then(|_| Ok(once()?.min(once()?)))?;
-        let rate = if flops > 0 { format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9) } else { String::new() };
+        let rate = if flops > 0 {
+            format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9)
+        } else {
+            String::new()
+        };
         println!("  {name:13}{:9.2} ms {rate}", 1e3 * seconds);
     }
     Ok(())

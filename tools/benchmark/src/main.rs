@@ -51,23 +51,47 @@ enum Command {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Kernels => kernels::all(),
-        Command::Random { size, folder, blocks } => {
-            pollster::block_on(write_folder(&folder, async |folder| random::write(size, blocks, folder).await))
-        }
-        Command::Quantize { folder, preset, fast } => {
-            pollster::block_on(quantize_on_gpu(&folder, &preset, if fast { Effort::Fast } else { Effort::Standard }))
-        }
+        Command::Random {
+            size,
+            folder,
+            blocks,
+        } => pollster::block_on(write_folder(&folder, async |folder| {
+            random::write(size, blocks, folder).await
+        })),
+        Command::Quantize {
+            folder,
+            preset,
+            fast,
+        } => pollster::block_on(quantize_on_gpu(
+            &folder,
+            &preset,
+            if fast { Effort::Fast } else { Effort::Standard },
+        )),
         Command::Host { artifact, context } => pollster::block_on(host_time(&artifact, context)),
     }
 }
 
 async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<()> {
     let (start, gpu) = (Instant::now(), Rc::new(Gpu::open(None).await?));
-    let options =
-        Options { effort, report: false, activation_memory: u64::MAX, ..Options::new(Recipe::preset(preset)?) };
+    let options = Options {
+        effort,
+        report: false,
+        activation_memory: u64::MAX,
+        ..Options::new(Recipe::preset(preset)?)
+    };
     let checkpoint = Checkpoint::open(DiskFolder::new(folder)).await?;
-    quantize(gpu.clone(), &checkpoint, &options, &MemoryWorkspace::default(), &|_| ()).await?;
-    let (seconds, products) = (start.elapsed().as_secs_f32(), gpu.product_flops.get() / 1_000_000_000);
+    quantize(
+        gpu.clone(),
+        &checkpoint,
+        &options,
+        &MemoryWorkspace::default(),
+        &|_| (),
+    )
+    .await?;
+    let (seconds, products) = (
+        start.elapsed().as_secs_f32(),
+        gpu.product_flops.get() / 1_000_000_000,
+    );
     println!(
         "{seconds:.1} s on {}: {products} GFLOP of products, {} dispatches, {} waits",
         gpu.info(),
@@ -78,9 +102,24 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
 }
 
 async fn host_time(path: &Path, context: usize) -> Result<()> {
-    let model = Model::open(path, Settings { device: Device::Htp, context: Some(context), ..Settings::default() })?;
-    let mut htp = Htp::load(Runtime::get(None)?, &model.artifact, &model.compiled(model.language_options(context))?)?;
-    let options = GenerationOptions { max_tokens: 10, speculate: Some(0), ..GenerationOptions::default() };
+    let model = Model::open(
+        path,
+        Settings {
+            device: Device::Htp,
+            context: Some(context),
+            ..Settings::default()
+        },
+    )?;
+    let mut htp = Htp::load(
+        Runtime::get(None)?,
+        &model.artifact,
+        &model.compiled(model.language_options(context))?,
+    )?;
+    let options = GenerationOptions {
+        max_tokens: 10,
+        speculate: Some(0),
+        ..GenerationOptions::default()
+    };
     let mut generation = Generation::new(&model.artifact.tokenizer().await?, vec![300], options)?;
     loop {
         let (start, busy, steps) = (Instant::now(), htp.busy(), generation.steps());

@@ -54,21 +54,36 @@ pub async fn write(size: Size, blocks: Option<usize>, folder: &Path) -> Result<(
         ("mlp.up_proj", &[WIDE, hidden]),
         ("mlp.down_proj", &[hidden, WIDE]),
     ];
-    let mut tensors = vec![("embed_tokens".into(), vec![VOCABULARY, hidden]), ("norm".into(), vec![hidden])];
-    tensors.extend((0..blocks).flat_map(|at| block.map(|(name, shape)| (format!("layers.{at}.{name}"), shape.into()))));
-    let (mut header, sink) = (Header::default(), DiskFile::open_or_create(&folder.join("model.safetensors"))?);
-    tensors.iter().for_each(|(name, shape)| header.push(format!("model.{name}.weight"), "BF16", shape));
+    let mut tensors = vec![
+        ("embed_tokens".into(), vec![VOCABULARY, hidden]),
+        ("norm".into(), vec![hidden]),
+    ];
+    tensors.extend(
+        (0..blocks).flat_map(|at| {
+            block.map(|(name, shape)| (format!("layers.{at}.{name}"), shape.into()))
+        }),
+    );
+    let (mut header, sink) = (
+        Header::default(),
+        DiskFile::open_or_create(&folder.join("model.safetensors"))?,
+    );
+    tensors
+        .iter()
+        .for_each(|(name, shape)| header.push(format!("model.{name}.weight"), "BF16", shape));
     sink.append(&header.to_bytes()).await?;
 
     // Rows are cut from one pool of roughly normal values, at seeded places.
-    let (mut random, bf16) = (ChaCha8Rng::seed_from_u64(0), |value: f32| (value.to_bits() >> 16) as u16);
+    let (mut random, bf16) = (ChaCha8Rng::seed_from_u64(0), |value: f32| {
+        (value.to_bits() >> 16) as u16
+    });
     let mut normal = || 0.04 * (random.random::<[f32; 3]>().iter().sum::<f32>() - 1.5);
     let pool: Vec<u16> = (0..1 << 24).map(|_| bf16(normal())).collect();
     for (_, shape) in tensors {
         let values: Vec<u16> = match shape[..] {
-            [rows, cols] => {
-                (0..rows).flat_map(|_| &pool[random.random_range(0..pool.len() - cols)..][..cols]).copied().collect()
-            }
+            [rows, cols] => (0..rows)
+                .flat_map(|_| &pool[random.random_range(0..pool.len() - cols)..][..cols])
+                .copied()
+                .collect(),
             _ => vec![bf16(1.0); hidden],
         };
         sink.append(bytemuck::cast_slice(&values)).await?;
@@ -79,13 +94,24 @@ pub async fn write(size: Size, blocks: Option<usize>, folder: &Path) -> Result<(
 /// A tiktoken file: every byte, and then ever longer runs of letters.
 fn tokenizer() -> String {
     let mut tokens: Vec<Vec<u8>> = (0..=u8::MAX).map(|byte| vec![byte]).collect();
-    let mut stems: std::collections::VecDeque<_> = (b'a'..=b'z').chain([b' ']).map(|byte| vec![byte]).collect();
+    let mut stems: std::collections::VecDeque<_> =
+        (b'a'..=b'z').chain([b' ']).map(|byte| vec![byte]).collect();
     while tokens.len() < VOCABULARY {
         let stem = stems.pop_front().expect("each stem adds more");
         let longer = (b'a'..=b'z').map(|letter| [&stem[..], &[letter]].concat());
         tokens.extend(longer.clone());
         stems.extend(longer);
     }
-    let line = |(rank, token)| format!("{} {rank}\n", base64::prelude::BASE64_STANDARD.encode(token));
-    tokens.iter().take(VOCABULARY - SPECIAL_TOKENS).enumerate().map(line).collect()
+    let line = |(rank, token)| {
+        format!(
+            "{} {rank}\n",
+            base64::prelude::BASE64_STANDARD.encode(token)
+        )
+    };
+    tokens
+        .iter()
+        .take(VOCABULARY - SPECIAL_TOKENS)
+        .enumerate()
+        .map(line)
+        .collect()
 }

@@ -33,7 +33,10 @@ pub struct Operand<'a> {
 
 impl Operand<'_> {
     fn transposed(self) -> Self {
-        Self { layout: self.layout.transposed(), ..self }
+        Self {
+            layout: self.layout.transposed(),
+            ..self
+        }
     }
 }
 
@@ -50,7 +53,9 @@ pub fn gemm(output: &mut [f32], stride: usize, update: Update, left: Operand, ri
         return;
     }
 
-    if rows <= FEW_ROWS && left.layout.col_stride == 1 && (right.layout.col_stride == 1 || right.layout.row_stride == 1)
+    if rows <= FEW_ROWS
+        && left.layout.col_stride == 1
+        && (right.layout.col_stride == 1 || right.layout.row_stride == 1)
     {
         let output = &mut output[..(rows - 1) * stride + cols];
         return dispatch!(Level::new(), simd => few_rows(simd, output, stride, update, left, right));
@@ -59,13 +64,25 @@ pub fn gemm(output: &mut [f32], stride: usize, update: Update, left: Operand, ri
 }
 
 /// The same in 16-bit integers, where that is faster.
-pub fn rough_gemm(output: &mut [f32], stride: usize, update: Update, left: Operand, right: Operand) {
+pub fn rough_gemm(
+    output: &mut [f32],
+    stride: usize,
+    update: Update,
+    left: Operand,
+    right: Operand,
+) {
     if !rough::pays(left.layout, right.layout) {
         return gemm(output, stride, update, left, right);
     }
     let (left, right) = (Pairs::new(left), Pairs::new(right.transposed()));
     let operands = [left.operand(), right.operand().transposed()];
-    blocked::<true>(output, stride, update, operands, [&left.scales, &right.scales]);
+    blocked::<true>(
+        output,
+        stride,
+        update,
+        operands,
+        [&left.scales, &right.scales],
+    );
 }
 
 /// Gives each thread a band of rows and its own packed copy, since handing that between cores costs more than making it.
@@ -78,9 +95,11 @@ fn blocked<const PAIRS: bool>(
     scales: [&[f32]; 2],
 ) {
     let rows = left.layout.rows;
-    let band_rows =
-        rows.div_ceil((rows / BAND_ROWS).clamp(1, rayon::current_num_threads())).next_multiple_of(TILE_ROWS);
-    let bands = output[..(rows - 1) * stride + right.layout.cols].par_chunks_mut(band_rows * stride);
+    let band_rows = rows
+        .div_ceil((rows / BAND_ROWS).clamp(1, rayon::current_num_threads()))
+        .next_multiple_of(TILE_ROWS);
+    let bands =
+        output[..(rows - 1) * stride + right.layout.cols].par_chunks_mut(band_rows * stride);
     bands.enumerate().for_each(|(index, output)| {
         let rows = index * band_rows..rows.min((index + 1) * band_rows);
         band::<PAIRS>(output, stride, update, [left, right], scales, rows);
@@ -107,12 +126,21 @@ fn band<const PAIRS: bool>(
     for first_col in (0..cols).step_by(WIDTH) {
         let last_col = cols.min(first_col + WIDTH);
         let upper = matches!(update, Update::AddUpper(_));
-        let end = if upper { own.end.min(last_col) } else { own.end };
+        let end = if upper {
+            own.end.min(last_col)
+        } else {
+            own.end
+        };
         for start in (0..depth).step_by(step).filter(|_| own.start < end) {
             let span = start..depth.min(start + step);
-            let right = Operand { layout: right.layout.part(span.clone(), first_col..last_col), ..right };
+            let right = Operand {
+                layout: right.layout.part(span.clone(), first_col..last_col),
+                ..right
+            };
             let width = dispatch!(level, simd => tile_width(simd, right.layout.cols));
-            let panels = packed.par_chunks_exact_mut(span.len() * width).take(right.layout.cols.div_ceil(width));
+            let panels = packed
+                .par_chunks_exact_mut(span.len() * width)
+                .take(right.layout.cols.div_ceil(width));
             panels.enumerate().for_each(|(index, panel)| {
                 dispatch!(level, simd => match is_wide(simd, right.layout.cols) {
                     true => pack::<_, 4>(simd, right, index, panel),
@@ -125,11 +153,24 @@ fn band<const PAIRS: bool>(
             };
             let task = |(task, output): (usize, &mut [f32])| {
                 let first_row = own.start + task * TASK_ROWS;
-                let layout = left.layout.part(first_row..end.min(first_row + TASK_ROWS), span.clone());
+                let layout = left
+                    .layout
+                    .part(first_row..end.min(first_row + TASK_ROWS), span.clone());
                 let diagonal = upper.then_some(first_row as isize - first_col as isize);
-                let scales = if PAIRS { [&scales[0][first_row..], &scales[1][first_col..]] } else { scales };
-                let block =
-                    Block::<PAIRS> { packed, cols: right.layout.cols, stride, factor, overwrite, diagonal, scales };
+                let scales = if PAIRS {
+                    [&scales[0][first_row..], &scales[1][first_col..]]
+                } else {
+                    scales
+                };
+                let block = Block::<PAIRS> {
+                    packed,
+                    cols: right.layout.cols,
+                    stride,
+                    factor,
+                    overwrite,
+                    diagonal,
+                    scales,
+                };
                 let (left, output) = (Operand { layout, ..left }, &mut output[first_col..]);
                 dispatch!(level, simd => match is_wide(simd, block.cols) {
                     true => block.multiply::<_, 4>(simd, left, output),
@@ -159,7 +200,14 @@ fn tile_width<S: Simd>(simd: S, cols: usize) -> usize {
 
 /// Reads the right operand where it lies, along whichever of its sides is contiguous.
 #[inline(always)]
-fn few_rows<S: Simd>(simd: S, output: &mut [f32], stride: usize, update: Update, left: Operand, right: Operand) {
+fn few_rows<S: Simd>(
+    simd: S,
+    output: &mut [f32],
+    stride: usize,
+    update: Update,
+    left: Operand,
+    right: Operand,
+) {
     let (lanes, depth, cols) = (S::f32s::LEN, left.layout.cols, right.layout.cols);
     let store = |target: &mut f32, sum: f32| match update {
         Update::Set => *target = sum,
@@ -171,7 +219,12 @@ fn few_rows<S: Simd>(simd: S, output: &mut [f32], stride: usize, update: Update,
             let column = &right.values[right.layout.index(0, col)..][..depth];
             for row in 0..left.layout.rows {
                 let (a, b) = (factors(row).chunks_exact(lanes), column.chunks_exact(lanes));
-                let rest: f32 = a.remainder().iter().zip(b.remainder()).map(|(a, b)| a * b).sum();
+                let rest: f32 = a
+                    .remainder()
+                    .iter()
+                    .zip(b.remainder())
+                    .map(|(a, b)| a * b)
+                    .sum();
                 let mut sum = S::f32s::splat(simd, 0.0);
                 for (a, b) in a.zip(b) {
                     sum = S::f32s::from_slice(simd, a).mul_add(S::f32s::from_slice(simd, b), sum);
@@ -186,13 +239,18 @@ fn few_rows<S: Simd>(simd: S, output: &mut [f32], stride: usize, update: Update,
         for (strip, targets) in strips.by_ref().enumerate() {
             let mut sums = [S::f32s::splat(simd, 0.0); 4];
             for (step, &factor) in factors(row).iter().enumerate() {
-                let values = &right.values[right.layout.index(step, 4 * lanes * strip)..][..4 * lanes];
+                let values =
+                    &right.values[right.layout.index(step, 4 * lanes * strip)..][..4 * lanes];
                 for (sum, values) in sums.iter_mut().zip(values.chunks_exact(lanes)) {
-                    *sum = S::f32s::splat(simd, factor).mul_add(S::f32s::from_slice(simd, values), *sum);
+                    *sum = S::f32s::splat(simd, factor)
+                        .mul_add(S::f32s::from_slice(simd, values), *sum);
                 }
             }
             for (targets, sum) in targets.chunks_exact_mut(lanes).zip(sums) {
-                targets.iter_mut().zip(sum.as_slice()).for_each(|(target, &sum)| store(target, sum));
+                targets
+                    .iter_mut()
+                    .zip(sum.as_slice())
+                    .for_each(|(target, &sum)| store(target, sum));
             }
         }
         for (col, target) in (cols - cols % (4 * lanes)..).zip(strips.into_remainder()) {
@@ -207,7 +265,12 @@ fn few_rows<S: Simd>(simd: S, output: &mut [f32], stride: usize, update: Update,
 
 /// Lays out one tile's width of the right operand, in the order that the tile reads it.
 #[inline(always)]
-fn pack<S: Simd, const VECTORS: usize>(_: S, Operand { values, layout }: Operand, index: usize, panel: &mut [f32]) {
+fn pack<S: Simd, const VECTORS: usize>(
+    _: S,
+    Operand { values, layout }: Operand,
+    index: usize,
+    panel: &mut [f32],
+) {
     let width = VECTORS * S::f32s::LEN;
     let (first, count) = (index * width, width.min(layout.cols - index * width));
     if layout.col_stride == 1 && count == width {
@@ -252,7 +315,8 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
         for first_row in (0..layout.rows).step_by(TILE_ROWS) {
             let count = TILE_ROWS.min(layout.rows - first_row);
             // A short tile repeats its last row, and stores only the real ones.
-            let starts: [usize; TILE_ROWS] = std::array::from_fn(|row| layout.index(first_row + row.min(count - 1), 0));
+            let starts: [usize; TILE_ROWS] =
+                std::array::from_fn(|row| layout.index(first_row + row.min(count - 1), 0));
             if layout.col_stride != 1 {
                 for (step, column) in gathered.iter_mut().enumerate() {
                     let source = &values[step * layout.col_stride..];
@@ -263,7 +327,9 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
                     }
                 }
             }
-            let skipped = self.diagonal.map_or(0, |col| (col + first_row as isize).max(0) as usize / width);
+            let skipped = self
+                .diagonal
+                .map_or(0, |col| (col + first_row as isize).max(0) as usize / width);
             for panel in skipped..self.cols.div_ceil(width) {
                 let right = &self.packed[panel * depth * width..][..depth * width];
                 let sums: [[_; VECTORS]; TILE_ROWS] = if layout.col_stride == 1 {
@@ -291,7 +357,12 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
                 for (row, sums) in sums.into_iter().enumerate() {
                     if row < count {
                         let (row, col) = (first_row + row, panel * width);
-                        self.store(simd, sums, [row, col], &mut output[row * self.stride + col..][..cols]);
+                        self.store(
+                            simd,
+                            sums,
+                            [row, col],
+                            &mut output[row * self.stride + col..][..cols],
+                        );
                     }
                 }
             }
@@ -313,12 +384,20 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
         }
         if target.len() == VECTORS * lanes {
             for (sum, target) in sums.into_iter().zip(target.chunks_exact_mut(lanes)) {
-                let value = if self.overwrite { sum } else { sum * self.factor + S::f32s::from_slice(simd, target) };
+                let value = if self.overwrite {
+                    sum
+                } else {
+                    sum * self.factor + S::f32s::from_slice(simd, target)
+                };
                 value.store_slice(target);
             }
         } else {
             for (sum, target) in sums.iter().flat_map(|sum| sum.as_slice()).zip(target) {
-                *target = if self.overwrite { *sum } else { sum * self.factor + *target };
+                *target = if self.overwrite {
+                    *sum
+                } else {
+                    sum * self.factor + *target
+                };
             }
         }
     }
@@ -343,7 +422,9 @@ fn tile<S: Simd, const VECTORS: usize, const PAIRS: bool>(
             for (sum, column) in sums.iter_mut().zip(columns) {
                 *sum = match PAIRS {
                     true => (sum.bitcast::<S::i32s>()
-                        + column.bitcast::<S::i16s>().pairwise_dot_product(factor.bitcast::<S::i16s>()))
+                        + column
+                            .bitcast::<S::i16s>()
+                            .pairwise_dot_product(factor.bitcast::<S::i16s>()))
                     .bitcast(),
                     false => factor.mul_add(column, *sum),
                 };

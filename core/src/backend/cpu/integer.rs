@@ -47,7 +47,9 @@ impl<'a> Inputs<'a> {
     fn pairs<const ROWS: usize>(self, count: usize) -> [&'a [[u8; 4]]; ROWS] {
         let mut rows: [&[[u8; 4]]; ROWS] = [&[]; ROWS];
         for (index, row) in rows.iter_mut().enumerate() {
-            *row = &bytemuck::cast_slice(&self.codes[index * self.stride..]).as_chunks().0[..count];
+            *row = &bytemuck::cast_slice(&self.codes[index * self.stride..])
+                .as_chunks()
+                .0[..count];
         }
         rows
     }
@@ -66,14 +68,20 @@ struct Part {
 fn by_panel(bytes: &[u8], words: usize, reorder: impl Fn(u32) -> u32 + Sync) -> Vec<[u32; PANEL]> {
     let rows = bytes.len().checked_div(4 * words).unwrap_or(0);
     let mut panels = vec![[0; PANEL]; rows.div_ceil(PANEL) * words];
-    panels.par_chunks_mut(words.max(1)).zip(bytes.par_chunks(4 * PANEL * words.max(1))).for_each(|(panel, rows)| {
-        for (channel, row) in rows.chunks(4 * words).enumerate() {
-            for (lanes, &word) in panel.iter_mut().zip(row.as_chunks().0) {
-                lanes[channel] = u32::from_le_bytes(word);
+    panels
+        .par_chunks_mut(words.max(1))
+        .zip(bytes.par_chunks(4 * PANEL * words.max(1)))
+        .for_each(|(panel, rows)| {
+            for (channel, row) in rows.chunks(4 * words).enumerate() {
+                for (lanes, &word) in panel.iter_mut().zip(row.as_chunks().0) {
+                    lanes[channel] = u32::from_le_bytes(word);
+                }
             }
-        }
-        panel.as_flattened_mut().iter_mut().for_each(|word| *word = reorder(*word));
-    });
+            panel
+                .as_flattened_mut()
+                .iter_mut()
+                .for_each(|word| *word = reorder(*word));
+        });
     panels
 }
 
@@ -90,10 +98,18 @@ impl IntegerWeight {
         let nibbles = if format.bits() == 4 { 0x00f0_00f0 } else { 0 };
         let evens_first = |word| exchange(exchange(word, nibbles, 4), 0xff00, 8);
         let mut scales = vec![[0.0; PANEL]; outputs.div_ceil(PANEL)];
-        scales.as_flattened_mut().iter_mut().zip(weight.scales()).for_each(|(both, own)| *both = own * grid.scale());
+        scales
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(weight.scales())
+            .for_each(|(both, own)| *both = own * grid.scale());
         let mut weight = Self {
             codes: by_panel(weight.code_bytes(0..outputs), code_words, evens_first),
-            multipliers: by_panel(weight.multiplier_bytes(0..outputs), multiplier_words, |word| word),
+            multipliers: by_panel(
+                weight.multiplier_bytes(0..outputs),
+                multiplier_words,
+                |word| word,
+            ),
             offsets: vec![[0.0; PANEL]; scales.len()],
             format,
             inputs,
@@ -103,8 +119,19 @@ impl IntegerWeight {
         };
         // What inputs of zero would give is what every result is off by.
         let zeros = vec![(f32::from(grid.zero_point()) - MIDDLE) as i16; inputs + 8];
-        let excess = weight.multiply(Inputs { codes: &zeros, stride: 0 }, 1);
-        weight.offsets.as_flattened_mut().iter_mut().zip(excess).for_each(|(offset, excess)| *offset = -excess);
+        let excess = weight.multiply(
+            Inputs {
+                codes: &zeros,
+                stride: 0,
+            },
+            1,
+        );
+        weight
+            .offsets
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(excess)
+            .for_each(|(offset, excess)| *offset = -excess);
         weight
     }
 
@@ -112,26 +139,47 @@ impl IntegerWeight {
     pub fn project(&self, input: View) -> Matrix {
         let (layout, grid) = (input.layout, self.grid);
         assert_eq!((layout.cols, layout.col_stride), (self.inputs, 1));
-        let values = &input.buffer.host()[layout.offset..layout.index(layout.rows - 1, layout.cols)];
+        let values =
+            &input.buffer.host()[layout.offset..layout.index(layout.rows - 1, layout.cols)];
         // A row of weights is padded to a whole word, and so reads a little further.
         let mut codes = vec![0; values.len() + 8];
-        codes.par_chunks_mut(TASK).zip(values.par_chunks(TASK)).for_each(|(codes, values)| {
-            let shift = f32::from(grid.zero_point()) - MIDDLE;
-            vectorized!({
-                for (code, &value) in codes.iter_mut().zip(values) {
-                    *code = low_bits(grid.steps(value) + shift) as i16;
-                }
+        codes
+            .par_chunks_mut(TASK)
+            .zip(values.par_chunks(TASK))
+            .for_each(|(codes, values)| {
+                let shift = f32::from(grid.zero_point()) - MIDDLE;
+                vectorized!({
+                    for (code, &value) in codes.iter_mut().zip(values) {
+                        *code = low_bits(grid.steps(value) + shift) as i16;
+                    }
+                });
             });
-        });
-        Cpu.upload(self.multiply(Inputs { codes: &codes, stride: layout.row_stride }, layout.rows), self.outputs)
+        Cpu.upload(
+            self.multiply(
+                Inputs {
+                    codes: &codes,
+                    stride: layout.row_stride,
+                },
+                layout.rows,
+            ),
+            self.outputs,
+        )
     }
 
     fn multiply(&self, inputs: Inputs, rows: usize) -> Vec<f32> {
-        let (mut output, groups) = (vec![0.0; rows * self.outputs], self.outputs.div_ceil(TASK_PANELS * PANEL));
-        let mut tasks: Vec<Vec<&mut [f32]>> = (0..rows.div_ceil(TASK_ROWS) * groups).map(|_| Vec::new()).collect();
+        let (mut output, groups) = (
+            vec![0.0; rows * self.outputs],
+            self.outputs.div_ceil(TASK_PANELS * PANEL),
+        );
+        let mut tasks: Vec<Vec<&mut [f32]>> = (0..rows.div_ceil(TASK_ROWS) * groups)
+            .map(|_| Vec::new())
+            .collect();
         for (row, values) in output.chunks_mut(self.outputs).enumerate() {
             let parts = values.chunks_mut(TASK_PANELS * PANEL);
-            tasks[row / TASK_ROWS * groups..].iter_mut().zip(parts).for_each(|(task, part)| task.push(part));
+            tasks[row / TASK_ROWS * groups..]
+                .iter_mut()
+                .zip(parts)
+                .for_each(|(task, part)| task.push(part));
         }
         tasks.into_par_iter().enumerate().for_each(|(task, mut rows)| {
             let inputs = Inputs { codes: &inputs.codes[task / groups * TASK_ROWS * inputs.stride..], ..inputs };
@@ -144,13 +192,25 @@ impl IntegerWeight {
     fn run<S: Simd>(&self, simd: S, inputs: Inputs, first_panel: usize, output: &mut [&mut [f32]]) {
         let (width, fields) = (2 * S::i32s::LEN, 32 / self.format.bits());
         let depth = self.inputs.next_multiple_of(fields);
-        let mut pairs = vec![[S::i16s::splat(simd, 0); 2]; if output.len() > 2 { DEPTH / 2 } else { 0 }];
+        let mut pairs =
+            vec![[S::i16s::splat(simd, 0); 2]; if output.len() > 2 { DEPTH / 2 } else { 0 }];
         let mut totals = vec![[S::f32s::splat(simd, 0.0); 2]; output.len()];
         for first in (0..output[0].len()).step_by(width) {
             let (panel, lane) = (first_panel + first / PANEL, first % PANEL);
             for start in (0..depth).step_by(DEPTH) {
-                let part = Part { panel, lane, start, pairs: DEPTH.min(depth - start) / 2 };
-                let mut rest = (Inputs { codes: &inputs.codes[start..], ..inputs }, &mut totals[..]);
+                let part = Part {
+                    panel,
+                    lane,
+                    start,
+                    pairs: DEPTH.min(depth - start) / 2,
+                };
+                let mut rest = (
+                    Inputs {
+                        codes: &inputs.codes[start..],
+                        ..inputs
+                    },
+                    &mut totals[..],
+                );
                 if rest.1.len() <= 2 {
                     match rest.1.len() {
                         1 => self.few_rows::<S, 1>(simd, part, rest),
@@ -206,12 +266,20 @@ impl IntegerWeight {
             #[inline(always)]
             |first, field, pair| {
                 for (index, row) in rows.iter().enumerate() {
-                    accumulate(simd, &mut sums[(field * ROWS + index) % 4], pair, row[first + field]);
+                    accumulate(
+                        simd,
+                        &mut sums[(field * ROWS + index) % 4],
+                        pair,
+                        row[first + field],
+                    );
                 }
             },
         );
         for index in (ROWS..4).rev() {
-            sums[index - ROWS] = [sums[index - ROWS][0] + sums[index][0], sums[index - ROWS][1] + sums[index][1]];
+            sums[index - ROWS] = [
+                sums[index - ROWS][0] + sums[index][0],
+                sums[index - ROWS][1] + sums[index][1],
+            ];
         }
         add_to_totals::<S>(totals, &sums[..ROWS]);
     }
@@ -222,16 +290,24 @@ impl IntegerWeight {
     fn decode<S: Simd>(
         &self,
         simd: S,
-        Part { panel, lane, start, pairs }: Part,
+        Part {
+            panel,
+            lane,
+            start,
+            pairs,
+        }: Part,
         mut take: impl FnMut(usize, usize, [S::i16s; 2]),
     ) {
-        let ((code_words, multiplier_words), bits) = (self.format.row_words(self.inputs), self.format.bits());
+        let ((code_words, multiplier_words), bits) =
+            (self.format.row_words(self.inputs), self.format.bits());
         let codes = &self.codes[panel * code_words + start * bits / 32..][..pairs * bits / 16];
         if bits == 8 {
             for (index, words) in codes.iter().enumerate() {
                 prefetch(words);
-                let (low, high): (S::i16s, S::i16s) =
-                    (load(simd, words, lane, 0).bitcast(), load(simd, words, lane, 1).bitcast());
+                let (low, high): (S::i16s, S::i16s) = (
+                    load(simd, words, lane, 0).bitcast(),
+                    load(simd, words, lane, 1).bitcast(),
+                );
                 take(2 * index, 0, [low << 8 >> 8, high << 8 >> 8]);
                 take(2 * index, 1, [low >> 8, high >> 8]);
             }
@@ -241,17 +317,31 @@ impl IntegerWeight {
         for (index, codes) in (start / block..).zip(codes.chunks(block / 8)) {
             let mut multipliers = [S::i16s::splat(simd, 1); 2];
             for half in (0..2).filter(|_| multiplier_words > 0) {
-                let words = load(simd, &self.multipliers[panel * multiplier_words + index / 8], lane, half);
+                let words = load(
+                    simd,
+                    &self.multipliers[panel * multiplier_words + index / 8],
+                    lane,
+                    half,
+                );
                 let multiplier = (words >> (index as u32 % 8 * 4) & 15) + 1;
                 multipliers[half] = (multiplier | multiplier << 16).bitcast();
             }
             for words in codes {
                 prefetch(words);
-                let (low, high): (S::i16s, S::i16s) =
-                    (load(simd, words, lane, 0).bitcast(), load(simd, words, lane, 1).bitcast());
+                let (low, high): (S::i16s, S::i16s) = (
+                    load(simd, words, lane, 0).bitcast(),
+                    load(simd, words, lane, 1).bitcast(),
+                );
                 for field in 0..4 {
                     let shift = 12 - 4 * field as u32;
-                    take(first, field, [(low << shift >> 12) * multipliers[0], (high << shift >> 12) * multipliers[1]]);
+                    take(
+                        first,
+                        field,
+                        [
+                            (low << shift >> 12) * multipliers[0],
+                            (high << shift >> 12) * multipliers[1],
+                        ],
+                    );
                 }
                 first += 4;
             }
@@ -272,16 +362,27 @@ fn load<S: Simd>(simd: S, words: &[u32; PANEL], lane: usize, half: usize) -> S::
 }
 
 #[inline(always)]
-fn accumulate<S: Simd>(simd: S, sums: &mut [S::i32s; 2], [low, high]: [S::i16s; 2], inputs: [u8; 4]) {
+fn accumulate<S: Simd>(
+    simd: S,
+    sums: &mut [S::i32s; 2],
+    [low, high]: [S::i16s; 2],
+    inputs: [u8; 4],
+) {
     let inputs: S::i16s = S::i32s::splat(simd, i32::from_le_bytes(inputs)).bitcast();
-    *sums = [sums[0] + low.pairwise_dot_product(inputs), sums[1] + high.pairwise_dot_product(inputs)];
+    *sums = [
+        sums[0] + low.pairwise_dot_product(inputs),
+        sums[1] + high.pairwise_dot_product(inputs),
+    ];
 }
 
 #[inline(always)]
 fn add_to_totals<S: Simd>(totals: &mut [[S::f32s; 2]], sums: &[[S::i32s; 2]]) {
     for (index, sums) in sums.iter().enumerate() {
         let [low, high] = totals[index];
-        totals[index] = [low + S::f32s::float_from(sums[0]), high + S::f32s::float_from(sums[1])];
+        totals[index] = [
+            low + S::f32s::float_from(sums[0]),
+            high + S::f32s::float_from(sums[1]),
+        ];
     }
 }
 
@@ -294,7 +395,10 @@ fn tiles<'a, S: Simd, const ROWS: usize>(
 ) -> (Inputs<'a>, &'a mut [[S::f32s; 2]]) {
     let (whole, rest) = totals.as_chunks_mut::<ROWS>();
     for totals in whole {
-        let (rows, mut sums) = (inputs.pairs::<ROWS>(pairs.len()), [[S::i32s::splat(simd, 0); 2]; ROWS]);
+        let (rows, mut sums) = (
+            inputs.pairs::<ROWS>(pairs.len()),
+            [[S::i32s::splat(simd, 0); 2]; ROWS],
+        );
         for (step, &pair) in pairs.iter().enumerate() {
             for (row, sums) in rows.iter().zip(&mut sums) {
                 accumulate(simd, sums, pair, row[step]);

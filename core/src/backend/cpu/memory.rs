@@ -11,10 +11,13 @@ use rayon::prelude::*;
 )]
 pub fn in_parts(len: usize, part: usize, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Vec<f32> {
     let mut values = Vec::with_capacity(len);
-    values.spare_capacity_mut()[..len].par_chunks_mut(part).enumerate().for_each(|(index, part)| {
-        part.fill(MaybeUninit::new(0.0));
-        fill(index, unsafe { part.assume_init_mut() });
-    });
+    values.spare_capacity_mut()[..len]
+        .par_chunks_mut(part)
+        .enumerate()
+        .for_each(|(index, part)| {
+            part.fill(MaybeUninit::new(0.0));
+            fill(index, unsafe { part.assume_init_mut() });
+        });
     unsafe { values.set_len(len) };
     values
 }

@@ -21,8 +21,8 @@ pub use self::integer::IntegerWeight;
 pub(crate) use self::memory::in_parts;
 use self::simd::{dot, exp, gelu, largest, vectorized};
 use super::{
-    Accuracy, Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Matrix, PackedRows, Sweep,
-    Update, View, ViewMut,
+    Accuracy, Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Matrix,
+    PackedRows, Sweep, Update, View, ViewMut,
 };
 use crate::Result;
 use crate::graph::Function;
@@ -62,11 +62,16 @@ impl Matrix {
 }
 
 fn duplicate(values: &[f32]) -> Vec<f32> {
-    in_parts(values.len(), TASK, &|task, part| part.copy_from_slice(&values[task * TASK..][..part.len()]))
+    in_parts(values.len(), TASK, &|task, part| {
+        part.copy_from_slice(&values[task * TASK..][..part.len()])
+    })
 }
 
 fn operand(view: View<'_>) -> Operand<'_> {
-    Operand { values: view.buffer.host(), layout: view.layout }
+    Operand {
+        values: view.buffer.host(),
+        layout: view.layout,
+    }
 }
 
 /// The bits of the largest negative and positive magnitudes. As integers they order as floats do, with NaN last.
@@ -78,7 +83,10 @@ impl Extremes {
     fn of(values: &[f32]) -> Self {
         let (mut unsigned, mut signed) = (0_u32, 0_i32);
         for value in values {
-            (unsigned, signed) = (unsigned.max(value.to_bits()), signed.max(value.to_bits() as i32));
+            (unsigned, signed) = (
+                unsigned.max(value.to_bits()),
+                signed.max(value.to_bits() as i32),
+            );
         }
         Self([unsigned.saturating_sub(1 << 31), signed as u32])
     }
@@ -113,38 +121,65 @@ fn gather_into(target: ViewMut, source: View, rows: &[u32]) {
     /// Columns to copy at once from a transposed source, so that its cache lines serve many rows.
     const STRIP: usize = 16;
     let (Operand { values, layout }, stride) = (operand(source), target.layout.row_stride);
-    assert_eq!((target.layout.rows, target.layout.cols), (rows.len(), layout.cols));
-    let strip = if layout.col_stride == 1 { layout.cols } else { STRIP };
+    assert_eq!(
+        (target.layout.rows, target.layout.cols),
+        (rows.len(), layout.cols)
+    );
+    let strip = if layout.col_stride == 1 {
+        layout.cols
+    } else {
+        STRIP
+    };
     let target = &mut target.buffer.host_mut()[target.layout.offset..];
-    target.par_chunks_mut(64 * stride).zip(rows.par_chunks(64)).for_each(|(targets, rows)| {
-        for first in (0..layout.cols).step_by(strip) {
-            for (target, &row) in targets.chunks_mut(stride).zip(rows) {
-                let target = &mut target[first..layout.cols.min(first + strip)];
-                let source = &values[layout.index(row as usize, first)..];
-                match layout.col_stride {
-                    1 => target.copy_from_slice(&source[..target.len()]),
-                    stride => target.iter_mut().enumerate().for_each(|(col, value)| *value = source[col * stride]),
+    target
+        .par_chunks_mut(64 * stride)
+        .zip(rows.par_chunks(64))
+        .for_each(|(targets, rows)| {
+            for first in (0..layout.cols).step_by(strip) {
+                for (target, &row) in targets.chunks_mut(stride).zip(rows) {
+                    let target = &mut target[first..layout.cols.min(first + strip)];
+                    let source = &values[layout.index(row as usize, first)..];
+                    match layout.col_stride {
+                        1 => target.copy_from_slice(&source[..target.len()]),
+                        stride => target
+                            .iter_mut()
+                            .enumerate()
+                            .for_each(|(col, value)| *value = source[col * stride]),
+                    }
                 }
             }
-        }
-    });
+        });
 }
 
 /// Returns a function that decodes one row of `packed`.
 fn row_decoder(packed: &PackedRows) -> impl Fn(usize, &mut [f32]) + Sync {
-    let (format, (code_words, multiplier_words)) = (packed.format, packed.format.row_words(packed.inputs));
-    let (codes, multipliers, scales) = (packed.codes.host(), packed.multipliers.host(), packed.scales.host());
+    let (format, (code_words, multiplier_words)) =
+        (packed.format, packed.format.row_words(packed.inputs));
+    let (codes, multipliers, scales) = (
+        packed.codes.host(),
+        packed.multipliers.host(),
+        packed.scales.host(),
+    );
     #[inline(always)]
     move |row, values| {
         let codes = cast_slice(&codes[row * code_words..][..code_words]);
-        format.decode_row(codes, cast_slice(&multipliers[row * multiplier_words..]), scales[row], values);
+        format.decode_row(
+            codes,
+            cast_slice(&multipliers[row * multiplier_words..]),
+            scales[row],
+            values,
+        );
     }
 }
 
 #[async_trait(?Send)]
 impl Backend for Cpu {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo { backend: "cpu".into(), name: std::env::consts::ARCH.into(), software: false }
+        DeviceInfo {
+            backend: "cpu".into(),
+            name: std::env::consts::ARCH.into(),
+            software: false,
+        }
     }
 
     fn batch_elements(&self) -> usize {
@@ -152,21 +187,35 @@ impl Backend for Cpu {
     }
 
     fn zeros(&self, rows: usize, cols: usize) -> Matrix {
-        Matrix { buffer: Buffer::Host(in_parts(rows * cols, TASK, &|_, _| ())), rows, cols }
+        Matrix {
+            buffer: Buffer::Host(in_parts(rows * cols, TASK, &|_, _| ())),
+            rows,
+            cols,
+        }
     }
 
     fn upload(&self, values: Vec<f32>, cols: usize) -> Matrix {
-        Matrix { rows: values.len() / cols, cols, buffer: Buffer::Host(values) }
+        Matrix {
+            rows: values.len() / cols,
+            cols,
+            buffer: Buffer::Host(values),
+        }
     }
 
     async fn read_each(&self, matrices: &[&Matrix]) -> Result<Vec<Vec<f32>>> {
-        Ok(matrices.iter().map(|matrix| duplicate(matrix.host())).collect())
+        Ok(matrices
+            .iter()
+            .map(|matrix| duplicate(matrix.host()))
+            .collect())
     }
 
     fn copy(&self, source: View) -> Matrix {
         let (values, layout) = (source.buffer.host(), source.layout);
         if layout.col_stride == 1 && layout.row_stride == layout.cols {
-            return self.upload(duplicate(&values[layout.offset..][..layout.rows * layout.cols]), layout.cols);
+            return self.upload(
+                duplicate(&values[layout.offset..][..layout.rows * layout.cols]),
+                layout.cols,
+            );
         }
         self.gather_rows(source, &Vec::from_iter(0..layout.rows as u32))
     }
@@ -197,12 +246,32 @@ impl Backend for Cpu {
         }
     }
 
-    fn gemm_to(&self, accuracy: Accuracy, output: ViewMut, update: Update, left: View, right: View) {
+    fn gemm_to(
+        &self,
+        accuracy: Accuracy,
+        output: ViewMut,
+        update: Update,
+        left: View,
+        right: View,
+    ) {
         let layout = output.layout;
-        assert_eq!((layout.rows, layout.cols), (left.layout.rows, right.layout.cols));
+        assert_eq!(
+            (layout.rows, layout.cols),
+            (left.layout.rows, right.layout.cols)
+        );
         let output = &mut output.buffer.host_mut()[layout.offset..];
-        let gemm = if accuracy == Accuracy::Rough { gemm::rough_gemm } else { gemm::gemm };
-        gemm(output, layout.row_stride, update, operand(left), operand(right));
+        let gemm = if accuracy == Accuracy::Rough {
+            gemm::rough_gemm
+        } else {
+            gemm::gemm
+        };
+        gemm(
+            output,
+            layout.row_stride,
+            update,
+            operand(left),
+            operand(right),
+        );
     }
 
     fn product(&self, left: View, right: View) -> Matrix {
@@ -222,19 +291,29 @@ impl Backend for Cpu {
     fn combine(&self, target: &mut Matrix, how: Combine, other: &Matrix) {
         let (other, period) = (other.host(), other.elements());
         assert!(target.elements().is_multiple_of(period));
-        let task = if period == target.elements() { TASK } else { TASK.next_multiple_of(period) };
-        target.host_mut().par_chunks_mut(task).enumerate().for_each(|(index, target)| {
-            let other = &other[index * task % period..];
-            vectorized!({
-                for target in target.chunks_mut(period) {
-                    let pairs = target.iter_mut().zip(other);
-                    match how {
-                        Combine::Add(factor) => pairs.for_each(|(target, other)| *target += factor * other),
-                        Combine::Multiply => pairs.for_each(|(target, other)| *target *= other),
+        let task = if period == target.elements() {
+            TASK
+        } else {
+            TASK.next_multiple_of(period)
+        };
+        target
+            .host_mut()
+            .par_chunks_mut(task)
+            .enumerate()
+            .for_each(|(index, target)| {
+                let other = &other[index * task % period..];
+                vectorized!({
+                    for target in target.chunks_mut(period) {
+                        let pairs = target.iter_mut().zip(other);
+                        match how {
+                            Combine::Add(factor) => {
+                                pairs.for_each(|(target, other)| *target += factor * other)
+                            }
+                            Combine::Multiply => pairs.for_each(|(target, other)| *target *= other),
+                        }
                     }
-                }
+                });
             });
-        });
     }
 
     fn activate(&self, matrix: &mut Matrix, function: Function) {
@@ -258,16 +337,34 @@ impl Backend for Cpu {
 
     fn best_columns(&self, scores: &Matrix, codes: &mut Matrix, column: usize) {
         let stride = codes.cols;
-        for (scores, codes) in scores.host().chunks(scores.cols).zip(codes.host_mut().chunks_mut(stride)) {
+        for (scores, codes) in scores
+            .host()
+            .chunks(scores.cols)
+            .zip(codes.host_mut().chunks_mut(stride))
+        {
             let top = vectorized!(largest(scores));
             codes[column] = scores.iter().position(|&score| score == top).unwrap_or(0) as f32;
         }
     }
 
-    fn add_rows(&self, target: &mut Matrix, factor: f32, table: &Matrix, codes: &Matrix, column: usize) {
-        for (target, codes) in target.host_mut().chunks_mut(table.cols).zip(codes.host().chunks(codes.cols)) {
+    fn add_rows(
+        &self,
+        target: &mut Matrix,
+        factor: f32,
+        table: &Matrix,
+        codes: &Matrix,
+        column: usize,
+    ) {
+        for (target, codes) in target
+            .host_mut()
+            .chunks_mut(table.cols)
+            .zip(codes.host().chunks(codes.cols))
+        {
             let entry = &table.host()[codes[column] as usize * table.cols..];
-            target.iter_mut().zip(entry).for_each(|(target, entry)| *target += factor * entry);
+            target
+                .iter_mut()
+                .zip(entry)
+                .for_each(|(target, entry)| *target += factor * entry);
         }
     }
 
@@ -281,7 +378,10 @@ impl Backend for Cpu {
                 let by = &by[row * by_cols..][..by_cols];
                 let factor = (dot(by, by) / by_cols as f32 + epsilon).sqrt().recip();
                 let values = &values[row * output.len()..];
-                output.iter_mut().zip(values).for_each(|(output, value)| *output = value * factor);
+                output
+                    .iter_mut()
+                    .zip(values)
+                    .for_each(|(output, value)| *output = value * factor);
             },
         )
     }
@@ -295,8 +395,10 @@ impl Backend for Cpu {
             |row, output| {
                 let values = &values[row * output.len()..];
                 for (index, output) in output.chunks_mut(half).enumerate() {
-                    let (values, factors) =
-                        (&values[(index ^ usize::from(swap_halves)) * half..], &table[(2 * row + index % 2) * half..]);
+                    let (values, factors) = (
+                        &values[(index ^ usize::from(swap_halves)) * half..],
+                        &table[(2 * row + index % 2) * half..],
+                    );
                     output
                         .iter_mut()
                         .zip(values)
@@ -322,19 +424,34 @@ impl Backend for Cpu {
     }
 
     fn observe(&self, matrix: &Matrix, extremes: &mut Matrix, row: usize) {
-        let found = matrix.host().par_chunks(TASK).map(|values| vectorized!(Extremes::of(values)));
-        found.reduce(Extremes::default, Extremes::merge).record(extremes, row);
+        let found = matrix
+            .host()
+            .par_chunks(TASK)
+            .map(|values| vectorized!(Extremes::of(values)));
+        found
+            .reduce(Extremes::default, Extremes::merge)
+            .record(extremes, row);
     }
 
     fn histogram(&self, matrix: &Matrix, counts: &mut Matrix, row: usize) {
         let counts: &mut [u32] = cast_slice_mut(&mut counts.host_mut()[row * HISTOGRAM_BINS..]);
         let count = |values: &[f32]| {
             let mut own = vec![0_u32; HISTOGRAM_BINS];
-            values.iter().for_each(|value| own[value.to_bits() as usize >> 20] += 1);
+            values
+                .iter()
+                .for_each(|value| own[value.to_bits() as usize >> 20] += 1);
             own
         };
-        for own in matrix.host().par_chunks(2 * TASK).map(count).collect::<Vec<_>>() {
-            counts.iter_mut().zip(own).for_each(|(total, own)| *total += own);
+        for own in matrix
+            .host()
+            .par_chunks(2 * TASK)
+            .map(count)
+            .collect::<Vec<_>>()
+        {
+            counts
+                .iter_mut()
+                .zip(own)
+                .for_each(|(total, own)| *total += own);
         }
     }
 
@@ -364,7 +481,10 @@ impl Backend for Cpu {
     }
 
     fn search_scales(&self, weights: &Matrix, pivots: &Matrix, format: WeightFormat) -> Matrix {
-        self.upload(solver::search_scales(weights, pivots.host(), format), weights.cols)
+        self.upload(
+            solver::search_scales(weights, pivots.host(), format),
+            weights.cols,
+        )
     }
 
     fn sweep_panel(&self, sweep: &mut Sweep, tile: View, span: Range<usize>) {
@@ -372,6 +492,9 @@ impl Backend for Cpu {
     }
 
     fn pack(&self, codes: &Matrix, order: &[u32], bits: usize) -> Matrix {
-        self.upload(solver::pack(codes, order, bits), words_for(order.len(), bits))
+        self.upload(
+            solver::pack(codes, order, bits),
+            words_for(order.len(), bits),
+        )
     }
 }

@@ -81,12 +81,18 @@ pub fn largest(values: &[f32]) -> f32 {
 
 #[inline(always)]
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let ((left, left_rest), (right, right_rest)) =
+        (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
     let mut totals = [0.0; LANES];
     for (left, right) in left.iter().zip(right) {
         totals = lanes(|lane| totals[lane] + left[lane] * right[lane]);
     }
-    totals.iter().sum::<f32>() + left_rest.iter().zip(right_rest).map(|(a, b)| a * b).sum::<f32>()
+    totals.iter().sum::<f32>()
+        + left_rest
+            .iter()
+            .zip(right_rest)
+            .map(|(a, b)| a * b)
+            .sum::<f32>()
 }
 
 /// `e^x` to a few parts in ten million, with no branch or library call. It saturates beyond `|x| = 60`,
@@ -100,8 +106,10 @@ pub fn exp(x: f32) -> f32 {
     let shifted = x * std::f32::consts::LOG2_E + SHIFT;
     let power = shifted - SHIFT;
     let r = x - power * LN_2_HIGH - power * LN_2_LOW;
-    let series =
-        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let series = 1.0
+        + r * (1.0
+            + r * (0.5
+                + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
@@ -110,7 +118,9 @@ pub fn exp(x: f32) -> f32 {
 pub fn gelu(x: f32) -> f32 {
     let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
     let t = (1.0 + 0.327_591_1 * z).recip();
-    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let series = t
+        * (0.254_829_6
+            + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
     let tail = 0.5 * series * exp(-z * z);
     x * if x > 0.0 { 1.0 - tail } else { tail }
 }

@@ -30,8 +30,20 @@ impl RemoteFile {
     pub fn new(client: Rc<Client>, path: &str, response: Response) -> Self {
         let (start, size) = response.extent().expect("the client checked it");
         let etag = response.header("etag").map(Into::into);
-        let head = if start == 0 { response.body } else { Vec::new() };
-        Self { name: client.name(path), client, path: path.into(), size, etag, head, downloaded: RefCell::default() }
+        let head = if start == 0 {
+            response.body
+        } else {
+            Vec::new()
+        };
+        Self {
+            name: client.name(path),
+            client,
+            path: path.into(),
+            size,
+            etag,
+            head,
+            downloaded: RefCell::default(),
+        }
     }
 
     pub fn is_fetched(&self) -> bool {
@@ -40,9 +52,18 @@ impl RemoteFile {
 
     /// Goes on from the chunks that an earlier run left, as far as their checksums hold.
     /// `on_progress` is told how many bytes are there.
-    pub async fn download(&self, workspace: &dyn Workspace, on_progress: &dyn Fn(u64)) -> Result<()> {
-        let version =
-            checksum(format!("{} {} {} {:?}", self.client.endpoint, self.name, self.size, self.etag).as_bytes());
+    pub async fn download(
+        &self,
+        workspace: &dyn Workspace,
+        on_progress: &dyn Fn(u64),
+    ) -> Result<()> {
+        let version = checksum(
+            format!(
+                "{} {} {} {:?}",
+                self.client.endpoint, self.name, self.size, self.etag
+            )
+            .as_bytes(),
+        );
         let copy = workspace.open(&format!("download-{version}")).await?;
         let sums = workspace.open(&format!("checksums-{version}")).await?;
         // With no tag, what an earlier run fetched may be of another revision.
@@ -84,7 +105,11 @@ impl Source for RemoteFile {
     }
 
     fn worthwhile_bytes(&self) -> usize {
-        if self.is_fetched() { 0 } else { WORTHWHILE_BYTES }
+        if self.is_fetched() {
+            0
+        } else {
+            WORTHWHILE_BYTES
+        }
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
@@ -105,7 +130,12 @@ impl Source for RemoteFile {
                 && response.header("etag") == self.etag.as_deref()
                 && response.body.len() == len
         };
-        let changed = || error!(Io, "{} changed on the Hub while it was being read. Try again.", self.name);
+        let changed = || {
+            error!(
+                Io,
+                "{} changed on the Hub while it was being read. Try again.", self.name
+            )
+        };
         Ok(response.filter(is_same).ok_or_else(changed)?.body)
     }
 }

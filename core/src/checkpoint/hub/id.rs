@@ -16,14 +16,26 @@ impl ModelId {
         const REPOSITORY: &str = r"(\w[\w.-]*/\w[\w.-]*?)";
         const SITE: &str = r"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co)";
         // A folder inside a repository may hold another model, so its address is not taken for the whole.
-        const PAGE: &str = r"(?:\.git|/tree/([^/?#]+)|/(?:blob|resolve)/([^/?#]+)/[^/?#]+)?/?(?:[?#].*)?";
+        const PAGE: &str =
+            r"(?:\.git|/tree/([^/?#]+)|/(?:blob|resolve)/([^/?#]+)/[^/?#]+)?/?(?:[?#].*)?";
         let address = Regex::new(&format!("^{SITE}/{REPOSITORY}{PAGE}$")).expect("valid");
-        let typed = Regex::new(&format!(r"^(?:hf:(?://)?)?{REPOSITORY}(?:@(\w[\w./-]*))?$")).expect("valid");
-        let parts = address.captures(text.trim()).or_else(|| typed.captures(text.trim()))?;
-        let revision = parts.get(2).or(parts.get(3)).map_or("main", |revision| revision.as_str());
-        let revision = percent_encoding::percent_decode_str(revision).decode_utf8().ok()?;
+        let typed = Regex::new(&format!(r"^(?:hf:(?://)?)?{REPOSITORY}(?:@(\w[\w./-]*))?$"))
+            .expect("valid");
+        let parts = address
+            .captures(text.trim())
+            .or_else(|| typed.captures(text.trim()))?;
+        let revision = parts
+            .get(2)
+            .or(parts.get(3))
+            .map_or("main", |revision| revision.as_str());
+        let revision = percent_encoding::percent_decode_str(revision)
+            .decode_utf8()
+            .ok()?;
         // A revision names a file in the cache too.
         let stays_inside = !revision.contains("..") && !revision.contains('\\');
-        stays_inside.then(|| Self { repository: parts[1].into(), revision: revision.into() })
+        stays_inside.then(|| Self {
+            repository: parts[1].into(),
+            revision: revision.into(),
+        })
     }
 }

@@ -43,17 +43,31 @@ impl Hub {
         token: Option<&str>,
         cache: Option<Cache>,
     ) -> Result<Self> {
-        let id = ModelId::parse(id)
-            .ok_or_else(|| error!(Input, "{:?} is not a Hugging Face id. Write it as owner/name.", id.trim()))?;
+        let id = ModelId::parse(id).ok_or_else(|| {
+            error!(
+                Input,
+                "{:?} is not a Hugging Face id. Write it as owner/name.",
+                id.trim()
+            )
+        })?;
         let token = token.map(str::trim).filter(|token| !token.is_empty());
         ensure!(
             token.is_none_or(|token| token.bytes().all(|byte| byte.is_ascii_graphic())),
             Input,
             "the Hugging Face token has characters that no token has. Copy it again."
         );
-        let endpoint = endpoint.unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').into();
+        let endpoint = endpoint
+            .unwrap_or(DEFAULT_ENDPOINT)
+            .trim_end_matches('/')
+            .into();
         Ok(Self {
-            client: Rc::new(Client { http, endpoint, id, token: token.map(Into::into), commit: OnceCell::new() }),
+            client: Rc::new(Client {
+                http,
+                endpoint,
+                id,
+                token: token.map(Into::into),
+                commit: OnceCell::new(),
+            }),
             is_offline: Cell::new(cache.as_ref().is_some_and(|cache| cache.offline)),
             cache,
             files: RefCell::default(),
@@ -62,7 +76,12 @@ impl Hub {
     }
 
     fn unfetched(&self) -> Vec<Rc<RemoteFile>> {
-        self.remote.borrow().iter().filter(|file| !file.is_fetched()).cloned().collect()
+        self.remote
+            .borrow()
+            .iter()
+            .filter(|file| !file.is_fetched())
+            .cloned()
+            .collect()
     }
 
     async fn find(&self, path: &str) -> Result<Option<Rc<dyn Source>>> {
@@ -71,7 +90,9 @@ impl Hub {
                 Ok(None) => return Ok(None),
                 Ok(Some(response)) => return self.keep(path, response).await.map(Some),
                 // Once the Hub has answered, a file that the cache lacks can't be taken for one that the model lacks.
-                Err(Failure::Unreachable(_)) if self.files.borrow().is_empty() && self.is_cached().await? => {
+                Err(Failure::Unreachable(_))
+                    if self.files.borrow().is_empty() && self.is_cached().await? =>
+                {
                     self.is_offline.set(true);
                 }
                 Err(failure) => return Err(failure.into()),
@@ -90,7 +111,9 @@ impl Hub {
     }
 
     async fn is_cached(&self) -> Result<bool> {
-        let Some(cache) = &self.cache else { return Ok(false) };
+        let Some(cache) = &self.cache else {
+            return Ok(false);
+        };
         Ok(cache.commit(&self.client.id).await?.is_some())
     }
 
@@ -124,14 +147,19 @@ impl Folder for Hub {
     }
 
     fn remote_bytes(&self) -> u64 {
-        self.unfetched().iter().fold(0, |total, file| file.size().saturating_add(total))
+        self.unfetched()
+            .iter()
+            .fold(0, |total, file| file.size().saturating_add(total))
     }
 
     async fn download(&self, workspace: &dyn Workspace, on_progress: &dyn Fn(f32)) -> Result<()> {
         let total = self.remote_bytes();
         let mut done = 0;
         for file in self.unfetched() {
-            file.download(workspace, &|bytes| on_progress((done + bytes) as f32 / total as f32)).await?;
+            file.download(workspace, &|bytes| {
+                on_progress((done + bytes) as f32 / total as f32)
+            })
+            .await?;
             done += file.size();
         }
         Ok(())

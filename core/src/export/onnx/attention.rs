@@ -31,7 +31,10 @@ fn magnitude(value: &Value) -> f32 {
 
 /// `[1, positions, width]` as `[1, heads, positions, head size]`.
 fn split_heads(builder: &mut Builder, value: &Value, head_size: usize) -> Value {
-    let by_position = builder.reshape(value, &[1, value.shape[1], value.shape[2] / head_size, head_size]);
+    let by_position = builder.reshape(
+        value,
+        &[1, value.shape[1], value.shape[2] / head_size, head_size],
+    );
     builder.transpose(&by_position, [0, 2, 1, 3])
 }
 
@@ -48,16 +51,24 @@ pub fn cache(
     let (codes, per_token) = match encoding.format() {
         KvFormat::Int8PerToken => {
             let (codes, spans, zero_points) = quantize_per_token(builder, &heads);
-            let [spans, zero_points] = [("spans", spans), ("zero_points", zero_points)].map(|(name, new)| {
-                let new = builder.reshape(&new, &[1, heads.shape[1], 1, heads.shape[2]]);
-                append(builder, shape, name, new, 3)
-            });
+            let [spans, zero_points] =
+                [("spans", spans), ("zero_points", zero_points)].map(|(name, new)| {
+                    let new = builder.reshape(&new, &[1, heads.shape[1], 1, heads.shape[2]]);
+                    append(builder, shape, name, new, 3)
+                });
             (codes, Some((spans, zero_points)))
         }
         _ => (heads, None),
     };
-    let (codes, axis) = if keys { (builder.transpose(&codes, [0, 1, 3, 2]), 3) } else { (codes, 2) };
-    Cached { codes: append(builder, shape, "codes", codes, axis), per_token }
+    let (codes, axis) = if keys {
+        (builder.transpose(&codes, [0, 1, 3, 2]), 3)
+    } else {
+        (codes, 2)
+    };
+    Cached {
+        codes: append(builder, shape, "codes", codes, axis),
+        per_token,
+    }
 }
 
 /// The HTP converts between two 16-bit grids by way of fp16, whose 11 bits are too few beside a large bias. Its sums
@@ -72,8 +83,17 @@ fn convert_exactly(builder: &mut Builder, value: &Value, encoding: Encoding) -> 
 }
 
 /// Hands the new positions to the host, and returns them after the earlier ones.
-fn append(builder: &mut Builder, shape: Shape, name: &str, new: Value, position_axis: usize) -> Value {
-    let (name, role) = (format!("{}.{name}", builder.scope), Role::Cache { position_axis });
+fn append(
+    builder: &mut Builder,
+    shape: Shape,
+    name: &str,
+    new: Value,
+    position_axis: usize,
+) -> Value {
+    let (name, role) = (
+        format!("{}.{name}", builder.scope),
+        Role::Cache { position_axis },
+    );
     let new = builder.output(format!("{name}.new"), role, new);
     let mut past_shape = new.shape.clone();
     past_shape[position_axis] = shape.past;
@@ -84,20 +104,31 @@ fn append(builder: &mut Builder, shape: Shape, name: &str, new: Value, position_
 /// [`crate::quant::TokenScale`] in 16-bit operators. Converting to 8 bits does the rounding.
 fn quantize_per_token(builder: &mut Builder, heads: &Value) -> (Value, Value, Value) {
     let span_grid = Affine::spanning(0.0, 2.0 * magnitude(heads), u16::MAX);
-    let (span_encoding, fine, coarse) =
-        (Encoding::Affine(span_grid), symmetric(1.0), Encoding::Affine(Affine::symmetric(127.0 / 255.0, 255)));
+    let (span_encoding, fine, coarse) = (
+        Encoding::Affine(span_grid),
+        symmetric(1.0),
+        Encoding::Affine(Affine::symmetric(127.0 / 255.0, 255)),
+    );
     let zero = builder.constant(&[0.0], heads.encoding);
     let [high, low] = [("ReduceMax", "Max"), ("ReduceMin", "Min")].map(|(reduce, with_zero)| {
         let extreme = builder.reduce(reduce, heads, heads.encoding);
         builder.binary(with_zero, &extreme, &zero, heads.encoding)
     });
-    let (spans, smallest) =
-        (builder.binary("Sub", &high, &low, span_encoding), builder.constant(&[span_grid.scale()], span_encoding));
+    let (spans, smallest) = (
+        builder.binary("Sub", &high, &low, span_encoding),
+        builder.constant(&[span_grid.scale()], span_encoding),
+    );
     let spans = builder.binary("Max", &spans, &smallest, span_encoding);
-    let (lowest_code, low) = (builder.constant(&[-128.0 / 255.0], fine), builder.binary("Div", &low, &spans, fine));
+    let (lowest_code, low) = (
+        builder.constant(&[-128.0 / 255.0], fine),
+        builder.binary("Div", &low, &spans, fine),
+    );
     let zero_points = builder.binary("Sub", &lowest_code, &low, fine);
     let zero_points = builder.convert(&zero_points, coarse);
-    let (scaled, offsets) = (builder.binary("Div", heads, &spans, fine), builder.convert(&zero_points, fine));
+    let (scaled, offsets) = (
+        builder.binary("Div", heads, &spans, fine),
+        builder.convert(&zero_points, fine),
+    );
     let codes = builder.binary("Add", &scaled, &offsets, fine);
     (builder.convert(&codes, coarse), spans, zero_points)
 }
@@ -117,7 +148,9 @@ pub fn attention(
     encodings: AttentionEncodings,
 ) -> Value {
     let (tokens, width) = (queries.shape[1], queries.shape[2]);
-    let [_, key_heads, head_size, positions] = keys.codes.shape[..] else { unreachable!("keys have four axes") };
+    let [_, key_heads, head_size, positions] = keys.codes.shape[..] else {
+        unreachable!("keys have four axes")
+    };
     let heads = width / head_size;
     // The heads that share keys are stacked, so that the cache is never repeated.
     let rows = heads / key_heads * tokens;
@@ -129,8 +162,13 @@ pub fn attention(
     let mask = builder.input(name, Role::Mask, &[1, 1, rows, positions], encodings.mask);
     // The sum saturates at the bottom of the scores' own range, so the mask costs no precision.
     let masked = builder.binary("Add", &scores, &mask, encodings.scores);
-    let probabilities =
-        builder.op("Softmax", &[&masked], vec![Attribute::integer("axis", 3)], &masked.shape, encodings.probabilities);
+    let probabilities = builder.op(
+        "Softmax",
+        &[&masked],
+        vec![Attribute::integer("axis", 3)],
+        &masked.shape,
+        encodings.probabilities,
+    );
 
     let mixed = mix(builder, &probabilities, values, encodings.output);
     let mixed = builder.reshape(&mixed, &[1, heads, tokens, head_size]);
@@ -147,8 +185,10 @@ fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encod
     let reach = magnitude(queries) * queries.shape[3] as f32;
     let partial = symmetric(reach / 4.0);
     let products = builder.matmul(queries, &keys.codes, partial);
-    let (sums, zero_points) =
-        (builder.reduce("ReduceSum", queries, symmetric(reach / 2.0)), builder.convert(zero_points, symmetric(1.0)));
+    let (sums, zero_points) = (
+        builder.reduce("ReduceSum", queries, symmetric(reach / 2.0)),
+        builder.convert(zero_points, symmetric(1.0)),
+    );
     let correction = builder.binary("Mul", &sums, &zero_points, partial);
     let corrected = builder.binary("Sub", &products, &correction, partial);
     builder.binary("Mul", &corrected, spans, encoding)
@@ -156,7 +196,12 @@ fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encod
 
 /// The HTP drops the low 16 bits of a sum of products of 16-bit codes. Where large biases make that matter, both sides
 /// go in two parts. Their high bytes' product has no such bits, and the remainders have finer grids of their own.
-fn static_scores(builder: &mut Builder, queries: &Value, keys: &Value, encoding: Encoding) -> Value {
+fn static_scores(
+    builder: &mut Builder,
+    queries: &Value,
+    keys: &Value,
+    encoding: Encoding,
+) -> Value {
     /// Scores that are no finer than this add about 0.0003 to the KL.
     const TOLERATED_RESOLUTION: f32 = 0.06;
     let (Encoding::Affine(query_grid), Encoding::Affine(key_grid), Encoding::Affine(score_grid)) =
@@ -165,14 +210,17 @@ fn static_scores(builder: &mut Builder, queries: &Value, keys: &Value, encoding:
         return builder.matmul(queries, keys, encoding);
     };
     let resolution = BYTE * query_grid.scale() * BYTE * key_grid.scale();
-    if query_grid.max_code().min(key_grid.max_code()) < u16::MAX || resolution < TOLERATED_RESOLUTION {
+    if query_grid.max_code().min(key_grid.max_code()) < u16::MAX
+        || resolution < TOLERATED_RESOLUTION
+    {
         return builder.matmul(queries, keys, encoding);
     }
     let [query_high, query_rest] = split_bytes(builder, queries, query_grid);
     let [key_high, key_rest] = split_bytes(builder, keys, key_grid);
 
     // A remainder is within half of a high byte's step. The terms of a score are unrelated, so they add up slowly.
-    let reach = 2.0 * query_grid.magnitude() * key_grid.magnitude() / BYTE * (queries.shape[3] as f32).sqrt();
+    let reach = 2.0 * query_grid.magnitude() * key_grid.magnitude() / BYTE
+        * (queries.shape[3] as f32).sqrt();
     let query_part = builder.matmul(&query_rest, &key_high, symmetric(reach));
     let key_part = builder.matmul(queries, &key_rest, symmetric(reach));
     let rest = builder.binary("Add", &query_part, &key_part, symmetric(reach));
@@ -180,7 +228,11 @@ fn static_scores(builder: &mut Builder, queries: &Value, keys: &Value, encoding:
     // On a grid whose step divides the resolution, the high bytes' product is not rounded at all.
     let (lowest, highest) = score_grid.range();
     let least_step = (highest - lowest + 2.0 * reach) / f32::from(u16::MAX);
-    let step = if least_step < resolution { resolution / (resolution / least_step).floor() } else { least_step };
+    let step = if least_step < resolution {
+        resolution / (resolution / least_step).floor()
+    } else {
+        least_step
+    };
     let exact = grid(step, ((reach - lowest) / step) as u16, u16::MAX);
     let most = builder.matmul(&query_high, &key_high, exact);
     builder.binary("Add", &most, &rest, encoding)
@@ -197,7 +249,9 @@ fn split_bytes(builder: &mut Builder, value: &Value, own: Affine) -> [Value; 2] 
 }
 
 fn grid(step: f32, zero_point: u16, max_code: u16) -> Encoding {
-    Encoding::Affine(Affine::from_parts(step, zero_point, max_code).expect("it follows from a sound grid"))
+    Encoding::Affine(
+        Affine::from_parts(step, zero_point, max_code).expect("it follows from a sound grid"),
+    )
 }
 
 /// With per-token values and `w = p * span`, `p . v = w . codes - w . zero points`.

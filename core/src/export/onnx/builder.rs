@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use prost::Message;
 
-use super::proto::{self, Attribute, FLOAT, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, ValueInfo};
+use super::proto::{
+    self, Attribute, FLOAT, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, ValueInfo,
+};
 use super::{Port, Role};
 use crate::quant::{Affine, Encoding, PackedWeight, Precision, WeightFormat};
 
@@ -47,21 +49,50 @@ fn element_type(encoding: Encoding) -> i32 {
 }
 
 impl Builder {
-    pub fn input(&mut self, name: String, role: Role, shape: &[usize], encoding: Encoding) -> Value {
+    pub fn input(
+        &mut self,
+        name: String,
+        role: Role,
+        shape: &[usize],
+        encoding: Encoding,
+    ) -> Value {
         if self.inputs.iter().all(|port| port.name != name) {
-            self.graph.input.push(ValueInfo::new(&name, element_type(encoding), shape));
-            self.inputs.push(Port { name: name.clone(), role, shape: shape.into(), encoding: Some(encoding) });
+            self.graph
+                .input
+                .push(ValueInfo::new(&name, element_type(encoding), shape));
+            self.inputs.push(Port {
+                name: name.clone(),
+                role,
+                shape: shape.into(),
+                encoding: Some(encoding),
+            });
         }
-        Value { name, shape: shape.into(), encoding }
+        Value {
+            name,
+            shape: shape.into(),
+            encoding,
+        }
     }
 
     /// Makes `value` an output called `name`, and returns it under that name.
     pub fn output(&mut self, name: String, role: Role, value: Value) -> Value {
-        let producer = self.graph.node.iter().rposition(|node| node.output[0] == value.name);
+        let producer = self
+            .graph
+            .node
+            .iter()
+            .rposition(|node| node.output[0] == value.name);
         let later = &mut self.graph.node[producer.expect("an output is computed")..];
-        let mentions = later.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output));
-        mentions.filter(|mention| **mention == value.name).for_each(|mention| mention.clone_from(&name));
-        self.graph.output.push(ValueInfo::new(&name, element_type(value.encoding), &value.shape));
+        let mentions = later
+            .iter_mut()
+            .flat_map(|node| node.input.iter_mut().chain(&mut node.output));
+        mentions
+            .filter(|mention| **mention == value.name)
+            .for_each(|mention| mention.clone_from(&name));
+        self.graph.output.push(ValueInfo::new(
+            &name,
+            element_type(value.encoding),
+            &value.shape,
+        ));
         self.outputs.push(Port {
             name: name.clone(),
             role,
@@ -72,31 +103,66 @@ impl Builder {
     }
 
     pub fn constant(&mut self, values: &[f32], encoding: Encoding) -> Value {
-        let name = self.shared(element_type(encoding), &[values.len()], encoding.to_bytes(values));
-        Value { name, shape: vec![values.len()], encoding }
+        let name = self.shared(
+            element_type(encoding),
+            &[values.len()],
+            encoding.to_bytes(values),
+        );
+        Value {
+            name,
+            shape: vec![values.len()],
+            encoding,
+        }
     }
 
     /// A constant row, on the finest grid of this precision that holds it.
     pub fn fitted_constant(&mut self, values: &[f32], precision: Precision) -> Value {
-        let magnitude = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-        self.constant(values, precision.encoding(|max_code| Affine::symmetric(magnitude, max_code)))
+        let magnitude = values
+            .iter()
+            .fold(0.0, |largest, value| value.abs().max(largest));
+        self.constant(
+            values,
+            precision.encoding(|max_code| Affine::symmetric(magnitude, max_code)),
+        )
     }
 
     /// An input of one code for each of `frames`.
     pub fn codes_input(&mut self, codebook: usize, frames: usize) -> Indices {
         let (name, shape) = (format!("codes.{codebook}"), vec![1, frames]);
         self.graph.input.push(ValueInfo::new(&name, INT32, &shape));
-        self.inputs.push(Port { name: name.clone(), role: Role::Codes { codebook }, shape, encoding: None });
+        self.inputs.push(Port {
+            name: name.clone(),
+            role: Role::Codes { codebook },
+            shape,
+            encoding: None,
+        });
         Indices { name, frames }
     }
 
     /// Makes the place of each row's largest score an output.
     pub fn codes_output(&mut self, codebook: usize, scores: &Value) -> Indices {
-        let (name, frames, input) = (format!("codes.{codebook}"), scores.shape[1], vec![self.dequantize(scores)]);
-        let wide = self.node("ArgMax", input, vec![Attribute::integer("axis", 2), Attribute::integer("keepdims", 0)]);
-        self.node("Cast", vec![wide], vec![Attribute::integer("to", INT32 as usize)]);
+        let (name, frames, input) = (
+            format!("codes.{codebook}"),
+            scores.shape[1],
+            vec![self.dequantize(scores)],
+        );
+        let wide = self.node(
+            "ArgMax",
+            input,
+            vec![
+                Attribute::integer("axis", 2),
+                Attribute::integer("keepdims", 0),
+            ],
+        );
+        self.node(
+            "Cast",
+            vec![wide],
+            vec![Attribute::integer("to", INT32 as usize)],
+        );
         self.graph.node.last_mut().expect("just made").output[0].clone_from(&name);
-        self.graph.output.push(ValueInfo::new(&name, INT32, &[1, frames]));
+        self.graph
+            .output
+            .push(ValueInfo::new(&name, INT32, &[1, frames]));
         self.outputs.push(Port {
             name: name.clone(),
             role: Role::Codes { codebook },
@@ -108,11 +174,22 @@ impl Builder {
 
     /// Rows of a table. It gets one 16-bit scale, because the HTP's Gather refuses one for each row.
     pub fn gather(&mut self, table: &[f32], width: usize, rows: &Indices) -> Value {
-        let magnitude = table.iter().fold(0.0, |largest, value| value.abs().max(largest));
-        let (encoding, shape) =
-            (Encoding::Affine(Affine::symmetric(magnitude, u16::MAX)), vec![table.len() / width, width]);
+        let magnitude = table
+            .iter()
+            .fold(0.0, |largest, value| value.abs().max(largest));
+        let (encoding, shape) = (
+            Encoding::Affine(Affine::symmetric(magnitude, u16::MAX)),
+            vec![table.len() / width, width],
+        );
         let name = self.initializer(UINT16, &shape, encoding.to_bytes(table));
-        let inputs = vec![self.dequantize(&Value { name, shape, encoding }), rows.name.clone()];
+        let inputs = vec![
+            self.dequantize(&Value {
+                name,
+                shape,
+                encoding,
+            }),
+            rows.name.clone(),
+        ];
         let gathered = self.node("Gather", inputs, Vec::new());
         self.quantize(gathered, &[1, rows.frames, width], encoding)
     }
@@ -134,23 +211,47 @@ impl Builder {
     /// An element-wise operator, whose result has the shape of the larger operand.
     pub fn binary(&mut self, op: &str, left: &Value, right: &Value, encoding: Encoding) -> Value {
         let shape = match left.shape.len() == right.shape.len() {
-            true => left.shape.iter().zip(&right.shape).map(|(a, b)| *a.max(b)).collect(),
-            false => if left.shape.len() > right.shape.len() { &left.shape } else { &right.shape }.clone(),
+            true => left
+                .shape
+                .iter()
+                .zip(&right.shape)
+                .map(|(a, b)| *a.max(b))
+                .collect(),
+            false => if left.shape.len() > right.shape.len() {
+                &left.shape
+            } else {
+                &right.shape
+            }
+            .clone(),
         };
         self.op(op, &[left, right], Vec::new(), &shape, encoding)
     }
 
     /// The product of two activations.
     pub fn matmul(&mut self, left: &Value, right: &Value, encoding: Encoding) -> Value {
-        let misread =
-            matches!(right.encoding, Encoding::Affine(grid) if grid.max_code() == u16::MAX && !grid.is_symmetric());
-        assert!(!misread, "the HTP misreads an asymmetric 16-bit right operand");
-        self.op("MatMul", &[left, right], Vec::new(), &with_last(&left.shape, right.shape[3]), encoding)
+        let misread = matches!(right.encoding, Encoding::Affine(grid) if grid.max_code() == u16::MAX && !grid.is_symmetric());
+        assert!(
+            !misread,
+            "the HTP misreads an asymmetric 16-bit right operand"
+        );
+        self.op(
+            "MatMul",
+            &[left, right],
+            Vec::new(),
+            &with_last(&left.shape, right.shape[3]),
+            encoding,
+        )
     }
 
     /// Reduces the last axis to one.
     pub fn reduce(&mut self, op: &str, value: &Value, encoding: Encoding) -> Value {
-        self.with_integers(op, value, &[&[value.shape.len() - 1]], &with_last(&value.shape, 1), encoding)
+        self.with_integers(
+            op,
+            value,
+            &[&[value.shape.len() - 1]],
+            &with_last(&value.shape, 1),
+            encoding,
+        )
     }
 
     pub fn convert(&mut self, value: &Value, encoding: Encoding) -> Value {
@@ -170,19 +271,37 @@ impl Builder {
 
     pub fn transpose(&mut self, value: &Value, axes: [usize; 4]) -> Value {
         let shape = axes.map(|axis| value.shape[axis]);
-        self.op("Transpose", &[value], vec![Attribute::integers("perm", &axes)], &shape, value.encoding)
+        self.op(
+            "Transpose",
+            &[value],
+            vec![Attribute::integers("perm", &axes)],
+            &shape,
+            value.encoding,
+        )
     }
 
     pub fn slice(&mut self, value: &Value, axis: usize, part: Range<usize>) -> Value {
         let mut shape = value.shape.clone();
         shape[axis] = part.len();
-        self.with_integers("Slice", value, &[&[part.start], &[part.end], &[axis]], &shape, value.encoding)
+        self.with_integers(
+            "Slice",
+            value,
+            &[&[part.start], &[part.end], &[axis]],
+            &shape,
+            value.encoding,
+        )
     }
 
     pub fn concat(&mut self, parts: &[&Value], axis: usize) -> Value {
         let mut shape = parts[0].shape.clone();
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
-        self.op("Concat", parts, vec![Attribute::integer("axis", axis)], &shape, parts[0].encoding)
+        self.op(
+            "Concat",
+            parts,
+            vec![Attribute::integer("axis", axis)],
+            &shape,
+            parts[0].encoding,
+        )
     }
 
     pub fn linear(&mut self, input: &Value, weight: &PackedWeight, encoding: Encoding) -> Value {
@@ -196,8 +315,14 @@ impl Builder {
         let model = proto::Model {
             ir_version: IR_VERSION,
             producer_name: "hexquant".into(),
-            graph: Some(proto::Graph { name: name.into(), ..self.graph }),
-            opset_import: vec![proto::OperatorSet { domain: Some(String::new()), version: OPSET }],
+            graph: Some(proto::Graph {
+                name: name.into(),
+                ..self.graph
+            }),
+            opset_import: vec![proto::OperatorSet {
+                domain: Some(String::new()),
+                version: OPSET,
+            }],
         };
         match model.encoded_len() {
             len if len > i32::MAX as usize => Err(len),
@@ -212,20 +337,35 @@ impl Builder {
         let (scales, scale_shape, attributes) = match format {
             WeightFormat::Half => {
                 let values = weight.decode(0..outputs);
-                let transposed = (0..inputs * outputs).map(|index| values[index % outputs * inputs + index / outputs]);
-                return self.initializer(FLOAT, &[inputs, outputs], transposed.flat_map(f32::to_le_bytes).collect());
+                let transposed = (0..inputs * outputs)
+                    .map(|index| values[index % outputs * inputs + index / outputs]);
+                return self.initializer(
+                    FLOAT,
+                    &[inputs, outputs],
+                    transposed.flat_map(f32::to_le_bytes).collect(),
+                );
             }
             WeightFormat::PerTensor(_) => (weight.scales()[..1].to_vec(), vec![], vec![]),
-            WeightFormat::PerChannel(_) => {
-                (weight.scales().to_vec(), vec![outputs], vec![Attribute::integer("axis", 1)])
-            }
+            WeightFormat::PerChannel(_) => (
+                weight.scales().to_vec(),
+                vec![outputs],
+                vec![Attribute::integer("axis", 1)],
+            ),
             WeightFormat::Lpbq(size) => {
                 let blocks = inputs / size as usize;
                 let scale = |index| {
-                    weight.scales()[index % outputs] * f32::from(weight.multiplier(index % outputs, index / outputs))
+                    weight.scales()[index % outputs]
+                        * f32::from(weight.multiplier(index % outputs, index / outputs))
                 };
-                let attributes = vec![Attribute::integer("axis", 0), Attribute::integer("block_size", size as usize)];
-                ((0..blocks * outputs).map(scale).collect(), vec![blocks, outputs], attributes)
+                let attributes = vec![
+                    Attribute::integer("axis", 0),
+                    Attribute::integer("block_size", size as usize),
+                ];
+                (
+                    (0..blocks * outputs).map(scale).collect(),
+                    vec![blocks, outputs],
+                    attributes,
+                )
             }
         };
         let code_type = match format.bits() {
@@ -236,7 +376,11 @@ impl Builder {
         let operands = vec![
             self.initializer(code_type, &[inputs, outputs], transposed_codes(weight)),
             self.initializer(FLOAT, &scale_shape, bytemuck::cast_slice(&scales).to_vec()),
-            self.initializer(code_type, &scale_shape, vec![0; (scales.len() * format.bits()).div_ceil(8)]),
+            self.initializer(
+                code_type,
+                &scale_shape,
+                vec![0; (scales.len() * format.bits()).div_ceil(8)],
+            ),
         ];
         self.node("DequantizeLinear", operands, attributes)
     }
@@ -266,11 +410,17 @@ impl Builder {
     }
 
     fn quantize(&mut self, floats: String, shape: &[usize], encoding: Encoding) -> Value {
-        Value { name: self.with_grid("QuantizeLinear", floats, encoding), shape: shape.into(), encoding }
+        Value {
+            name: self.with_grid("QuantizeLinear", floats, encoding),
+            shape: shape.into(),
+            encoding,
+        }
     }
 
     fn with_grid(&mut self, op: &str, input: String, encoding: Encoding) -> String {
-        let Encoding::Affine(grid) = encoding else { return input };
+        let Encoding::Affine(grid) = encoding else {
+            return input;
+        };
         let scale = self.shared(FLOAT, &[], grid.scale().to_le_bytes().into());
         let zero_point = self.shared(element_type(encoding), &[], encoding.to_bytes(&[0.0]));
         self.node(op, vec![input, scale, zero_point], Vec::new())
@@ -279,7 +429,13 @@ impl Builder {
     fn node(&mut self, op: &str, input: Vec<String>, attribute: Vec<Attribute>) -> String {
         let name = format!("{}/{op}_{}", self.scope, self.graph.node.len());
         let output = format!("{name}_out");
-        self.graph.node.push(proto::Node { input, output: vec![output.clone()], name, op_type: op.into(), attribute });
+        self.graph.node.push(proto::Node {
+            input,
+            output: vec![output.clone()],
+            name,
+            op_type: op.into(),
+            attribute,
+        });
         output
     }
 
@@ -315,11 +471,16 @@ fn transposed_codes(weight: &PackedWeight) -> Vec<u8> {
     let (bits, inputs, outputs) = (weight.format().bits(), weight.inputs(), weight.outputs());
     let mut bytes = vec![0; (inputs * outputs * bits).div_ceil(8)];
     for first in (0..outputs).step_by(STRIP) {
-        let rows: Vec<_> = (first..outputs.min(first + STRIP)).map(|row| weight.code_bytes(row..row + 1)).collect();
+        let rows: Vec<_> = (first..outputs.min(first + STRIP))
+            .map(|row| weight.code_bytes(row..row + 1))
+            .collect();
         for input in 0..inputs {
             for (index, row) in (input * outputs + first..).zip(&rows) {
                 match bits {
-                    4 => bytes[index / 2] |= ((row[input / 2] >> (input % 2 * 4)) & 15) << (index % 2 * 4),
+                    4 => {
+                        bytes[index / 2] |=
+                            ((row[input / 2] >> (input % 2 * 4)) & 15) << (index % 2 * 4)
+                    }
                     8 => bytes[index] = row[input],
                     _ => bytes[2 * index..][..2].copy_from_slice(&row[2 * input..][..2]),
                 }

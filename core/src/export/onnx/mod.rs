@@ -42,12 +42,20 @@ pub struct Shape {
 
 impl Shape {
     pub fn language(tokens: usize, past: usize) -> Self {
-        Self { tokens, past, codebooks: 0 }
+        Self {
+            tokens,
+            past,
+            codebooks: 0,
+        }
     }
 
     /// One frame, with a cache that holds the attention window.
     pub fn codec(graph: &Graph, codebooks: usize) -> Self {
-        Self { tokens: 1, past: graph.attention_window().next_multiple_of(32), codebooks }
+        Self {
+            tokens: 1,
+            past: graph.attention_window().next_multiple_of(32),
+            codebooks,
+        }
     }
 }
 
@@ -59,21 +67,41 @@ pub struct Program {
 
 /// Lowers whole blocks: a language model or a shard of it, or a codec's encoder or decoder.
 pub async fn lower(artifact: &Artifact, nodes: Range<usize>, shape: Shape) -> Result<Program> {
-    let (graph, mut builder, mut values) = (&artifact.plan.graph, Builder::default(), HashMap::new());
+    let (graph, mut builder, mut values) =
+        (&artifact.plan.graph, Builder::default(), HashMap::new());
     if let Some(edge) = graph.nodes[..nodes.start]
         .last()
         .map(|node| node.output)
         .filter(|&edge| graph.edges[edge].bounds != Bounds::Codes)
     {
-        let (size, encoding) =
-            ([1, shape.tokens * graph.edges[edge].rate, graph.edges[edge].width], artifact.encodings.edge(edge));
-        values.insert(edge, builder.input("hidden.in".into(), Role::Hidden, &size, encoding));
+        let (size, encoding) = (
+            [
+                1,
+                shape.tokens * graph.edges[edge].rate,
+                graph.edges[edge].width,
+            ],
+            artifact.encodings.edge(edge),
+        );
+        values.insert(
+            edge,
+            builder.input("hidden.in".into(), Role::Hidden, &size, encoding),
+        );
     }
-    let mut lowering = Lowering { artifact, shape, builder, values, caches: HashMap::new() };
+    let mut lowering = Lowering {
+        artifact,
+        shape,
+        builder,
+        values,
+        caches: HashMap::new(),
+    };
     for node in &graph.nodes[nodes.clone()] {
         lowering.node(node).await?;
     }
-    let Lowering { mut builder, mut values, .. } = lowering;
+    let Lowering {
+        mut builder,
+        mut values,
+        ..
+    } = lowering;
     let (name, role) = match (graph.is_codec(), nodes.end == graph.nodes.len()) {
         (true, true) => ("audio", Role::Audio),
         (false, true) => ("logits", Role::Logits),
@@ -92,7 +120,11 @@ pub async fn lower(artifact: &Artifact, nodes: Range<usize>, shape: Shape) -> Re
                 artifact.name()
             )
         })?;
-    Ok(Program { model, inputs, outputs })
+    Ok(Program {
+        model,
+        inputs,
+        outputs,
+    })
 }
 
 /// Writes both graphs, what their ports mean, and what the host needs to feed them.
@@ -102,36 +134,74 @@ pub async fn export(
     codebooks: Option<usize>,
     create: &dyn Fn(&str) -> Result<Rc<dyn Sink>>,
 ) -> Result<()> {
-    ensure!((1..=MAX_WINDOW_LEN).contains(&context), Input, "the context must be from 1 to {MAX_WINDOW_LEN}");
+    ensure!(
+        (1..=MAX_WINDOW_LEN).contains(&context),
+        Input,
+        "the context must be from 1 to {MAX_WINDOW_LEN}"
+    );
     let (graph, end) = (&artifact.plan.graph, artifact.plan.graph.nodes.len());
     let mut interface = json!({ "rotary_frequencies": graph.rotary_frequencies });
-    interface["attention_window"] = json!(Some(graph.attention_window()).filter(|&window| window < usize::MAX));
+    interface["attention_window"] =
+        json!(Some(graph.attention_window()).filter(|&window| window < usize::MAX));
     let (parts, tokenizer) = match artifact.codec() {
         Ok(config) => {
-            let (shape, middle) = (Shape::codec(graph, config.codebooks(codebooks)?), graph.decoder_start());
-            ([("encoder", 0..middle, shape), ("decoder", middle..end, shape)], None)
+            let (shape, middle) = (
+                Shape::codec(graph, config.codebooks(codebooks)?),
+                graph.decoder_start(),
+            );
+            (
+                [
+                    ("encoder", 0..middle, shape),
+                    ("decoder", middle..end, shape),
+                ],
+                None,
+            )
         }
         Err(_) => {
             let part = |(name, tokens)| (name, 0..end, Shape::language(tokens, context));
-            ([("prefill", PREFILL_TOKENS), ("decode", 1)].map(part), Some(artifact.tokenizer().await?))
+            (
+                [("prefill", PREFILL_TOKENS), ("decode", 1)].map(part),
+                Some(artifact.tokenizer().await?),
+            )
         }
     };
     for (name, nodes, shape) in parts {
-        let Program { model, inputs, outputs } = lower(artifact, nodes, shape).await?;
+        let Program {
+            model,
+            inputs,
+            outputs,
+        } = lower(artifact, nodes, shape).await?;
         create(&format!("{name}.onnx"))?.append(&model).await?;
         interface[name] = json!({ "tokens": shape.tokens, "past": shape.past, "inputs": inputs, "outputs": outputs });
     }
-    tokenizer.iter().for_each(|tokenizer| interface["chat"] = json!(tokenizer.chat));
-    create("interface.json")?.append(format!("{interface:#}\n").as_bytes()).await?;
-    let Some(tokenizer) = tokenizer else { return Ok(()) };
-    create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await?;
+    tokenizer
+        .iter()
+        .for_each(|tokenizer| interface["chat"] = json!(tokenizer.chat));
+    create("interface.json")?
+        .append(format!("{interface:#}\n").as_bytes())
+        .await?;
+    let Some(tokenizer) = tokenizer else {
+        return Ok(());
+    };
+    create("tokenizer.json")?
+        .append(tokenizer.definition.as_bytes())
+        .await?;
 
-    let (id, sink, mut header) = (graph.embedding_weight(), create("embeddings.safetensors")?, Header::default());
+    let (id, sink, mut header) = (
+        graph.embedding_weight(),
+        create("embeddings.safetensors")?,
+        Header::default(),
+    );
     let table = artifact.weight(id).await?;
-    header.push("embeddings".into(), "F32", &[table.outputs(), table.inputs()]);
+    header.push(
+        "embeddings".into(),
+        "F32",
+        &[table.outputs(), table.inputs()],
+    );
     sink.append(&header.to_bytes()).await?;
     for rows in graph.weights[id].slices() {
-        sink.append(bytemuck::cast_slice(&table.decode(rows))).await?;
+        sink.append(bytemuck::cast_slice(&table.decode(rows)))
+            .await?;
     }
     Ok(())
 }
@@ -150,7 +220,9 @@ impl Lowering<'_> {
         let (graph, encodings) = (&self.artifact.plan.graph, &self.artifact.encodings);
         let (encoding, edge) = (encodings.edge(node.output), &graph.edges[node.output]);
         let shape = [1, self.shape.tokens * edge.rate, edge.width];
-        let (builder, input) = (&mut self.builder, |index: usize| &self.values[&node.inputs[index]]);
+        let (builder, input) = (&mut self.builder, |index: usize| {
+            &self.values[&node.inputs[index]]
+        });
         builder.scope.clone_from(&node.path);
         let output = match node.op {
             Op::Embed(_) => builder.input("embeddings".into(), Role::Embeddings, &shape, encoding),
@@ -161,10 +233,15 @@ impl Lowering<'_> {
                 builder.reshape(&product, &shape)
             }
             Op::History { rows, repeat } => codec::history(builder, input(0), rows, repeat),
-            Op::Search { table, first_edge, .. } => {
-                let stage = |index| [0, 1].map(|part| encodings.edge(first_edge + 2 * index + part));
-                let (stages, packed) =
-                    (Vec::from_iter((0..self.shape.codebooks).map(stage)), self.artifact.weight(table).await?);
+            Op::Search {
+                table, first_edge, ..
+            } => {
+                let stage =
+                    |index| [0, 1].map(|part| encodings.edge(first_edge + 2 * index + part));
+                let (stages, packed) = (
+                    Vec::from_iter((0..self.shape.codebooks).map(stage)),
+                    self.artifact.weight(table).await?,
+                );
                 codec::search(
                     builder,
                     [0, 1].map(|index| input(index).clone()),
@@ -175,24 +252,48 @@ impl Lowering<'_> {
                 return Ok(());
             }
             Op::Lookup { table, first } => {
-                let (used, packed) =
-                    (if first { 0..1 } else { 1..self.shape.codebooks }, self.artifact.weight(table).await?);
-                codec::look_up(builder, &graph.weights[table], &packed, used, shape[1], encoding)
+                let (used, packed) = (
+                    if first { 0..1 } else { 1..self.shape.codebooks },
+                    self.artifact.weight(table).await?,
+                );
+                codec::look_up(
+                    builder,
+                    &graph.weights[table],
+                    &packed,
+                    used,
+                    shape[1],
+                    encoding,
+                )
             }
-            Op::LayerNorm { epsilon } => norm(builder, "LayerNormalization", input(0), epsilon, encoding),
+            Op::LayerNorm { epsilon } => {
+                norm(builder, "LayerNormalization", input(0), epsilon, encoding)
+            }
             Op::Gain(weight) | Op::Bias(weight) => {
                 let row = self.artifact.weight(weight).await?;
-                let grid = |max_code: u16| Affine::symmetric(row.scales()[0] * f32::from(max_code / 2), max_code);
+                let grid = |max_code: u16| {
+                    Affine::symmetric(row.scales()[0] * f32::from(max_code / 2), max_code)
+                };
                 let values = row.decode(0..1).repeat(shape[2] / row.inputs());
                 let constant = builder.constant(&values, encoding.precision().encoding(grid));
-                builder.binary(if node.op == Op::Bias(weight) { "Add" } else { "Mul" }, input(0), &constant, encoding)
+                builder.binary(
+                    if node.op == Op::Bias(weight) {
+                        "Add"
+                    } else {
+                        "Mul"
+                    },
+                    input(0),
+                    &constant,
+                    encoding,
+                )
             }
             Op::RmsNorm { epsilon, size } if size < shape[2] => {
                 let runs = builder.reshape(input(0), &[1, shape[1] * shape[2] / size, size]);
                 let normed = norm(builder, "RMSNormalization", &runs, epsilon, encoding);
                 builder.reshape(&normed, &shape)
             }
-            Op::RmsNorm { epsilon, .. } => norm(builder, "RMSNormalization", input(0), epsilon, encoding),
+            Op::RmsNorm { epsilon, .. } => {
+                norm(builder, "RMSNormalization", input(0), epsilon, encoding)
+            }
             Op::Add => builder.binary("Add", input(0), input(1), encoding),
             Op::Mul => builder.binary("Mul", input(0), input(1), encoding),
             Op::Activation(function) => {
@@ -204,27 +305,53 @@ impl Lowering<'_> {
                 builder.op(op, &[input(0)], Vec::new(), &shape, encoding)
             }
             Op::Convert => builder.convert(input(0), encoding),
-            Op::Rotary(phase) => rotary(builder, input(0), phase, 2 * graph.rotary_frequencies.len(), encoding),
-            Op::Hadamard { size } => mix_runs(builder, input(0), &hadamard(size, encoding.precision())?, encoding),
+            Op::Rotary(phase) => rotary(
+                builder,
+                input(0),
+                phase,
+                2 * graph.rotary_frequencies.len(),
+                encoding,
+            ),
+            Op::Hadamard { size } => mix_runs(
+                builder,
+                input(0),
+                &hadamard(size, encoding.precision())?,
+                encoding,
+            ),
             Op::Cache { head_size } => {
-                let keys = graph
-                    .nodes
-                    .iter()
-                    .any(|reader| matches!(reader.op, Op::Attention { .. }) && reader.inputs[1] == node.output);
-                let cached =
-                    attention::cache(builder, self.shape, input(0), encodings.cache(node.output), head_size, keys);
+                let keys = graph.nodes.iter().any(|reader| {
+                    matches!(reader.op, Op::Attention { .. }) && reader.inputs[1] == node.output
+                });
+                let cached = attention::cache(
+                    builder,
+                    self.shape,
+                    input(0),
+                    encodings.cache(node.output),
+                    head_size,
+                    keys,
+                );
                 self.caches.insert(node.output, cached);
                 return Ok(());
             }
-            Op::Attention { scores, probabilities, .. } => {
-                let (scores, probabilities) = (encodings.edge(scores), encodings.edge(probabilities));
+            Op::Attention {
+                scores,
+                probabilities,
+                ..
+            } => {
+                let (scores, probabilities) =
+                    (encodings.edge(scores), encodings.edge(probabilities));
                 let mask = mask_encoding(self.artifact, scores.precision());
                 let cached = [1, 2].map(|index| &self.caches[&node.inputs[index]]);
                 attention::attention(
                     builder,
                     input(0),
                     cached,
-                    AttentionEncodings { scores, probabilities, output: encoding, mask },
+                    AttentionEncodings {
+                        scores,
+                        probabilities,
+                        output: encoding,
+                        mask,
+                    },
                 )
             }
         };
@@ -241,24 +368,44 @@ fn norm(builder: &mut Builder, op: &str, input: &Value, epsilon: f32, encoding: 
     };
     let gain = precision.encoding(|max_code| Affine::spanning(0.0, 1.0, max_code));
     let gain = builder.constant(&vec![1.0; input.shape[2]], gain);
-    let attributes = vec![Attribute::integer("axis", 2), Attribute::float("epsilon", epsilon)];
+    let attributes = vec![
+        Attribute::integer("axis", 2),
+        Attribute::float("epsilon", epsilon),
+    ];
     builder.op(op, &[input, &gain], attributes, &input.shape, encoding)
 }
 
-fn rotary(builder: &mut Builder, input: &Value, phase: Phase, head_size: usize, encoding: Encoding) -> Value {
+fn rotary(
+    builder: &mut Builder,
+    input: &Value,
+    phase: Phase,
+    head_size: usize,
+    encoding: Encoding,
+) -> Value {
     let (tokens, precision) = (input.shape[1], encoding.precision());
     let mut heads = builder.reshape(input, &[1, tokens, input.shape[2] / head_size, head_size]);
     if phase == Phase::Sine {
-        let [first, second] = [0..head_size / 2, head_size / 2..head_size].map(|half| builder.slice(&heads, 3, half));
+        let [first, second] =
+            [0..head_size / 2, head_size / 2..head_size].map(|half| builder.slice(&heads, 3, half));
         heads = builder.concat(&[&second, &first], 3);
     }
     let name = format!("{phase:?}.{precision:?}").to_lowercase();
-    let table = builder.input(name, Role::Rotary(phase), &[1, tokens, 1, head_size], precision.rotary_encoding());
+    let table = builder.input(
+        name,
+        Role::Rotary(phase),
+        &[1, tokens, 1, head_size],
+        precision.rotary_encoding(),
+    );
     let product = builder.binary("Mul", &heads, &table, encoding);
     builder.reshape(&product, &input.shape)
 }
 
-fn mix_runs(builder: &mut Builder, input: &Value, square: &PackedWeight, encoding: Encoding) -> Value {
+fn mix_runs(
+    builder: &mut Builder,
+    input: &Value,
+    square: &PackedWeight,
+    encoding: Encoding,
+) -> Value {
     let (tokens, width, size) = (input.shape[1], input.shape[2], square.inputs());
     if encoding == Encoding::Half && width > size {
         // In fp16, QNN fails to compile the reshapes below between two linear layers.
@@ -281,7 +428,10 @@ fn hadamard(size: usize, precision: Precision) -> Result<PackedWeight> {
         return PackedWeight::from_floats(size, &values);
     }
     let row = |row: &[f32]| {
-        let mut codes: Vec<u8> = row.iter().map(|value| (127.0 * value.signum()) as i8 as u8).collect();
+        let mut codes: Vec<u8> = row
+            .iter()
+            .map(|value| (127.0 * value.signum()) as i8 as u8)
+            .collect();
         codes.resize(size.next_multiple_of(4), 0);
         codes
     };
@@ -297,7 +447,9 @@ fn hadamard(size: usize, precision: Precision) -> Result<PackedWeight> {
 
 /// All layers share a mask, which must reach from the top of any layer's scores to the bottom.
 fn mask_encoding(artifact: &Artifact, precision: Precision) -> Encoding {
-    let scores = (0..).zip(&artifact.plan.graph.edges).filter(|(_, edge)| edge.bounds == Bounds::Scores);
+    let scores = (0..)
+        .zip(&artifact.plan.graph.edges)
+        .filter(|(_, edge)| edge.bounds == Bounds::Scores);
     let spans = scores.filter_map(|(id, _)| match artifact.encodings.edge(id) {
         Encoding::Affine(grid) => Some(grid.range().1 - grid.range().0),
         Encoding::Half => None,

@@ -55,14 +55,22 @@ impl Port {
     pub fn encode(&self, values: &[f32]) -> Vec<u8> {
         match self.encoding {
             Some(encoding) => encoding.to_bytes(values),
-            None => values.iter().flat_map(|&code| (code as i32).to_le_bytes()).collect(),
+            None => values
+                .iter()
+                .flat_map(|&code| (code as i32).to_le_bytes())
+                .collect(),
         }
     }
 
     pub fn decode(&self, bytes: &[u8]) -> Vec<f32> {
         match self.encoding {
             Some(encoding) => encoding.decode_bytes(bytes),
-            None => bytes.as_chunks().0.iter().map(|&code| i32::from_le_bytes(code) as f32).collect(),
+            None => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&code| i32::from_le_bytes(code) as f32)
+                .collect(),
         }
     }
 }

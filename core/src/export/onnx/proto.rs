@@ -75,15 +75,30 @@ pub struct Attribute {
 
 impl Attribute {
     pub fn float(name: &str, value: f32) -> Self {
-        Self { name: name.into(), f: Some(value), kind: 1, ..Self::default() }
+        Self {
+            name: name.into(),
+            f: Some(value),
+            kind: 1,
+            ..Self::default()
+        }
     }
 
     pub fn integer(name: &str, value: usize) -> Self {
-        Self { name: name.into(), i: Some(value as i64), kind: 2, ..Self::default() }
+        Self {
+            name: name.into(),
+            i: Some(value as i64),
+            kind: 2,
+            ..Self::default()
+        }
     }
 
     pub fn integers(name: &str, values: &[usize]) -> Self {
-        Self { name: name.into(), ints: dimensions(values), kind: 7, ..Self::default() }
+        Self {
+            name: name.into(),
+            ints: dimensions(values),
+            kind: 7,
+            ..Self::default()
+        }
     }
 }
 
@@ -109,9 +124,20 @@ pub struct ValueInfo {
 
 impl ValueInfo {
     pub fn new(name: &str, element_type: i32, shape: &[usize]) -> Self {
-        let dim = dimensions(shape).into_iter().map(|size| Dimension { size: Some(size) }).collect();
-        let tensor = TensorType { element_type, shape: Some(Shape { dim }) };
-        Self { name: name.into(), kind: Some(Type { tensor: Some(tensor) }) }
+        let dim = dimensions(shape)
+            .into_iter()
+            .map(|size| Dimension { size: Some(size) })
+            .collect();
+        let tensor = TensorType {
+            element_type,
+            shape: Some(Shape { dim }),
+        };
+        Self {
+            name: name.into(),
+            kind: Some(Type {
+                tensor: Some(tensor),
+            }),
+        }
     }
 }
 

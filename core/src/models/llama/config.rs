@@ -7,14 +7,21 @@ use crate::models::{refuse_exotic_attention, require};
 use crate::{Result, ensure, error};
 
 impl Llama {
-    pub(in crate::models) fn from_hugging_face(architecture: Architecture, mut config: Value) -> Result<Self> {
+    pub(in crate::models) fn from_hugging_face(
+        architecture: Architecture,
+        mut config: Value,
+    ) -> Result<Self> {
         refuse_other_layers(architecture, &config)?;
         fill_defaults(architecture, &mut config);
         config["sliding_window"] = sliding_window(architecture, &config)?;
         config["architecture"] = json!(architecture);
         read_rope(&mut config)?;
-        let llama: Self = serde_json::from_value(config)
-            .map_err(|cause| error!(Input, "{cause}. Bring the config.json that came with the model."))?;
+        let llama: Self = serde_json::from_value(config).map_err(|cause| {
+            error!(
+                Input,
+                "{cause}. Bring the config.json that came with the model."
+            )
+        })?;
         llama.validate()?;
         Ok(llama)
     }
@@ -40,7 +47,11 @@ fn refuse_other_layers(architecture: Architecture, config: &Value) -> Result<()>
     for class in config["architectures"].as_array().into_iter().flatten() {
         let name = class.as_str().unwrap_or_default();
         let known = name.eq_ignore_ascii_case(&causal) || name.eq_ignore_ascii_case(&headless);
-        ensure!(known, Unsupported, "the {class} architecture is not supported. Bring a {causal}.");
+        ensure!(
+            known,
+            Unsupported,
+            "the {class} architecture is not supported. Bring a {causal}."
+        );
     }
     Ok(())
 }
@@ -78,16 +89,28 @@ fn fill_defaults(architecture: Architecture, config: &mut Value) {
 
 /// Leaves the base in `rope_theta` and any scaling in `rope_scaling`, whichever of their spellings the file has.
 fn read_rope(config: &mut Value) -> Result<()> {
-    let has_old_spelling = config["rope_scaling"].as_object().is_some_and(|keys| !keys.is_empty());
-    let key = if has_old_spelling { "rope_scaling" } else { "rope_parameters" };
+    let has_old_spelling = config["rope_scaling"]
+        .as_object()
+        .is_some_and(|keys| !keys.is_empty());
+    let key = if has_old_spelling {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    };
     let mut rope = config[key].clone();
-    let is_flat = rope.as_object().is_some_and(|keys| !keys.values().any(Value::is_object));
+    let is_flat = rope
+        .as_object()
+        .is_some_and(|keys| !keys.values().any(Value::is_object));
     ensure!(
         is_flat || rope.is_null(),
         Unsupported,
         "{key} = {rope} is not supported. Bring a model with one RoPE for all of its layers."
     );
-    require("partial_rotary_factor", &rope["partial_rotary_factor"], &json!(1.0))?;
+    require(
+        "partial_rotary_factor",
+        &rope["partial_rotary_factor"],
+        &json!(1.0),
+    )?;
     if !rope["rope_theta"].is_null() {
         config["rope_theta"] = rope["rope_theta"].clone();
     }
@@ -96,13 +119,20 @@ fn read_rope(config: &mut Value) -> Result<()> {
         Some("llama3") => {
             const TRAINED: &str = "original_max_position_embeddings";
             // The key at the top of the file overrules the one among RoPE's own.
-            let places = [&config[TRAINED], &rope[TRAINED], &config["max_position_embeddings"]];
+            let places = [
+                &config[TRAINED],
+                &rope[TRAINED],
+                &config["max_position_embeddings"],
+            ];
             let trained = json!(places.into_iter().find(|value| !value.is_null()));
             rope[TRAINED] = trained;
             rope
         }
         Some(other) => {
-            return Err(error!(Unsupported, "{key}: {other:?} RoPE scaling is not supported, only \"llama3\"."));
+            return Err(error!(
+                Unsupported,
+                "{key}: {other:?} RoPE scaling is not supported, only \"llama3\"."
+            ));
         }
     };
     Ok(())

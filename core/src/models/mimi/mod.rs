@@ -73,8 +73,15 @@ impl Mimi {
 
     /// Checks how many codebooks a user asks for. The default is the usual eight.
     pub fn codebooks(&self, wanted: Option<usize>) -> Result<usize> {
-        let (most, count) = (self.num_quantizers, wanted.unwrap_or(self.num_quantizers.min(8)));
-        ensure!((1..=most).contains(&count), Input, "this codec takes from 1 to {most} codebooks, not {count}");
+        let (most, count) = (
+            self.num_quantizers,
+            wanted.unwrap_or(self.num_quantizers.min(8)),
+        );
+        ensure!(
+            (1..=most).contains(&count),
+            Input,
+            "this codec takes from 1 to {most} codebooks, not {count}"
+        );
         Ok(count)
     }
 
@@ -90,14 +97,22 @@ impl Mimi {
         if config["upsampling_ratios"].is_null() {
             config["upsampling_ratios"] = json!(defaults.upsampling_ratios);
         }
-        let mut mimi: Self = serde_json::from_value(config.clone())
-            .map_err(|cause| error!(Input, "{cause}. Bring the config.json that came with the model."))?;
+        let mut mimi: Self = serde_json::from_value(config.clone()).map_err(|cause| {
+            error!(
+                Input,
+                "{cause}. Bring the config.json that came with the model."
+            )
+        })?;
         let rope = &config["rope_parameters"];
         mimi.rope_theta = rope["rope_theta"].as_f64().unwrap_or(mimi.rope_theta);
         mimi.validate()?;
         require("rope_type", &rope["rope_type"], &json!("default"))?;
         require("rope_type", &rope["type"], &json!("default"))?;
-        require("partial_rotary_factor", &rope["partial_rotary_factor"], &json!(1.0))?;
+        require(
+            "partial_rotary_factor",
+            &rope["partial_rotary_factor"],
+            &json!(1.0),
+        )?;
         let frame_rate = mimi.sampling_rate as f64 / mimi.frame_len() as f64;
         for (key, supported) in [
             ("audio_channels", json!(1)),
@@ -112,7 +127,10 @@ impl Mimi {
             ("use_conv_shortcut", json!(false)),
             ("frame_rate", json!(frame_rate)),
             ("_frame_rate", json!(frame_rate)),
-            ("vector_quantization_hidden_dimension", json!(mimi.codebook_dim)),
+            (
+                "vector_quantization_hidden_dimension",
+                json!(mimi.codebook_dim),
+            ),
             ("rope_scaling", Value::Null),
             ("layer_types", Value::Null),
             ("encoder_config", Value::Null),
@@ -125,7 +143,10 @@ impl Mimi {
 
     /// The upsampler is no longer depthwise, since the solver spreads its error over all channels.
     pub(super) fn to_hugging_face(&self) -> Value {
-        let mut config = json!(Self { upsample_groups: 1, ..self.clone() });
+        let mut config = json!(Self {
+            upsample_groups: 1,
+            ..self.clone()
+        });
         config["vector_quantization_hidden_dimension"] = json!(self.codebook_dim);
         (config["model_type"], config["architectures"]) = (json!("mimi"), json!(["MimiModel"]));
         config["torch_dtype"] = json!("float32");
@@ -133,11 +154,18 @@ impl Mimi {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let ratios = self.upsampling_ratios.iter().map(|&ratio| ("an upsampling ratio", ratio, 8));
+        let ratios = self
+            .upsampling_ratios
+            .iter()
+            .map(|&ratio| ("an upsampling ratio", ratio, 8));
         let sizes = [
             ("sampling_rate", self.sampling_rate, 96_000),
             ("num_filters", self.num_filters, 128),
-            ("the number of upsampling_ratios", self.upsampling_ratios.len(), 4),
+            (
+                "the number of upsampling_ratios",
+                self.upsampling_ratios.len(),
+                4,
+            ),
             ("kernel_size", self.kernel_size, 9),
             ("last_kernel_size", self.last_kernel_size, 7),
             ("residual_kernel_size", self.residual_kernel_size, 7),
@@ -146,25 +174,48 @@ impl Mimi {
             ("intermediate_size", self.intermediate_size, 1 << 14),
             ("num_hidden_layers", self.num_hidden_layers, 64),
             ("num_attention_heads", self.num_attention_heads, 64),
-            ("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads),
+            (
+                "num_key_value_heads",
+                self.num_key_value_heads,
+                self.num_attention_heads,
+            ),
             ("head_dim", self.head_dim, 256),
             ("sliding_window", self.sliding_window, 4096),
             ("num_quantizers", self.num_quantizers, 64),
             ("codebook_size", self.codebook_size, 1 << 14),
             ("codebook_dim", self.codebook_dim, 1024),
         ];
-        sizes.into_iter().chain(ratios).try_for_each(|(key, value, limit)| within(key, value, limit))?;
+        sizes
+            .into_iter()
+            .chain(ratios)
+            .try_for_each(|(key, value, limit)| within(key, value, limit))?;
         for (sound, rule) in [
-            (self.sampling_rate >= 8000, "sampling_rate must be at least 8000"),
-            (self.num_quantizers > 1, "num_quantizers must be at least 2"),
-            (self.codebook_dim != self.hidden_size, "codebook_dim must differ from hidden_size"),
-            (self.head_dim.is_multiple_of(4), "head_dim must be a multiple of 4"),
             (
-                self.num_attention_heads.is_multiple_of(self.num_key_value_heads),
+                self.sampling_rate >= 8000,
+                "sampling_rate must be at least 8000",
+            ),
+            (self.num_quantizers > 1, "num_quantizers must be at least 2"),
+            (
+                self.codebook_dim != self.hidden_size,
+                "codebook_dim must differ from hidden_size",
+            ),
+            (
+                self.head_dim.is_multiple_of(4),
+                "head_dim must be a multiple of 4",
+            ),
+            (
+                self.num_attention_heads
+                    .is_multiple_of(self.num_key_value_heads),
                 "num_attention_heads must be a multiple of num_key_value_heads",
             ),
-            ([1, self.hidden_size].contains(&self.upsample_groups), "upsample_groups must be 1 or hidden_size"),
-            (self.norm_eps > 0.0 && self.rope_theta >= 1.0, "norm_eps and rope_theta must be positive"),
+            (
+                [1, self.hidden_size].contains(&self.upsample_groups),
+                "upsample_groups must be 1 or hidden_size",
+            ),
+            (
+                self.norm_eps > 0.0 && self.rope_theta >= 1.0,
+                "norm_eps and rope_theta must be positive",
+            ),
         ] {
             ensure!(sound, Unsupported, "{rule}");
         }
