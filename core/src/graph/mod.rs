@@ -1,375 +1,313 @@
-//! The static graph that describes a model once, for calibration, simulation and the HTP alike.
+//! The one description of a model that calibration, the simulator and the lowering all read.
 //!
-//! Every edge is a matrix whose rows are time, and has an encoding on the HTP. A position is a token, or a
-//! frame of audio.
+//! A [`Network`] holds a model's named [`Graph`]s. A language model has one, and Mimi has an encoder and a decoder.
+//! Each graph is a list of nodes between typed [`Port`]s, cut into [`Block`]s that are loaded one at a time.
+//! A *position* is one step of time in the model's own terms: a token, or a frame of audio.
 
+mod basis;
+mod builder;
+mod edge;
+mod ids;
+mod mask;
 mod node;
+mod rope;
 mod weight;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::Index;
 
-pub use node::{Function, Node, Op, OpKind, Phase};
-pub use weight::{Basis, Form, Weight, codebook_tensors};
+pub use basis::{Basis, sylvester_size};
+pub use builder::{AttentionInputs, Builder};
+pub use edge::{Bounds, Edge, EdgeRole};
+pub use ids::{BlockId, EdgeId, NodeId, RopeId, Span, WeightId};
+pub use mask::Mask;
+pub use node::{Cached, Codebooks, Function, Node, NodeRole, Op, OpKind, Padding, Search, SearchEdges};
+pub use rope::{Phase, Rope};
+pub use weight::{CodebookTensors, Form, Strides, Weight};
 
-pub type EdgeId = usize;
-pub type WeightId = usize;
-
-const ROUNDED_ANGLES: usize = 1 << 15;
-
+/// A model's graphs, with the parts that they are made of. An id is an index into it, as in `network[edge]`.
 #[derive(Clone, Debug, Default)]
-pub struct Graph {
-    pub edges: Vec<Edge>,
-    pub weights: Vec<Weight>,
-    /// In execution order. A language model's first embeds tokens, and its last is the head. A codec's go from
-    /// audio to codes and back.
-    pub nodes: Vec<Node>,
-    /// Radians a position, for each pair of a head's dimensions.
-    pub rotary_frequencies: Vec<f32>,
-    /// In execution order.
+pub struct Network {
+    /// The graphs are in the order in which calibration takes them, so each follows any whose output it reads.
+    pub graphs: Vec<Graph>,
+    pub ropes: Vec<Rope>,
     pub balances: Vec<Balance>,
+    blocks: Vec<Block>,
+    nodes: Vec<Node>,
+    edges: Vec<Edge>,
+    weights: Vec<Weight>,
 }
 
-/// An edge whose channels may be rescaled without changing the model: `makers` divide them by what the
-/// columns of `readers` are multiplied by.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    pub name: &'static str,
+    /// The first input sets how many positions a run has.
+    pub inputs: Vec<Port>,
+    pub output: Port,
+    pub extent: Extent,
+    /// These are all of its nodes: any entries, then the blocks, and then any head.
+    pub nodes: Span,
+    pub blocks: Vec<BlockId>,
+    pub head: Option<NodeId>,
+}
+
+/// An input or the output of a graph. A graph reads another's output by having the same edge as an input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Port {
+    pub edge: EdgeId,
+    pub signal: Signal,
+}
+
+/// The type of a port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Signal {
+    /// Tokens, which reach the graph as their rows of this table.
+    Tokens { table: WeightId },
+    /// Audio samples.
+    Samples,
+    /// A column of codes for each codebook in use.
+    Codes,
+    /// A vector for each position, which only another graph can make sense of.
+    Features,
+    /// A score for each token of the vocabulary.
+    Logits,
+}
+
+/// How long a stream through a graph may be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Extent {
+    /// It ends when its context is full, and may go back to any earlier position.
+    Context,
+    /// It never ends, so only the recent past is kept.
+    Endless,
+}
+
+/// Nodes that are read, solved and dropped together, so that memory follows one block and not the model.
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub nodes: Span,
+    pub role: BlockRole,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum BlockRole {
+    /// A transformer layer. Its nodes' paths start with `stack`, a dot and `number`.
+    Layer { stack: String, number: usize },
+    /// Convolutions, whose insides are too large to hold for a whole window. They take it a piece at a time.
+    Convolutions,
+    Other,
+}
+
+/// An edge whose channels may be rescaled without changing the model: `makers` divide them by what the columns of
+/// `readers` are multiplied by.
 #[derive(Clone, Debug)]
 pub struct Balance {
     pub edge: EdgeId,
-    /// A matrix with a row for each channel, or a gain and its bias.
+    /// These are a matrix with a row for each channel, or a gain and its bias.
     pub makers: Vec<WeightId>,
     pub readers: Vec<WeightId>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Edge {
-    pub name: String,
-    pub width: usize,
-    /// Rows for each position.
-    pub rate: usize,
-    pub bounds: Bounds,
+macro_rules! indexed_by {
+    ($id:ty, $list:ident, $item:ty) => {
+        impl Index<$id> for Network {
+            type Output = $item;
+
+            fn index(&self, id: $id) -> &$item {
+                &self.$list[id.index()]
+            }
+        }
+    };
 }
 
-/// Where an edge's static range comes from.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bounds {
-    Observed,
-    /// Observed, and centred on zero.
-    Symmetric,
-    /// Zero to one.
-    Unit,
-    /// Never larger in magnitude than this other edge, at any position.
-    Within(EdgeId),
-    /// That of this other edge, whose values it holds.
-    Same(EdgeId),
-    /// Whole numbers, which are never rounded.
-    Codes,
-    /// Attention scores, which need room underneath for masked positions.
-    Scores,
+indexed_by!(BlockId, blocks, Block);
+indexed_by!(NodeId, nodes, Node);
+indexed_by!(EdgeId, edges, Edge);
+indexed_by!(WeightId, weights, Weight);
+indexed_by!(RopeId, ropes, Rope);
+
+impl Index<Span> for Network {
+    type Output = [Node];
+
+    fn index(&self, span: Span) -> &[Node] {
+        &self.nodes[span.start.index()..span.end.index()]
+    }
 }
 
 impl Graph {
-    pub fn add_edge(&mut self, name: String, width: usize, bounds: Bounds) -> EdgeId {
-        self.edges.push(Edge {
-            name,
-            width,
-            rate: 1,
-            bounds,
-        });
-        self.edges.len() - 1
+    pub fn input(&self) -> Port {
+        self.inputs[0]
     }
 
-    pub fn add_weight(&mut self, weight: Weight) -> WeightId {
-        self.weights.push(weight);
-        self.weights.len() - 1
+    /// The embedding table, if the graph reads tokens.
+    pub fn table(&self) -> Option<WeightId> {
+        self.inputs.iter().find_map(|port| match port.signal {
+            Signal::Tokens { table } => Some(table),
+            _ => None,
+        })
+    }
+}
+
+impl Network {
+    /// Panics if the model has no graph of this name.
+    pub fn graph(&self, name: &str) -> &Graph {
+        let graph = self.graphs.iter().find(|graph| graph.name == name);
+        graph.unwrap_or_else(|| panic!("the model has no graph called {name}"))
     }
 
-    /// Adds a node, and returns its output, which takes the node's path as its name.
-    pub fn add_node(&mut self, block: usize, path: String, op: Op, inputs: &[EdgeId]) -> EdgeId {
-        let (width, bounds) = match op {
-            Op::Embed(weight) => (self.weights[weight].inputs, Bounds::Observed),
-            Op::Audio => (1, Bounds::Symmetric),
-            Op::Linear(weight) => (
-                self.weights[weight].outputs / self.weights[weight].strides().1,
-                Bounds::Observed,
-            ),
-            Op::History { .. } => (self.edges[inputs[0]].width, Bounds::Same(inputs[0])),
-            Op::Search { codebooks, .. } => (codebooks, Bounds::Codes),
-            Op::Lookup { table, .. } => (self.weights[table].inputs, Bounds::Observed),
-            Op::Activation(Function::Sigmoid) => (self.edges[inputs[0]].width, Bounds::Unit),
-            Op::Rotary(_) => (self.edges[inputs[0]].width, Bounds::Within(inputs[0])),
-            Op::Cache { .. } => (self.edges[inputs[0]].width, Bounds::Symmetric),
-            _ => (self.edges[inputs[0]].width, Bounds::Observed),
-        };
-        let output = self.add_edge(path.clone(), width, bounds);
-        let (stride, spread) = if let Op::Linear(weight) = op {
-            self.weights[weight].strides()
-        } else {
-            (1, 1)
-        };
-        self.edges[output].rate =
-            inputs.first().map_or(1, |&input| self.edges[input].rate) / stride * spread;
-        self.nodes.push(Node {
-            path,
-            op,
-            inputs: inputs.into(),
-            output,
-            block,
-        });
-        output
+    pub fn graph_of(&self, node: NodeId) -> &Graph {
+        let graph = self.graphs.iter().find(|graph| graph.nodes.contains(node));
+        graph.expect("every node is in a graph")
     }
 
-    /// RoPE, as two products and their sum.
-    pub fn add_rope(&mut self, block: usize, path: &str, input: EdgeId) -> EdgeId {
-        let cosine = self.add_node(
-            block,
-            format!("{path}.cos"),
-            Op::Rotary(Phase::Cosine),
-            &[input],
-        );
-        let sine = self.add_node(
-            block,
-            format!("{path}.sin"),
-            Op::Rotary(Phase::Sine),
-            &[input],
-        );
-        self.add_node(block, format!("{path}.sum"), Op::Add, &[cosine, sine])
+    pub fn all_nodes(&self) -> Span {
+        Span::new(NodeId(0), NodeId(self.nodes.len()))
     }
 
-    /// Attention with its caches. `prefix` ends in a dot.
-    pub fn add_attention(
-        &mut self,
-        block: usize,
-        prefix: &str,
-        [query, key, value]: [EdgeId; 3],
-        window: usize,
-    ) -> EdgeId {
-        let head_size = 2 * self.rotary_frequencies.len();
-        let keys = self.add_node(
-            block,
-            format!("{prefix}k_cache"),
-            Op::Cache { head_size },
-            &[key],
-        );
-        let values = self.add_node(
-            block,
-            format!("{prefix}v_cache"),
-            Op::Cache { head_size },
-            &[value],
-        );
-        let scores = self.add_edge(format!("{prefix}scores"), 0, Bounds::Scores);
-        let probabilities = self.add_edge(format!("{prefix}probabilities"), 0, Bounds::Unit);
-        let op = Op::Attention {
-            head_size,
-            window,
-            scores,
-            probabilities,
-        };
-        self.add_node(
-            block,
-            format!("{prefix}attention"),
-            op,
-            &[query, keys, values],
-        )
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
-    /// Adds a weight with the node that applies it, which takes its name.
-    pub fn add_weighted(
-        &mut self,
-        block: usize,
-        op: fn(WeightId) -> Op,
-        weight: Weight,
-        input: EdgeId,
-    ) -> EdgeId {
-        let (path, weight) = (weight.name.clone(), self.add_weight(weight));
-        self.add_node(block, path, op(weight), &[input])
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
     }
 
-    /// Lets calibration rescale `edge`. The makers and the readers are given by their outputs.
-    pub fn add_balance(&mut self, edge: EdgeId, makers: &[EdgeId], readers: &[EdgeId]) {
-        let [makers, readers] =
-            [makers, readers].map(|edges| edges.iter().map(|&edge| self.weight_of(edge)).collect());
-        self.balances.push(Balance {
-            edge,
-            makers,
-            readers,
-        });
+    pub fn edges(&self) -> impl Iterator<Item = (EdgeId, &Edge)> {
+        (0..).map(EdgeId).zip(&self.edges)
     }
 
-    pub fn weight_of(&self, output: EdgeId) -> WeightId {
-        self.producer(output)
-            .weight()
-            .expect("its node has a weight")
+    pub fn weights(&self) -> &[Weight] {
+        &self.weights
     }
 
-    pub fn is_codec(&self) -> bool {
-        self.nodes[0].op == Op::Audio
-    }
-
-    /// The rows of the input for each position: one token, or a frame's samples.
-    pub fn input_rate(&self) -> usize {
-        self.edges[self.nodes[0].output].rate
-    }
-
-    /// A codec's first node that decodes.
-    pub fn decoder_start(&self) -> usize {
-        self.nodes
-            .iter()
-            .position(|node| matches!(node.op, Op::Lookup { .. }))
-            .expect("a codec has a decoder")
-    }
-
-    /// Whether the embedding's table is the head's too.
-    pub fn is_tied(&self) -> bool {
-        !self.is_codec() && self.embedding_weight() == self.head_weight()
-    }
-
-    pub fn head(&self) -> &Node {
-        self.nodes.last().expect("a graph has a head")
-    }
-
-    pub fn head_weight(&self) -> WeightId {
-        self.head().weight().expect("the head is linear")
-    }
-
-    pub fn embedding_weight(&self) -> WeightId {
-        self.nodes[0].weight().expect("the first node embeds")
-    }
-
-    /// The node ranges of the blocks between the input and any head.
-    pub fn blocks(&self) -> Vec<Range<usize>> {
-        let mut end = 1;
-        let inner = self.nodes[1..self.nodes.len() - usize::from(!self.is_codec())]
-            .chunk_by(|a, b| a.block == b.block);
-        inner
-            .map(|nodes| {
-                end += nodes.len();
-                end - nodes.len()..end
-            })
-            .collect()
-    }
-
-    /// The same, with the input in the first and any head in the last: the pieces that a runner may cut the graph into.
-    pub fn stages(&self) -> Vec<Range<usize>> {
-        let mut stages = self.blocks();
-        stages[0].start = 0;
-        stages.last_mut().expect("there are blocks").end = self.nodes.len();
-        stages
-    }
-
-    /// How many positions to take through a block at once, so that no edge passes `elements` by much.
-    /// `None` if the block must see them all together.
-    pub fn piece_len(&self, block: &Range<usize>, elements: usize) -> Option<usize> {
-        let nodes = &self.nodes[block.clone()];
-        let widest = nodes
-            .iter()
-            .map(|node| self.edges[node.output].width * self.edges[node.output].rate)
-            .max()?;
-        let local = self.is_codec()
-            && !nodes
-                .iter()
-                .any(|node| matches!(node.op, Op::Attention { .. }));
-        local.then_some((elements / widest).max(1))
+    /// The first node of a graph that computes anything. Any before it are entries.
+    pub fn start_of(&self, graph: &Graph) -> NodeId {
+        self[graph.blocks[0]].nodes.start
     }
 
     /// The node whose output is `edge`.
-    pub fn producer(&self, edge: EdgeId) -> &Node {
-        self.nodes
-            .iter()
-            .find(|node| node.output == edge)
-            .expect("every input has a producer")
+    pub fn producer(&self, edge: EdgeId) -> NodeId {
+        let place = self.nodes.iter().position(|node| node.output == edge);
+        NodeId(place.expect("every input has a producer"))
     }
 
-    /// Whether an edge reaches nothing but an ELU, perhaps by way of a bias, so that its lowest values are all alike.
+    /// The edge as it was before any [`Op::Convert`].
+    pub fn unconverted(&self, edge: EdgeId) -> EdgeId {
+        let producer = &self[self.producer(edge)];
+        if producer.op == Op::Convert { producer.inputs[0] } else { edge }
+    }
+
+    /// The weight of a graph's head, if it has one.
+    pub fn head_weight(&self, graph: &Graph) -> Option<WeightId> {
+        self[graph.head?].weight()
+    }
+
+    /// Whether a graph's head uses its embedding table.
+    pub fn is_tied(&self, graph: &Graph) -> bool {
+        graph.table().is_some() && graph.table() == self.head_weight(graph)
+    }
+
+    /// The edges that nodes before `node` made, and that it or a later node of its graph reads.
+    pub fn live_before(&self, node: NodeId) -> Vec<EdgeId> {
+        let later = &self[Span::new(node, self.graph_of(node).nodes.end)];
+        let mut edges: Vec<EdgeId> = later.iter().flat_map(|node| node.inputs.iter().copied()).collect();
+        edges.sort();
+        edges.dedup();
+        let mut is_made_later = vec![false; self.edges.len()];
+        for node in later {
+            is_made_later[node.output.index()] = true;
+        }
+        edges.retain(|edge| !is_made_later[edge.index()]);
+        edges
+    }
+
+    /// The smallest parts that a runner may cut a graph into. Each is a block, with any entries in the first and any
+    /// head in the last. A runner passes one edge from part to part, so blocks that share more stay together.
+    pub fn stages(&self, graph: &Graph) -> Vec<Span> {
+        let mut stages = Vec::new();
+        let mut start = graph.nodes.start;
+        for &block in &graph.blocks[1..] {
+            let cut = self[block].nodes.start;
+            if self.live_before(cut).len() == 1 {
+                stages.push(Span::new(start, cut));
+                start = cut;
+            }
+        }
+        stages.push(Span::new(start, graph.nodes.end));
+        stages
+    }
+
+    /// How many positions to take through a block at once, so that no edge passes `elements` by much. It is `None`
+    /// if the block takes them all together.
+    pub fn piece_len(&self, block: &Block, elements: usize) -> Option<usize> {
+        if block.role != BlockRole::Convolutions {
+            return None;
+        }
+        let outputs = self[block.nodes].iter().map(|node| &self[node.output]);
+        let widest = outputs.map(|edge| edge.width * edge.rate).max()?;
+        Some((elements / widest).max(1))
+    }
+
+    /// Whether an edge reaches nothing but an ELU, perhaps by way of a bias. Its lowest values are then all alike.
     pub fn only_feeds_elu(&self, edge: EdgeId) -> bool {
         let mut readers = self.nodes.iter().filter(|node| node.inputs.contains(&edge));
-        match (readers.next(), readers.next()) {
-            (
-                Some(Node {
-                    op: Op::Bias(_),
-                    output,
-                    ..
-                }),
-                None,
-            ) => self.only_feeds_elu(*output),
-            (Some(reader), None) => reader.op == Op::Activation(Function::Elu),
-            _ => false,
-        }
-    }
-
-    /// `edge` as it was before any [`Op::Convert`].
-    pub fn unconverted(&self, edge: EdgeId) -> EdgeId {
-        let producer = self.producer(edge);
-        if producer.op == Op::Convert {
-            producer.inputs[0]
-        } else {
-            edge
-        }
-    }
-
-    pub fn kind(&self, node: &Node) -> Option<OpKind> {
-        Some(match node.op {
-            Op::Embed(_) => OpKind::Embedding,
-            Op::Audio | Op::History { .. } => OpKind::Convolution,
-            Op::Linear(weight) if self.weights[weight].form != Form::Matrix => OpKind::Convolution,
-            Op::Search { .. } | Op::Lookup { .. } => OpKind::Codebook,
-            Op::Linear(_) if node.output == self.head().output => OpKind::Head,
-            Op::Linear(weight) if self.weights[weight].source.is_some() => OpKind::Linear,
-            Op::Linear(_) | Op::Hadamard { .. } => OpKind::Rotation,
-            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Gain(_) => OpKind::Norm,
-            Op::Add | Op::Bias(_) => OpKind::Add,
-            Op::Mul => OpKind::Mul,
-            Op::Activation(Function::Sigmoid) => OpKind::Sigmoid,
-            Op::Activation(_) => OpKind::Activation,
-            Op::Rotary(_) => OpKind::Rope,
-            Op::Attention { .. } => OpKind::Attention,
-            Op::Cache { .. } => OpKind::KvCache,
-            Op::Convert => return None,
-        })
-    }
-
-    /// How many rows attention sees. It is the same in every layer, so that they can share a mask.
-    pub fn attention_window(&self) -> usize {
-        let window = |node: &Node| {
-            if let Op::Attention { window, .. } = node.op {
-                Some(window)
-            } else {
-                None
-            }
+        let (Some(reader), None) = (readers.next(), readers.next()) else {
+            return false;
         };
-        self.nodes.iter().find_map(window).unwrap_or(usize::MAX)
+        match reader.op {
+            Op::Bias(_) => self.only_feeds_elu(reader.output),
+            op => op == Op::Activation(Function::Elu),
+        }
+    }
+
+    /// Each mask that some attention has, in the order of first use.
+    pub fn masks(&self) -> Vec<Mask> {
+        let mut masks = Vec::new();
+        for node in &self.nodes {
+            if let Op::Attention { mask, .. } = node.op
+                && !masks.contains(&mask)
+            {
+                masks.push(mask);
+            }
+        }
+        masks
     }
 
     /// The name and shape of every checkpoint tensor that the weights are made from.
     pub fn checkpoint_tensors(&self) -> BTreeMap<String, Vec<u64>> {
         let tensors = self.weights.iter().flat_map(Weight::tensors);
-        tensors
-            .map(|(name, shape)| (name, shape.into_iter().map(|size| size as u64).collect()))
-            .collect()
+        let widened = |shape: Vec<usize>| shape.into_iter().map(|size| size as u64).collect();
+        tensors.map(|(name, shape)| (name, widened(shape))).collect()
     }
 
-    /// RoPE's factors for `positions`, one row of a head's size for each.
-    pub fn rotary_table(&self, phase: Phase, positions: Range<usize>) -> Vec<f32> {
-        let mut table = Vec::with_capacity(positions.len() * 2 * self.rotary_frequencies.len());
-        for position in positions {
-            // The angle is rounded to f32 first, as it was in training, until an endless stream would drift that way.
-            let angles = self
-                .rotary_frequencies
-                .iter()
-                .map(|&frequency| match position {
-                    ..ROUNDED_ANGLES => position as f32 * frequency,
-                    _ => (position as f64 * f64::from(frequency) % std::f64::consts::TAU) as f32,
-                });
-            match phase {
-                Phase::Cosine => table.extend(angles.clone().chain(angles).map(f32::cos)),
-                Phase::Sine => table.extend(
-                    angles
-                        .clone()
-                        .map(|angle| -angle)
-                        .chain(angles)
-                        .map(f32::sin),
-                ),
-            }
+    pub fn edge_mut(&mut self, edge: EdgeId) -> &mut Edge {
+        &mut self.edges[edge.index()]
+    }
+
+    /// A node that converts `input` for `reader`, with a new edge as its output. [`Network::set_nodes`] places it.
+    pub fn conversion(&mut self, path: String, input: EdgeId, reader: BlockId) -> Node {
+        let output = EdgeId(self.edges.len());
+        self.edges.push(Edge { name: path.clone(), bounds: Bounds::Observed, ..self[input].clone() });
+        Node { path, op: Op::Convert, kind: None, role: NodeRole::Inner, inputs: vec![input], output, block: reader }
+    }
+
+    /// Replaces the nodes, and finds again where each block and graph begins and ends.
+    pub fn set_nodes(&mut self, nodes: Vec<Node>) {
+        self.nodes = nodes;
+        let span_where = |wanted: &dyn Fn(&Node) -> bool| {
+            let first = self.nodes.iter().position(wanted).expect("no block is empty");
+            let last = self.nodes.iter().rposition(wanted).expect("no block is empty");
+            Span::new(NodeId(first), NodeId(last + 1))
+        };
+        let is_inside = |node: &Node| !matches!(node.role, NodeRole::Entry | NodeRole::Head);
+        for (index, block) in self.blocks.iter_mut().enumerate() {
+            block.nodes = span_where(&|node| node.block.index() == index && is_inside(node));
         }
-        table
+        for graph in &mut self.graphs {
+            let blocks = graph.blocks[0]..=graph.blocks[graph.blocks.len() - 1];
+            graph.nodes = span_where(&|node| blocks.contains(&node.block));
+            let last = graph.nodes.last();
+            graph.head = (self.nodes[last.index()].role == NodeRole::Head).then_some(last);
+        }
     }
 }

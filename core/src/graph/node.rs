@@ -2,82 +2,82 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EdgeId, WeightId};
+use super::{BlockId, EdgeId, Mask, Phase, RopeId, WeightId};
 
 #[derive(Clone, Debug)]
 pub struct Node {
     /// The dotted path that recipes select by.
     pub path: String,
     pub op: Op,
+    /// The kind that recipes select by. A conversion has none, since no rule applies to it.
+    pub kind: Option<OpKind>,
+    pub role: NodeRole,
     pub inputs: Vec<EdgeId>,
     pub output: EdgeId,
-    /// Nodes of one block are read, solved and dropped together. One edge leaves a block.
-    pub block: usize,
+    pub block: BlockId,
+}
+
+/// What a node is to the model. The model's builder declares it, so that nothing has to guess.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NodeRole {
+    Inner,
+    /// It stands for an input of its graph, whose values the host supplies.
+    Entry,
+    /// It is a linear layer whose output is added to the residual stream.
+    Writer,
+    /// It is the linear layer that makes logits. It is too large to treat as part of a block.
+    Head,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
-    /// Looks rows up on the host, because the HTP's Gather refuses per-row scales.
+    /// Looks rows up on the host, because the HTP's Gather refuses a scale for each row.
     Embed(WeightId),
-    /// A codec's input: one sample a row.
+    /// Takes audio from the host, with one sample in each row.
     Audio,
-    /// Also a convolution: in rows of time, that is a product with overlapping runs of rows. See [`super::Form`].
+    /// Multiplies by a matrix. A convolution is such a product too; see [`super::Form`].
     Linear(WeightId),
-    /// Puts the stream's last `rows` rows before the new ones, for a causal convolution to read. Beyond a
-    /// stream's ends are zeros or, with `repeat`, copies of the nearest row.
-    History {
-        rows: usize,
-        repeat: bool,
-    },
+    /// Puts the stream's last `rows` rows before the new ones, for a causal convolution to read.
+    History { rows: usize, padding: Padding },
     /// Multiplies by a weight of one row, which repeats if it is as narrow as a head.
     Gain(WeightId),
     /// Adds a weight of one row.
     Bias(WeightId),
     /// Normalises each run of `size` channels. The gain is a node of its own, or is folded into later weights.
-    RmsNorm {
-        epsilon: f32,
-        size: usize,
-    },
+    RmsNorm { epsilon: f32, size: usize },
     /// Centres each row, and normalises it.
-    LayerNorm {
-        epsilon: f32,
-    },
+    LayerNorm { epsilon: f32 },
     Add,
     Mul,
     Activation(Function),
-    /// One of RoPE's two products.
-    Rotary(Phase),
+    /// Computes one of RoPE's two products.
+    Rotary { rope: RopeId, phase: Phase },
     /// Mixes each run of `size` channels with a normalised Hadamard matrix.
-    Hadamard {
-        size: usize,
-    },
-    /// Appends keys or values to the cache, and yields those of every position so far.
-    Cache {
-        head_size: usize,
-    },
-    /// Causal attention over queries, keys and values. Queries arrive already scaled.
-    Attention {
-        head_size: usize,
-        /// How many positions a query sees, its own included.
-        window: usize,
-        scores: EdgeId,
-        probabilities: EdgeId,
-    },
-    /// Residual vector quantization, with a column of codes for each codebook in use. The first codebook codes
-    /// the first input, and the rest the second.
-    Search {
-        table: WeightId,
-        codebooks: usize,
-        /// From here on, each codebook has two edges: its scores, and the residual that it leaves.
-        first_edge: EdgeId,
-    },
-    /// Sums the entries that codes name, in the first codebook or in all the others. The table is a search's.
-    Lookup {
-        table: WeightId,
-        first: bool,
-    },
-    /// Re-encodes an edge for a node of another precision. The plan inserts these.
+    Hadamard { size: usize },
+    /// Appends keys or values to a cache, and yields those of the positions that `mask` may still see.
+    Cache { head_size: usize, holds: Cached, mask: Mask },
+    /// Attends with its three inputs: queries, which arrive already scaled, keys and values.
+    Attention { head_size: usize, mask: Mask, scores: EdgeId, probabilities: EdgeId },
+    /// Finds the nearest entry of each codebook in use, and yields a column of codes for each. The first codebook
+    /// codes the first input. Each of the others codes what those before it left of the second input.
+    Search(Search),
+    /// Sums the entries that codes name. The table belongs to a search.
+    Lookup { table: WeightId, codebooks: Codebooks },
+    /// Encodes an edge again for a node of another precision. The plan inserts these.
     Convert,
+}
+
+/// What lies beyond the ends of a stream.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Padding {
+    Zeros,
+    NearestRow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cached {
+    Keys,
+    Values,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,13 +87,27 @@ pub enum Function {
     Gelu,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Phase {
-    /// `x * cos`
-    Cosine,
-    /// `x`, with each head's halves swapped, times a sine whose first half is negated.
-    Sine,
+/// Which of the codebooks in use a lookup reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Codebooks {
+    First,
+    Others,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Search {
+    pub table: WeightId,
+    pub codebooks: usize,
+    /// The edges inside the search are numbered from here.
+    pub(super) first_edge: EdgeId,
+}
+
+/// The two edges that a search has for each codebook.
+#[derive(Clone, Copy)]
+pub struct SearchEdges {
+    pub scores: EdgeId,
+    /// What is left once the chosen entry has been taken away.
+    pub residual: EdgeId,
 }
 
 /// The operator kinds that a recipe's rules select by.
@@ -118,42 +132,54 @@ pub enum OpKind {
     KvCache,
 }
 
+impl Codebooks {
+    /// The codebooks that this stands for, when `in_use` of them are in use.
+    pub fn among(self, in_use: usize) -> std::ops::Range<usize> {
+        match self {
+            Self::First => 0..1,
+            Self::Others => 1..in_use,
+        }
+    }
+}
+
+impl Search {
+    pub fn edges(self, codebook: usize) -> SearchEdges {
+        let first = self.first_edge.0 + 2 * codebook;
+        SearchEdges { scores: EdgeId(first), residual: EdgeId(first + 1) }
+    }
+}
+
 impl Node {
+    /// The weight that belongs to this node.
     pub fn weight(&self) -> Option<WeightId> {
         match self.op {
-            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => {
-                Some(weight)
-            }
-            Op::Search { table, .. } => Some(table),
+            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => Some(weight),
+            Op::Search(search) => Some(search.table),
             _ => None,
         }
     }
 
-    /// Its own weight, or the one that it borrows.
+    /// The weight that this node needs in order to run: its own, or one that it borrows.
     pub fn reads(&self) -> Option<WeightId> {
-        if let Op::Lookup { table, .. } = self.op {
-            Some(table)
-        } else {
-            self.weight()
+        match self.op {
+            Op::Lookup { table, .. } => Some(table),
+            // The host looks the rows up before the graph runs.
+            Op::Embed(_) => None,
+            _ => self.weight(),
         }
     }
 
-    /// The edges that this node makes: those inside it, then its output.
+    /// The edges that this node makes: those inside it, and then its output.
     pub fn edges(&self) -> Vec<EdgeId> {
-        match self.op {
-            Op::Attention {
-                scores,
-                probabilities,
-                ..
-            } => vec![scores, probabilities, self.output],
-            Op::Search {
-                codebooks,
-                first_edge,
-                ..
-            } => (first_edge..first_edge + 2 * codebooks)
-                .chain([self.output])
+        let mut edges = match self.op {
+            Op::Attention { scores, probabilities, .. } => vec![scores, probabilities],
+            Op::Search(search) => (0..search.codebooks)
+                .map(|codebook| search.edges(codebook))
+                .flat_map(|edges| [edges.scores, edges.residual])
                 .collect(),
-            _ => vec![self.output],
-        }
+            _ => Vec::new(),
+        };
+        edges.push(self.output);
+        edges
     }
 }

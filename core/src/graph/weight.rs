@@ -1,63 +1,64 @@
-//! A graph's matrices, and how each is made from a checkpoint's tensors.
+//! A model's matrices, and how each is made from a checkpoint's tensors.
 
 use std::ops::Range;
 
-/// A matrix of the graph, as `output_basis' * (factor * output_gain * source * gain) * input_basis`.
+use super::Basis;
+
+/// A slice of a weight has about this many elements, which any GPU can bind.
+const SLICE_ELEMENTS: usize = 1 << 21;
+/// A thinner slice would make slow products.
+const LEAST_SLICE_ROWS: usize = 512;
+/// Slices end on a multiple of this, so that vectors and tiles come out whole.
+const SLICE_ALIGNMENT: usize = 64;
+
+/// A matrix of the model, as `output_basis' * (factor * output_gain * source * gain) * input_basis`.
 #[derive(Clone, Debug)]
 pub struct Weight {
     pub name: String,
     pub outputs: usize,
     pub inputs: usize,
-    /// The checkpoint's tensor. With none, a square weight starts as the identity and a single row as ones.
+    /// The checkpoint's tensor. With none, a square weight starts as the identity, and a single row as ones.
     pub source: Option<String>,
     pub form: Form,
-    /// A vector of the checkpoint, folded into the columns: a norm's gain, or all there is of a gain or a bias.
+    /// A vector of the checkpoint that is folded into the columns: a norm's gain, or all there is of a gain or a bias.
     pub gain: Option<String>,
-    /// A vector of the checkpoint, folded into the rows.
+    /// A vector of the checkpoint that is folded into the rows.
     pub output_gain: Option<String>,
     pub factor: f32,
     pub input_basis: Option<Basis>,
     pub output_basis: Option<Basis>,
 }
 
-/// What a matrix stands for. All are solved and stored alike.
+/// What a matrix stands for. All forms are solved and stored alike.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Form {
     Matrix,
     /// It reads `taps` neighbouring rows as one, and moves on by `stride`.
-    Convolution {
-        taps: usize,
-        stride: usize,
-    },
+    Convolution { taps: usize, stride: usize },
     /// A transposed convolution whose kernel is twice its stride. It reads two neighbouring rows, and writes
     /// `stride` rows as one. A depthwise one is written out in full.
-    Transposed {
-        stride: usize,
-        depthwise: bool,
-    },
+    Transposed { stride: usize, depthwise: bool },
     /// Codebooks, one under another, by their paths in the checkpoint.
     Codebooks(Vec<String>),
 }
 
-/// An orthogonal matrix, applied to each run of `size` channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Basis {
-    /// Drawn from the seed and `id`. Both of its sides are folded into weights, so it is free at run time.
-    Random { id: usize, size: usize },
-    /// The counterpart of an [`super::Op::Hadamard`].
-    Hadamard { size: usize },
+/// A weight moves on by `input` rows of its input, and writes `output` rows each time.
+#[derive(Clone, Copy)]
+pub struct Strides {
+    pub input: usize,
+    pub output: usize,
 }
 
-impl Basis {
-    pub fn size(self) -> usize {
-        let (Self::Random { size, .. } | Self::Hadamard { size }) = self;
-        size
+/// A checkpoint stores each entry of a codebook as the sum of a cluster, and the size of that cluster.
+pub struct CodebookTensors {
+    pub sums: String,
+    pub sizes: String,
+}
+
+impl CodebookTensors {
+    pub fn at(path: &str) -> Self {
+        Self { sums: format!("{path}.embed_sum"), sizes: format!("{path}.cluster_usage") }
     }
-}
-
-/// A codebook is stored as the sum of each entry's cluster, and the cluster's size.
-pub fn codebook_tensors(path: &str) -> [String; 2] {
-    ["embed_sum", "cluster_usage"].map(|part| format!("{path}.{part}"))
 }
 
 impl Weight {
@@ -79,57 +80,50 @@ impl Weight {
 
     /// The checkpoint's vector `tensor`, as one row.
     pub fn vector(name: &str, tensor: String, width: usize) -> Self {
-        Self {
-            source: None,
-            gain: Some(tensor),
-            ..Self::stored(name, 1, width)
-        }
+        Self { source: None, gain: Some(tensor), ..Self::stored(name, 1, width) }
     }
 
-    /// How many input rows it moves on by, and how many output rows it then writes.
-    pub fn strides(&self) -> (usize, usize) {
+    pub fn elements(&self) -> u64 {
+        self.outputs as u64 * self.inputs as u64
+    }
+
+    pub fn strides(&self) -> Strides {
         match self.form {
-            Form::Convolution { stride, .. } => (stride, 1),
-            Form::Transposed { stride, .. } => (1, stride),
-            Form::Matrix | Form::Codebooks(_) => (1, 1),
+            Form::Convolution { stride, .. } => Strides { input: stride, output: 1 },
+            Form::Transposed { stride, .. } => Strides { input: 1, output: stride },
+            Form::Matrix | Form::Codebooks(_) => Strides { input: 1, output: 1 },
         }
     }
 
     /// The name and shape of each tensor that it is made from.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let Self {
-            outputs, inputs, ..
-        } = *self;
-        let shape = match self.form {
-            Form::Matrix => vec![outputs, inputs],
+        let mut tensors = Vec::new();
+        if let Form::Codebooks(paths) = &self.form {
+            let entries = self.outputs / paths.len();
+            for path in paths {
+                let CodebookTensors { sums, sizes } = CodebookTensors::at(path);
+                tensors.push((sums, vec![entries, self.inputs]));
+                tensors.push((sizes, vec![entries]));
+            }
+            return tensors;
+        }
+        tensors.extend(self.source.clone().map(|name| (name, self.source_shape())));
+        tensors.extend(self.gain.clone().map(|name| (name, vec![self.inputs])));
+        tensors.extend(self.output_gain.clone().map(|name| (name, vec![self.outputs])));
+        tensors
+    }
+
+    /// The shape that PyTorch gives the source tensor.
+    pub fn source_shape(&self) -> Vec<usize> {
+        let Self { outputs, inputs, .. } = *self;
+        match self.form {
+            Form::Matrix | Form::Codebooks(_) => vec![outputs, inputs],
             Form::Convolution { taps, .. } => vec![outputs, inputs / taps, taps],
             Form::Transposed { stride, depthwise } => {
-                vec![
-                    inputs / 2,
-                    if depthwise { 1 } else { outputs / stride },
-                    2 * stride,
-                ]
+                let outputs_an_input = if depthwise { 1 } else { outputs / stride };
+                vec![inputs / 2, outputs_an_input, 2 * stride]
             }
-            Form::Codebooks(ref paths) => {
-                let shapes = [
-                    vec![outputs / paths.len(), inputs],
-                    vec![outputs / paths.len()],
-                ];
-                return paths
-                    .iter()
-                    .flat_map(|path| codebook_tensors(path).into_iter().zip(shapes.clone()))
-                    .collect();
-            }
-        };
-        let parts = [
-            (&self.source, shape),
-            (&self.gain, vec![inputs]),
-            (&self.output_gain, vec![outputs]),
-        ];
-        parts
-            .into_iter()
-            .filter_map(|(name, shape)| Some((name.clone()?, shape)))
-            .collect()
+        }
     }
 
     /// Where an element lies in the source tensor, unless it is a zero that the tensor leaves out.
@@ -138,47 +132,44 @@ impl Weight {
             Form::Matrix | Form::Codebooks(_) => Some(row * self.inputs + col),
             Form::Convolution { taps, .. } => {
                 let channels = self.inputs / taps;
-                Some(row * self.inputs + col % channels * taps + col / channels)
+                let channel = col % channels;
+                let tap = col / channels;
+                Some(row * self.inputs + channel * taps + tap)
             }
             Form::Transposed { stride, depthwise } => {
-                let (made, read) = (self.outputs / stride, self.inputs / 2);
-                // The earlier row reaches this far with the kernel's second half.
-                let (output, input, tap) = (
-                    row % made,
-                    col % read,
-                    row / made + (1 - col / read) * stride,
-                );
-                let kernel = if depthwise {
-                    (output == input).then_some(input)?
-                } else {
-                    input * made + output
-                };
+                let output_channels = self.outputs / stride;
+                let input_channels = self.inputs / 2;
+                let output = row % output_channels;
+                let input = col % input_channels;
+                if depthwise && output != input {
+                    return None;
+                }
+                // The earlier of the two input rows reaches these outputs with the kernel's second half.
+                let first_tap = if col < input_channels { stride } else { 0 };
+                let tap = first_tap + row / output_channels;
+                let kernel = if depthwise { input } else { input * output_channels + output };
                 Some(kernel * 2 * stride + tap)
             }
         }
     }
 
-    /// Row ranges that are small enough to handle one at a time, and to bind on any GPU. A codebook is one.
+    /// Ranges of rows that are small enough to handle one at a time. Each codebook is a slice of its own.
     pub fn slices(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        const SLICE_ELEMENTS: usize = 1 << 21;
-        const MIN_ROWS: usize = 512;
+        let outputs = self.outputs;
+        let step = self.slice_rows();
+        (0..outputs).step_by(step).map(move |start| start..outputs.min(start + step))
+    }
+
+    fn slice_rows(&self) -> usize {
+        if let Form::Codebooks(paths) = &self.form {
+            return self.outputs / paths.len();
+        }
         // The rows that an output basis mixes stay together, unless they are too many.
-        let run = self
-            .output_basis
-            .map(Basis::size)
-            .filter(|&size| size <= MIN_ROWS)
-            .unwrap_or(64);
-        let (outputs, step) = match &self.form {
-            Form::Codebooks(paths) => (self.outputs, self.outputs / paths.len()),
-            _ => (
-                self.outputs,
-                (SLICE_ELEMENTS / self.inputs)
-                    .max(MIN_ROWS)
-                    .next_multiple_of(run),
-            ),
+        let alignment = match self.output_basis.map(Basis::size) {
+            Some(size) if size <= LEAST_SLICE_ROWS => size,
+            _ => SLICE_ALIGNMENT,
         };
-        (0..outputs)
-            .step_by(step)
-            .map(move |start| start..outputs.min(start + step))
+        let rows = (SLICE_ELEMENTS / self.inputs).max(LEAST_SLICE_ROWS);
+        rows.next_multiple_of(alignment)
     }
 }

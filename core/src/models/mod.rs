@@ -1,51 +1,65 @@
-//! Model families. Each is one module that turns a configuration into a [`Graph`].
+//! The models that hexquant knows. Each turns its `config.json` into a [`Network`].
+//!
+//! A family of language models is one file in `families`, which only says how it differs. `decoder` reads what the
+//! families share, and builds the graph for all of them.
 
-mod llama;
-mod mimi;
+mod decoder;
+mod families;
+pub mod mimi;
+mod settings;
 mod transforms;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-pub use llama::{Architecture, Llama};
+pub use decoder::{Decoder, TEXT_GRAPH, TiedTensors};
 pub use mimi::Mimi;
 pub use transforms::{Hadamards, Transforms};
 
-use crate::graph::{Basis, Graph};
+use self::families::Family;
+use crate::graph::{Basis, Network};
 use crate::quant::KvFormat;
-use crate::{Result, ensure, error};
+use crate::{Result, error};
 
+/// All that decides a model's shape. An artifact stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "family", rename_all = "kebab-case")]
 pub enum ModelConfig {
-    Llama(Llama),
+    /// A language model of any family. Files call them all by the name of the first.
+    #[serde(rename = "llama")]
+    Decoder(Decoder),
     Mimi(Mimi),
+}
+
+/// What a recipe leaves to the model.
+#[derive(Clone, Copy)]
+pub struct RecipeDefaults {
+    /// The cache's format, if the recipe names none.
+    pub kv: KvFormat,
+    /// The budget of the preset `auto` suits language models. Any other model names a preset here, whose last rule it
+    /// gets in place of that budget, together with 4-bit weights in groups.
+    pub instead_of_budget: Option<&'static str>,
 }
 
 impl ModelConfig {
     pub fn from_hugging_face(config: Value) -> Result<Self> {
         let Some(name) = config["model_type"].as_str() else {
-            return Err(error!(
-                Input,
-                "there is no model_type. Bring the config.json of a Hugging Face model."
-            ));
+            return Err(error!(Input, "there is no model_type. Bring the config.json of a Hugging Face model."));
         };
         if name.eq_ignore_ascii_case("mimi") {
             return Mimi::from_hugging_face(config).map(Self::Mimi);
         }
-        let architecture = serde_json::from_value(name.to_lowercase().into()).map_err(|_| {
-            error!(
-                Unsupported,
-                "the {name:?} architecture is not supported. Bring Llama, Mistral, Qwen2, Qwen3 or Mimi."
-            )
-        })?;
-        Llama::from_hugging_face(architecture, config).map(Self::Llama)
+        let Some(family) = Family::find(name) else {
+            let known = Family::names().join(", ");
+            return Err(error!(Unsupported, "the {name:?} architecture is not supported. Bring {known} or Mimi."));
+        };
+        Decoder::from_hugging_face(family, config).map(Self::Decoder)
     }
 
     /// The `config.json` of the Hugging Face export, which is float32 and has its own head.
     pub fn to_hugging_face(&self) -> Value {
         match self {
-            Self::Llama(llama) => llama.to_hugging_face(),
+            Self::Decoder(decoder) => decoder.to_hugging_face(),
             Self::Mimi(mimi) => mimi.to_hugging_face(),
         }
     }
@@ -53,28 +67,58 @@ impl ModelConfig {
     /// Checks sizes against hexquant's limits. Artifacts carry a configuration too, so both are checked.
     pub fn validate(&self) -> Result<()> {
         match self {
-            Self::Llama(llama) => llama.validate(),
+            Self::Decoder(decoder) => decoder.validate(),
             Self::Mimi(mimi) => mimi.validate(),
         }
     }
 
-    pub fn graph(&self, transforms: &Transforms) -> Graph {
+    pub fn network(&self, transforms: &Transforms) -> Network {
         match self {
-            Self::Llama(llama) => llama.graph(transforms),
-            Self::Mimi(mimi) => mimi.graph(transforms),
+            Self::Decoder(decoder) => decoder.network(transforms),
+            Self::Mimi(mimi) => mimi.network(transforms),
         }
     }
 
     /// The model as it was trained, which every quality figure is measured against.
-    pub fn float_graph(&self) -> Graph {
-        self.graph(&Transforms::default())
+    pub fn float_network(&self) -> Network {
+        self.network(&Transforms::default())
     }
 
-    /// Whether a checkpoint may hold this tensor although the graph does not read it.
+    /// Whether a checkpoint may hold this tensor although no graph reads it.
     pub fn is_redundant_tensor(&self, name: &str) -> bool {
         match self {
-            Self::Llama(llama) => llama.is_redundant_tensor(name),
+            Self::Decoder(decoder) => decoder.is_redundant_tensor(name),
             Self::Mimi(_) => name.ends_with(".initialized"),
+        }
+    }
+
+    pub fn recipe_defaults(&self) -> RecipeDefaults {
+        match self {
+            Self::Decoder(decoder) => decoder.recipe_defaults(),
+            Self::Mimi(_) => mimi::RECIPE_DEFAULTS,
+        }
+    }
+
+    /// The most positions that the model was trained for, if it has such a limit.
+    pub fn max_positions(&self) -> Option<usize> {
+        match self {
+            Self::Decoder(decoder) => Some(decoder.max_position_embeddings),
+            Self::Mimi(_) => None,
+        }
+    }
+
+    /// The embedding table and the head, if the configuration says that they are one tensor.
+    pub fn tied_tensors(&self) -> Option<TiedTensors> {
+        match self {
+            Self::Decoder(decoder) => decoder.tied_tensors(),
+            Self::Mimi(_) => None,
+        }
+    }
+
+    /// Gives the model a head of its own.
+    pub fn untie(&mut self) {
+        if let Self::Decoder(decoder) = self {
+            decoder.tie_word_embeddings = false;
         }
     }
 
@@ -83,90 +127,19 @@ impl ModelConfig {
         Ok(self.language()?.learned_bases())
     }
 
-    /// The cache that a recipe gets if it names none.
-    pub fn default_kv(&self) -> KvFormat {
-        let Self::Llama(llama) = self else {
-            return KvFormat::Int16;
+    /// The configuration, for a caller that needs a language model. Any other model is refused.
+    pub fn language(&self) -> Result<&Decoder> {
+        let Self::Decoder(decoder) = self else {
+            return Err(error!(Unsupported, "this is an audio codec, not a language model. Use encode and decode."));
         };
-        match llama.architecture {
-            // Their keys carry large biases or gains, which leave one static 8-bit scale too few steps.
-            Architecture::Qwen2 | Architecture::Qwen3 => KvFormat::Int16,
-            Architecture::Llama | Architecture::Mistral => KvFormat::Int8,
-        }
+        Ok(decoder)
     }
 
-    pub fn language(&self) -> Result<&Llama> {
-        let Self::Llama(llama) = self else {
-            return Err(error!(
-                Unsupported,
-                "this is an audio codec, not a language model. Use encode and decode."
-            ));
-        };
-        Ok(llama)
-    }
-
+    /// The configuration, for a caller that needs a codec. Any other model is refused.
     pub fn codec(&self) -> Result<&Mimi> {
         let Self::Mimi(mimi) = self else {
-            return Err(error!(
-                Unsupported,
-                "this is a language model, not an audio codec. Give it a prompt."
-            ));
+            return Err(error!(Unsupported, "this is a language model, not an audio codec. Give it a prompt."));
         };
         Ok(mimi)
     }
-
-    /// The tokens, or the entries of one codebook.
-    pub fn vocabulary_size(&self) -> usize {
-        match self {
-            Self::Llama(llama) => llama.vocab_size,
-            Self::Mimi(mimi) => mimi.codebook_size,
-        }
-    }
-
-    pub fn max_positions(&self) -> usize {
-        self.language()
-            .map_or(usize::MAX, |llama| llama.max_position_embeddings)
-    }
-}
-
-fn rotary_frequencies(theta: f64, head_size: usize) -> impl Iterator<Item = f32> {
-    (0..head_size / 2)
-        .map(move |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_size as f32))
-}
-
-/// Refuses a setting that is present, and is not the one that we implement.
-fn require(key: &str, found: &Value, supported: &Value) -> Result<()> {
-    let fine = found.is_null()
-        || found == supported
-        || (found.is_number() && supported.as_f64() == found.as_f64());
-    ensure!(
-        fine,
-        Unsupported,
-        "{key} = {found} is not supported. Bring a model with {key} = {supported}."
-    );
-    Ok(())
-}
-
-/// Refuses the keys that `transformers` lets change attention in a model of any family.
-fn refuse_exotic_attention(config: &Value) -> Result<()> {
-    for (key, supported) in [
-        ("is_causal", json!(true)),
-        ("partial_rotary_factor", json!(1.0)),
-        ("attention_chunk_size", Value::Null),
-        ("kv_sharing_modes", Value::Null),
-        ("num_kv_shared_layers", json!(0)),
-        ("per_layer_config", json!({})),
-    ] {
-        require(key, &config[key], &supported)?;
-    }
-    Ok(())
-}
-
-fn within(key: &str, value: usize, limit: usize) -> Result<()> {
-    ensure!(
-        (1..=limit).contains(&value),
-        Unsupported,
-        "{key} is {value}, but must be from 1 to {limit}"
-    );
-    Ok(())
 }

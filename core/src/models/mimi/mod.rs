@@ -1,13 +1,24 @@
 //! Kyutai's Mimi audio codec: its configuration.
 
-mod graph;
+mod builder;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{refuse_exotic_attention, require, within};
-use crate::{Result, ensure, error};
+use super::RecipeDefaults;
+use super::settings::{fill, parse, refuse_exotic_attention, require, within};
+use crate::quant::KvFormat;
+use crate::{Result, ensure};
 
+/// The name of the graph from audio to codes.
+pub const ENCODER: &str = "encoder";
+/// The name of the graph from codes to audio.
+pub const DECODER: &str = "decoder";
+
+pub(super) const RECIPE_DEFAULTS: RecipeDefaults = RecipeDefaults { kv: KvFormat::Int16, instead_of_budget: Some("mimi-w4-conv8") };
+
+/// Speech models that build on Mimi use this many of its codebooks.
+const USUAL_CODEBOOKS: usize = 8;
 /// The transformers take this many steps for each frame of codes.
 const STEPS_A_FRAME: usize = 2;
 
@@ -31,7 +42,7 @@ pub struct Mimi {
     pub norm_eps: f64,
     pub rope_theta: f64,
     pub sliding_window: usize,
-    /// One, or as many as there are channels.
+    /// This is one, or as many as there are channels.
     pub upsample_groups: usize,
     pub num_quantizers: usize,
     pub codebook_size: usize,
@@ -73,15 +84,9 @@ impl Mimi {
 
     /// Checks how many codebooks a user asks for. The default is the usual eight.
     pub fn codebooks(&self, wanted: Option<usize>) -> Result<usize> {
-        let (most, count) = (
-            self.num_quantizers,
-            wanted.unwrap_or(self.num_quantizers.min(8)),
-        );
-        ensure!(
-            (1..=most).contains(&count),
-            Input,
-            "this codec takes from 1 to {most} codebooks, not {count}"
-        );
+        let most = self.num_quantizers;
+        let count = wanted.unwrap_or(most.min(USUAL_CODEBOOKS));
+        ensure!((1..=most).contains(&count), Input, "this codec takes from 1 to {most} codebooks, not {count}");
         Ok(count)
     }
 
@@ -89,31 +94,27 @@ impl Mimi {
         refuse_exotic_attention(&config)?;
         // `transformers` works these two out where the file has none.
         let defaults = Self::default();
-        if config["head_dim"].is_null() {
-            let size = |key: &str, default: usize| config[key].as_u64().unwrap_or(default as u64);
-            let heads = size("num_attention_heads", defaults.num_attention_heads);
-            config["head_dim"] = json!(size("hidden_size", defaults.hidden_size) / heads.max(1));
+        let size = |key: &str, default: usize| config[key].as_u64().unwrap_or(default as u64);
+        let heads = size("num_attention_heads", defaults.num_attention_heads);
+        let head_size = size("hidden_size", defaults.hidden_size) / heads.max(1);
+        fill(&mut config, "head_dim", json!(head_size));
+        fill(&mut config, "upsampling_ratios", json!(defaults.upsampling_ratios));
+
+        let mut mimi: Self = parse(config.clone())?;
+        if let Some(theta) = config["rope_parameters"]["rope_theta"].as_f64() {
+            mimi.rope_theta = theta;
         }
-        if config["upsampling_ratios"].is_null() {
-            config["upsampling_ratios"] = json!(defaults.upsampling_ratios);
-        }
-        let mut mimi: Self = serde_json::from_value(config.clone()).map_err(|cause| {
-            error!(
-                Input,
-                "{cause}. Bring the config.json that came with the model."
-            )
-        })?;
-        let rope = &config["rope_parameters"];
-        mimi.rope_theta = rope["rope_theta"].as_f64().unwrap_or(mimi.rope_theta);
         mimi.validate()?;
-        require("rope_type", &rope["rope_type"], &json!("default"))?;
-        require("rope_type", &rope["type"], &json!("default"))?;
-        require(
-            "partial_rotary_factor",
-            &rope["partial_rotary_factor"],
-            &json!(1.0),
-        )?;
-        let frame_rate = mimi.sampling_rate as f64 / mimi.frame_len() as f64;
+        mimi.refuse_other_designs(&config)?;
+        Ok(mimi)
+    }
+
+    fn refuse_other_designs(&self, config: &Value) -> Result<()> {
+        let rope = &config["rope_parameters"];
+        require(rope, "rope_type", json!("default"))?;
+        require(rope, "type", json!("default"))?;
+        require(rope, "partial_rotary_factor", json!(1.0))?;
+        let frame_rate = self.sampling_rate as f64 / self.frame_len() as f64;
         for (key, supported) in [
             ("audio_channels", json!(1)),
             ("attention_bias", json!(false)),
@@ -127,98 +128,59 @@ impl Mimi {
             ("use_conv_shortcut", json!(false)),
             ("frame_rate", json!(frame_rate)),
             ("_frame_rate", json!(frame_rate)),
-            (
-                "vector_quantization_hidden_dimension",
-                json!(mimi.codebook_dim),
-            ),
+            ("vector_quantization_hidden_dimension", json!(self.codebook_dim)),
             ("rope_scaling", Value::Null),
             ("layer_types", Value::Null),
             ("encoder_config", Value::Null),
             ("decoder_config", Value::Null),
         ] {
-            require(key, &config[key], &supported)?;
+            require(config, key, supported)?;
         }
-        Ok(mimi)
+        Ok(())
     }
 
     /// The upsampler is no longer depthwise, since the solver spreads its error over all channels.
     pub(super) fn to_hugging_face(&self) -> Value {
-        let mut config = json!(Self {
-            upsample_groups: 1,
-            ..self.clone()
-        });
+        let mut config = json!(Self { upsample_groups: 1, ..self.clone() });
         config["vector_quantization_hidden_dimension"] = json!(self.codebook_dim);
-        (config["model_type"], config["architectures"]) = (json!("mimi"), json!(["MimiModel"]));
+        config["model_type"] = json!("mimi");
+        config["architectures"] = json!(["MimiModel"]);
         config["torch_dtype"] = json!("float32");
         config
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let ratios = self
-            .upsampling_ratios
-            .iter()
-            .map(|&ratio| ("an upsampling ratio", ratio, 8));
-        let sizes = [
-            ("sampling_rate", self.sampling_rate, 96_000),
-            ("num_filters", self.num_filters, 128),
-            (
-                "the number of upsampling_ratios",
-                self.upsampling_ratios.len(),
-                4,
-            ),
-            ("kernel_size", self.kernel_size, 9),
-            ("last_kernel_size", self.last_kernel_size, 7),
-            ("residual_kernel_size", self.residual_kernel_size, 7),
-            ("compress", self.compress, self.num_filters),
-            ("hidden_size", self.hidden_size, 2048),
-            ("intermediate_size", self.intermediate_size, 1 << 14),
-            ("num_hidden_layers", self.num_hidden_layers, 64),
-            ("num_attention_heads", self.num_attention_heads, 64),
-            (
-                "num_key_value_heads",
-                self.num_key_value_heads,
-                self.num_attention_heads,
-            ),
-            ("head_dim", self.head_dim, 256),
-            ("sliding_window", self.sliding_window, 4096),
-            ("num_quantizers", self.num_quantizers, 64),
-            ("codebook_size", self.codebook_size, 1 << 14),
-            ("codebook_dim", self.codebook_dim, 1024),
-        ];
-        sizes
-            .into_iter()
-            .chain(ratios)
-            .try_for_each(|(key, value, limit)| within(key, value, limit))?;
-        for (sound, rule) in [
-            (
-                self.sampling_rate >= 8000,
-                "sampling_rate must be at least 8000",
-            ),
-            (self.num_quantizers > 1, "num_quantizers must be at least 2"),
-            (
-                self.codebook_dim != self.hidden_size,
-                "codebook_dim must differ from hidden_size",
-            ),
-            (
-                self.head_dim.is_multiple_of(4),
-                "head_dim must be a multiple of 4",
-            ),
-            (
-                self.num_attention_heads
-                    .is_multiple_of(self.num_key_value_heads),
-                "num_attention_heads must be a multiple of num_key_value_heads",
-            ),
-            (
-                [1, self.hidden_size].contains(&self.upsample_groups),
-                "upsample_groups must be 1 or hidden_size",
-            ),
-            (
-                self.norm_eps > 0.0 && self.rope_theta >= 1.0,
-                "norm_eps and rope_theta must be positive",
-            ),
-        ] {
-            ensure!(sound, Unsupported, "{rule}");
+        within("sampling_rate", self.sampling_rate, 96_000)?;
+        within("num_filters", self.num_filters, 128)?;
+        within("the number of upsampling_ratios", self.upsampling_ratios.len(), 4)?;
+        within("kernel_size", self.kernel_size, 9)?;
+        within("last_kernel_size", self.last_kernel_size, 7)?;
+        within("residual_kernel_size", self.residual_kernel_size, 7)?;
+        within("compress", self.compress, self.num_filters)?;
+        within("hidden_size", self.hidden_size, 2048)?;
+        within("intermediate_size", self.intermediate_size, 1 << 14)?;
+        within("num_hidden_layers", self.num_hidden_layers, 64)?;
+        within("num_attention_heads", self.num_attention_heads, 64)?;
+        within("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads)?;
+        within("head_dim", self.head_dim, 256)?;
+        within("sliding_window", self.sliding_window, 4096)?;
+        within("num_quantizers", self.num_quantizers, 64)?;
+        within("codebook_size", self.codebook_size, 1 << 14)?;
+        within("codebook_dim", self.codebook_dim, 1024)?;
+        for &ratio in &self.upsampling_ratios {
+            within("an upsampling ratio", ratio, 8)?;
         }
+        ensure!(self.sampling_rate >= 8000, Unsupported, "sampling_rate must be at least 8000");
+        ensure!(self.num_quantizers > 1, Unsupported, "num_quantizers must be at least 2");
+        ensure!(self.codebook_dim != self.hidden_size, Unsupported, "codebook_dim must differ from hidden_size");
+        ensure!(self.head_dim.is_multiple_of(4), Unsupported, "head_dim must be a multiple of 4");
+        ensure!(
+            self.num_attention_heads.is_multiple_of(self.num_key_value_heads),
+            Unsupported,
+            "num_attention_heads must be a multiple of num_key_value_heads"
+        );
+        ensure!([1, self.hidden_size].contains(&self.upsample_groups), Unsupported, "upsample_groups must be 1 or hidden_size");
+        ensure!(self.norm_eps > 0.0 && self.rope_theta >= 1.0, Unsupported, "norm_eps and rope_theta must be positive");
         Ok(())
     }
 }

@@ -1,0 +1,153 @@
+//! What every family of language models shares: a stack of layers, each with attention and a gated network.
+
+mod builder;
+mod config;
+mod spec;
+
+use std::f32::consts::TAU;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+pub(super) use spec::{LayerSpec, Names};
+
+use super::RecipeDefaults;
+use super::families::Family;
+use super::settings::within;
+use crate::graph::{Mask, Rope};
+use crate::{Result, ensure};
+
+/// The name of a language model's one graph, which goes from tokens to logits.
+pub const TEXT_GRAPH: &str = "text";
+pub(super) const MAX_LAYERS: usize = 256;
+
+/// A language model's configuration. Field names follow Hugging Face's `config.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decoder {
+    #[serde(rename = "architecture", default)]
+    pub(super) family: &'static Family,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_hidden_layers: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    pub max_position_embeddings: usize,
+    pub rms_norm_eps: f64,
+    pub rope_theta: f64,
+    pub rope_scaling: Option<Llama3Scaling>,
+    /// How many positions a layer with a sliding window sees.
+    pub sliding_window: Option<usize>,
+    pub tie_word_embeddings: bool,
+    /// The keys of `config.json` that only this family has. See [`Family::own_keys`].
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub(super) own_keys: Map<String, Value>,
+}
+
+/// Slows the rotations whose period is long, to reach past the context that was first trained.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Llama3Scaling {
+    pub factor: f32,
+    pub low_freq_factor: f32,
+    pub high_freq_factor: f32,
+    pub original_max_position_embeddings: u32,
+}
+
+/// The two names that a checkpoint may have for a table that both embeds and makes logits.
+pub struct TiedTensors {
+    pub table: String,
+    pub head: String,
+}
+
+impl Decoder {
+    pub(super) fn to_hugging_face(&self) -> Value {
+        let untied = Self { tie_word_embeddings: false, own_keys: Map::new(), ..self.clone() };
+        let mut config = json!(untied);
+        let keys = config.as_object_mut().expect("a struct is an object");
+        keys.remove("architecture");
+        keys.extend(self.own_keys.clone());
+        if self.rope_scaling.is_some() {
+            config["rope_scaling"]["rope_type"] = json!("llama3");
+        }
+        config["model_type"] = json!(self.family.model_type());
+        config["architectures"] = json!([self.family.class()]);
+        config["hidden_act"] = json!("silu");
+        config["torch_dtype"] = json!("float32");
+        config
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        within("vocab_size", self.vocab_size, 1 << 20)?;
+        within("hidden_size", self.hidden_size, 1 << 14)?;
+        within("intermediate_size", self.intermediate_size, 1 << 15)?;
+        within("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS)?;
+        within("num_attention_heads", self.num_attention_heads, 128)?;
+        within("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads)?;
+        within("head_dim", self.head_dim, 256)?;
+        within("max_position_embeddings", self.max_position_embeddings, 1 << 24)?;
+        if let Some(window) = self.sliding_window {
+            within("sliding_window", window, 1 << 24)?;
+        }
+        ensure!(self.head_dim.is_multiple_of(4), Unsupported, "head_dim must be a multiple of 4");
+        ensure!(
+            self.num_attention_heads.is_multiple_of(self.num_key_value_heads),
+            Input,
+            "num_attention_heads must be a multiple of num_key_value_heads"
+        );
+        ensure!(self.rms_norm_eps > 0.0, Input, "rms_norm_eps must be positive");
+        let is_sound = |frequency: &f32| frequency.is_finite() && *frequency > 0.0;
+        ensure!(
+            self.rope().frequencies.iter().all(is_sound),
+            Input,
+            "rope_theta and rope_scaling must give positive frequencies"
+        );
+        for layer in 0..self.num_hidden_layers {
+            (self.family.layer)(self, layer)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn recipe_defaults(&self) -> RecipeDefaults {
+        RecipeDefaults { kv: self.family.default_kv, instead_of_budget: None }
+    }
+
+    pub fn tied_tensors(&self) -> Option<TiedTensors> {
+        let names = &self.family.names;
+        self.tie_word_embeddings.then(|| TiedTensors {
+            table: format!("{}.weight", names.embedding),
+            head: format!("{}.weight", names.head),
+        })
+    }
+
+    pub(super) fn is_redundant_tensor(&self, name: &str) -> bool {
+        let is_tied_head = self.tied_tensors().is_some_and(|tied| tied.head == name);
+        is_tied_head || name.ends_with(".rotary_emb.inv_freq")
+    }
+
+    /// The layer that Llama has. A family changes what differs.
+    pub(super) fn usual_layer(&self) -> LayerSpec {
+        LayerSpec { rope: Some(self.rope()), mask: Mask::Causal, has_biases: false, has_head_norms: false }
+    }
+
+    fn rope(&self) -> Rope {
+        let mut rope = Rope::new(self.rope_theta, self.head_dim);
+        if let Some(scaling) = &self.rope_scaling {
+            for frequency in &mut rope.frequencies {
+                *frequency = scaling.apply(*frequency);
+            }
+        }
+        rope
+    }
+}
+
+impl Llama3Scaling {
+    /// A rotation that made many turns in the first context is kept, one that made few is slowed, and any between is
+    /// a blend of both.
+    fn apply(&self, frequency: f32) -> f32 {
+        let turns = self.original_max_position_embeddings as f32 * frequency / TAU;
+        let kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor);
+        let kept = kept.clamp(0.0, 1.0);
+        (1.0 - kept) * frequency / self.factor + kept * frequency
+    }
+}
