@@ -5,11 +5,13 @@ use serde::{Deserialize, Serialize};
 /// The quantized model's predictions against the float model's, on the same tokens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quality {
-    /// The mean of KL(float || quantized), in nats.
+    /// The mean Kullback-Leibler divergence, KL(float || quantized), in nats.
     pub kl: f64,
     /// Its standard error over windows. One window gives none.
     pub kl_se: Option<f64>,
+    /// The quantized model's perplexity.
     pub ppl: f64,
+    /// The float model's perplexity.
     pub ref_ppl: f64,
     /// How often both models rank the same token first.
     pub top1: f64,
@@ -40,30 +42,32 @@ pub struct Difference {
 }
 
 impl WindowError {
-    /// The mean over all tokens, and its standard error if each window is one draw.
+    /// Returns the mean over all tokens, and its standard error if each window is one draw.
     pub fn pooled(windows: &[Self]) -> (f64, Option<f64>) {
         let count = windows.len() as f64;
         let tokens: f64 = windows.iter().map(|window| window.tokens as f64).sum();
         let share = |window: &Self| window.tokens as f64 / tokens;
         let mean: f64 = windows.iter().map(|window| share(window) * window.kl).sum();
-        let spread: f64 = windows
-            .iter()
-            .map(|window| (share(window) * (window.kl - mean)).powi(2))
-            .sum();
-        (
-            mean,
-            (windows.len() > 1).then(|| (spread * count / (count - 1.0)).sqrt()),
-        )
+        if windows.len() < 2 {
+            return (mean, None);
+        }
+        let deviation = |window: &Self| share(window) * (window.kl - mean);
+        let spread: f64 = windows.iter().map(|window| deviation(window).powi(2)).sum();
+        let variance = spread * count / (count - 1.0);
+        (mean, Some(variance.sqrt()))
     }
 }
 
 impl Quality {
+    /// Compares two files that were scored on the same windows, window by window.
     pub fn minus(&self, other: &Self) -> Difference {
-        let pairs = self.by_window.iter().zip(&other.by_window);
-        let gaps = Vec::from_iter(pairs.map(|(own, other)| WindowError {
-            kl: own.kl - other.kl,
-            ..*own
-        }));
+        let mut gaps = Vec::new();
+        for (own, other) in self.by_window.iter().zip(&other.by_window) {
+            gaps.push(WindowError {
+                kl: own.kl - other.kl,
+                tokens: own.tokens,
+            });
+        }
         let (kl, kl_se) = WindowError::pooled(&gaps);
         Difference { kl, kl_se }
     }
@@ -72,7 +76,7 @@ impl Quality {
 /// A quantized codec against the original.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AudioQuality {
-    /// Of the decoder's waveform, on the same codes, pooled over all the audio.
+    /// The signal-to-quantization-noise ratio of the decoder's waveform, on the same codes, pooled over all the audio.
     pub sqnr_db: f64,
     /// How often the two encoders choose the same entry of the first codebook, and of any.
     pub first_code_agreement: f64,
@@ -81,7 +85,8 @@ pub struct AudioQuality {
     pub seconds: f64,
 }
 
-/// On the built-in data that calibration never sees, and on a held-out part of the user's own, if there was enough.
+/// The quality on built-in data that calibration never sees. `own_data` is that on a held-out part of the user's own, if
+/// there was enough.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Figures {
@@ -133,7 +138,7 @@ pub struct Sample {
     pub answer: String,
 }
 
-/// From the best to the worst.
+/// The grades are ordered from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grade {

@@ -12,22 +12,45 @@ use crate::{Result, ensure, error};
 
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const METADATA_KEY: &str = "__metadata__";
+/// A file starts with the length of its JSON, as a little-endian `u64`.
+const PREFIX_BYTES: usize = size_of::<u64>();
+/// The shortest file is the prefix and `{}`.
+const MIN_FILE_BYTES: u64 = PREFIX_BYTES as u64 + 2;
+/// The data that we write starts at a multiple of this many bytes.
+const DATA_ALIGNMENT: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorInfo {
     pub dtype: String,
     pub shape: Vec<u64>,
-    /// Start and end, counted from the end of the header.
+    /// Where the data starts and ends, counted from the end of the header.
     pub data_offsets: [u64; 2],
 }
 
 impl TensorInfo {
     pub fn byte_len(&self) -> u64 {
-        self.data_offsets[1] - self.data_offsets[0]
+        let [start, end] = self.data_offsets;
+        end - start
+    }
+
+    /// Tells whether the offsets span what the shape needs. For a type that we never read, they need only be in order.
+    fn is_consistent(&self) -> bool {
+        let [start, end] = self.data_offsets;
+        if start > end {
+            return false;
+        }
+        let Some(bytes) = element_bytes(&self.dtype) else {
+            return true;
+        };
+        let needed = self
+            .shape
+            .iter()
+            .try_fold(bytes, |total, &size| total.checked_mul(size));
+        needed == Some(end - start)
     }
 }
 
-/// `None` for the types that hexquant never reads.
+/// Returns the size of one element, or `None` for the types that hexquant never reads.
 pub fn element_bytes(dtype: &str) -> Option<u64> {
     match dtype {
         "U8" | "I8" => Some(1),
@@ -50,48 +73,56 @@ impl Header {
     /// Lays a tensor out after those before it.
     pub fn push(&mut self, name: String, dtype: &str, shape: &[usize]) {
         let shape: Vec<u64> = shape.iter().map(|&size| size as u64).collect();
+        let elements: u64 = shape.iter().product();
         let start = self.data_len;
-        self.data_len +=
-            shape.iter().product::<u64>() * element_bytes(dtype).expect("a type that we write");
-        self.tensors.insert(
-            name,
-            TensorInfo {
-                dtype: dtype.into(),
-                shape,
-                data_offsets: [start, self.data_len],
-            },
-        );
+        self.data_len += elements * element_bytes(dtype).expect("a type that we write");
+        let info = TensorInfo {
+            dtype: dtype.into(),
+            shape,
+            data_offsets: [start, self.data_len],
+        };
+        self.tensors.insert(name, info);
     }
 
-    /// The length prefix and the JSON, padded so that the data is aligned for memory mapping.
+    /// Returns the length prefix and the JSON, padded so that the data is aligned for memory mapping.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut object = serde_json::json!(self.tensors);
         object[METADATA_KEY] = serde_json::json!(self.metadata);
         let mut json = object.to_string().into_bytes();
-        json.resize((json.len() + 8).next_multiple_of(64) - 8, b' ');
-        [&(json.len() as u64).to_le_bytes()[..], &json].concat()
+        let data_start = (PREFIX_BYTES + json.len()).next_multiple_of(DATA_ALIGNMENT);
+        json.resize(data_start - PREFIX_BYTES, b' ');
+        let prefix = (json.len() as u64).to_le_bytes();
+        [&prefix[..], &json].concat()
     }
 
     /// Reads and checks a header, and returns it with its raw bytes, whose length is where the data starts.
     /// Errors give the cause alone: the caller knows the file's name and the remedy.
     pub async fn read(source: &dyn Source) -> Result<(Self, Vec<u8>)> {
         let size = source.size();
-        ensure!(size >= 10, Input, "it is only {size} bytes long");
-        let start = source.read(0, 9).await?;
-        let json_len = u64::from_le_bytes(start[..8].try_into().expect("eight bytes"));
         ensure!(
-            start[8] == b'{' && json_len <= MAX_HEADER_BYTES,
+            size >= MIN_FILE_BYTES,
+            Input,
+            "it is only {size} bytes long"
+        );
+
+        let start = source.read(0, PREFIX_BYTES + 1).await?;
+        let prefix = start[..PREFIX_BYTES].try_into().expect("eight bytes");
+        let json_len = u64::from_le_bytes(prefix);
+        ensure!(
+            start[PREFIX_BYTES] == b'{' && json_len <= MAX_HEADER_BYTES,
             Input,
             "it has no safetensors header"
         );
+        let header_len = PREFIX_BYTES as u64 + json_len;
         ensure!(
-            8 + json_len <= size,
+            header_len <= size,
             Input,
             "it is truncated inside its header"
         );
-        let raw = source.read(0, 8 + json_len as usize).await?;
-        let header = Self::parse(&raw[8..])?;
-        let expected = header.data_len.saturating_add(8 + json_len);
+
+        let raw = source.read(0, header_len as usize).await?;
+        let header = Self::parse(&raw[PREFIX_BYTES..])?;
+        let expected = header.data_len.saturating_add(header_len);
         ensure!(
             size >= expected,
             Input,
@@ -110,33 +141,20 @@ impl Header {
         let malformed = |cause| error!(Input, "its header is malformed ({cause})");
         let mut entries: BTreeMap<String, serde_json::Value> =
             serde_json::from_slice(json).map_err(malformed)?;
-        let metadata = entries
-            .remove(METADATA_KEY)
-            .filter(|metadata| !metadata.is_null());
-        let metadata = metadata
-            .map(serde_json::from_value)
-            .transpose()
-            .map_err(malformed)?
-            .unwrap_or_default();
-        let mut header = Self {
-            metadata,
-            ..Self::default()
-        };
+        let mut header = Self::default();
+        if let Some(metadata) = entries.remove(METADATA_KEY)
+            && !metadata.is_null()
+        {
+            header.metadata = serde_json::from_value(metadata).map_err(malformed)?;
+        }
         for (name, entry) in entries {
             let info: TensorInfo = serde_json::from_value(entry).map_err(malformed)?;
-            let [start, end] = info.data_offsets;
-            let fits = |bytes| {
-                info.shape
-                    .iter()
-                    .try_fold(bytes, |total: u64, &size| total.checked_mul(size))
-            };
-            let consistent = start <= end
-                && element_bytes(&info.dtype).is_none_or(|b| fits(b) == Some(end - start));
             ensure!(
-                consistent,
+                info.is_consistent(),
                 Input,
                 "the offsets of {name:?} do not match its shape"
             );
+            let [_, end] = info.data_offsets;
             header.data_len = header.data_len.max(end);
             header.tensors.insert(name, info);
         }

@@ -12,7 +12,7 @@ pub enum Precision {
     Fp16,
 }
 
-/// `value = (code - zero_point) * scale`, for codes from zero to `max_code`.
+/// A grid on which `value = (code - zero_point) * scale`, for codes from zero to `max_code`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Affine {
     scale: f32,
@@ -28,13 +28,14 @@ pub enum Encoding {
     Half,
 }
 
-/// Keeps the scale of an all-zero edge usable.
+/// No grid is narrower than this, which keeps the scale of an all-zero edge usable.
 const MIN_SPAN: f32 = 1e-6;
 
 impl Affine {
     /// The grid that spans `low..=high` and holds zero exactly.
     pub fn spanning(low: f32, high: f32, max_code: u16) -> Self {
-        let (low, high) = (low.min(0.0), high.max(0.0));
+        let low = low.min(0.0);
+        let high = high.max(0.0);
         let scale = (high - low).max(MIN_SPAN) / f32::from(max_code);
         Self {
             scale,
@@ -52,7 +53,7 @@ impl Affine {
         }
     }
 
-    /// Zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
+    /// The grid from zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
     pub fn unit(max_code: u16) -> Self {
         Self {
             scale: (f32::from(max_code) + 1.0).recip(),
@@ -63,7 +64,8 @@ impl Affine {
 
     /// Rebuilds a stored grid, unless it is nonsense.
     pub fn from_parts(scale: f32, zero_point: u16, max_code: u16) -> Option<Self> {
-        (scale.is_normal() && scale > 0.0 && zero_point <= max_code).then_some(Self {
+        let is_sound = scale.is_normal() && scale > 0.0 && zero_point <= max_code;
+        is_sound.then_some(Self {
             scale,
             zero_point,
             max_code,
@@ -115,19 +117,15 @@ impl Affine {
     /// The nearest code, less the zero point.
     #[inline(always)]
     pub fn steps(self, value: f32) -> f32 {
-        let (lowest, highest) = (
-            -f32::from(self.zero_point),
-            f32::from(self.max_code - self.zero_point),
-        );
-        min(
-            max((value * self.scale.recip()).round_ties_even(), lowest),
-            highest,
-        )
+        let lowest = -f32::from(self.zero_point);
+        let highest = f32::from(self.max_code - self.zero_point);
+        let nearest = (value * self.scale.recip()).round_ties_even();
+        min(max(nearest, lowest), highest)
     }
 }
 
 impl Precision {
-    /// `None` for floats.
+    /// Returns the largest code, or `None` for floats.
     pub fn max_code(self) -> Option<u16> {
         match self {
             Self::Uint8 => Some(u8::MAX.into()),
@@ -138,8 +136,10 @@ impl Precision {
 
     /// The encoding of this precision that `grid` builds from the largest code.
     pub fn encoding(self, grid: impl FnOnce(u16) -> Affine) -> Encoding {
-        self.max_code()
-            .map_or(Encoding::Half, |max_code| Encoding::Affine(grid(max_code)))
+        match self.max_code() {
+            Some(max_code) => Encoding::Affine(grid(max_code)),
+            None => Encoding::Half,
+        }
     }
 
     /// How RoPE's cosines and sines reach a node of this precision.
@@ -167,23 +167,25 @@ impl Encoding {
     }
 
     pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
-        match (self, self.element_bytes()) {
-            (Self::Affine(grid), 1) => values
+        match self {
+            Self::Affine(grid) if self.precision() == Precision::Uint8 => values
                 .iter()
                 .map(|&value| grid.encode(value) as u8)
                 .collect(),
-            (Self::Affine(grid), _) => values
+            Self::Affine(grid) => values
                 .iter()
                 .flat_map(|&value| grid.encode(value).to_le_bytes())
                 .collect(),
-            (Self::Half, _) => bytemuck::cast_slice(values).to_vec(),
+            Self::Half => bytemuck::cast_slice(values).to_vec(),
         }
     }
 
     pub fn decode_bytes(self, bytes: &[u8]) -> Vec<f32> {
-        match (self, self.element_bytes()) {
-            (Self::Affine(grid), 1) => bytes.iter().map(|&code| grid.decode(code.into())).collect(),
-            (Self::Affine(grid), _) => {
+        match self {
+            Self::Affine(grid) if self.precision() == Precision::Uint8 => {
+                bytes.iter().map(|&code| grid.decode(code.into())).collect()
+            }
+            Self::Affine(grid) => {
                 let mut values = vec![0.0; bytes.len() / 2];
                 vectorized!(
                     for (value, &code) in values.iter_mut().zip(bytes.as_chunks().0) {
@@ -192,7 +194,7 @@ impl Encoding {
                 );
                 values
             }
-            (Self::Half, _) => bytemuck::pod_collect_to_vec(bytes),
+            Self::Half => bytemuck::pod_collect_to_vec(bytes),
         }
     }
 
@@ -218,7 +220,10 @@ fn round_to_half(value: f32) -> f32 {
     const EXPONENT_BITS: u32 = 0x7f80_0000;
     /// An f32 has 13 more bits than an fp16. So in a sum that is this much larger, its last bit is an fp16's step.
     const SHIFT: f32 = 1.5 * 8192.0;
+
     let value = value.clamp(-LARGEST, LARGEST);
-    let power = f32::from_bits((value.to_bits() & EXPONENT_BITS).max(SMALLEST_NORMAL.to_bits()));
-    (value + SHIFT * power - SHIFT * power).copysign(value)
+    // Subnormal fp16s all have the step of the smallest normal one.
+    let exponent = (value.to_bits() & EXPONENT_BITS).max(SMALLEST_NORMAL.to_bits());
+    let shift = SHIFT * f32::from_bits(exponent);
+    (value + shift - shift).copysign(value)
 }

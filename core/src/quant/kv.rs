@@ -4,6 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Affine, Precision};
 
+/// A per-token code is a signed byte.
+const LOWEST_CODE: f32 = i8::MIN as f32;
+const HIGHEST_CODE: f32 = i8::MAX as f32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KvFormat {
@@ -17,20 +21,26 @@ pub enum KvFormat {
 impl KvFormat {
     /// The precision of the cache's static range. Per-token codes are made from 16-bit values.
     pub fn precision(self) -> Precision {
-        if self == Self::Int8 {
-            Precision::Uint8
-        } else {
-            Precision::Uint16
+        match self {
+            Self::Int8 => Precision::Uint8,
+            Self::Int8PerToken | Self::Int16 => Precision::Uint16,
         }
     }
 
     pub fn code_bits(self) -> usize {
-        if self == Self::Int16 { 16 } else { 8 }
+        match self {
+            Self::Int8 | Self::Int8PerToken => 8,
+            Self::Int16 => 16,
+        }
     }
 
     /// What one head takes at one position, with its f32 scale and int8 zero point if it has them.
     pub fn head_bytes(self, head_size: usize) -> usize {
-        head_size * self.code_bits() / 8 + if self == Self::Int8PerToken { 5 } else { 0 }
+        let code_bytes = head_size * self.code_bits() / 8;
+        match self {
+            Self::Int8PerToken => code_bytes + size_of::<f32>() + size_of::<i8>(),
+            Self::Int8 | Self::Int16 => code_bytes,
+        }
     }
 }
 
@@ -45,9 +55,10 @@ pub struct CacheEncoding {
 }
 
 impl CacheEncoding {
+    /// Returns `None` unless the grid is symmetric and has the format's precision.
     pub fn new(format: KvFormat, grid: Affine) -> Option<Self> {
-        let sound = grid.is_symmetric() && Some(grid.max_code()) == format.precision().max_code();
-        sound.then_some(Self { format, grid })
+        let fits_format = Some(grid.max_code()) == format.precision().max_code();
+        (fits_format && grid.is_symmetric()).then_some(Self { format, grid })
     }
 
     pub fn format(self) -> KvFormat {
@@ -75,12 +86,16 @@ impl TokenScale {
     pub fn choose(values: &[f32]) -> Self {
         let low = values.iter().fold(0.0_f32, |low, &value| low.min(value));
         let high = values.iter().fold(0.0_f32, |high, &value| high.max(value));
-        let scale = ((high - low) / 255.0).max(f32::EPSILON);
-        let (low, high) = (low / scale, high / scale);
-        let zero_point = if (-128.0 + low) + (127.0 + high) > 0.0 {
-            -128.0 - low
+        let scale = ((high - low) / (HIGHEST_CODE - LOWEST_CODE)).max(f32::EPSILON);
+        let low_steps = low / scale;
+        let high_steps = high / scale;
+        // Either end of the range could fix the zero point, and this test is how PyTorch picks one.
+        let low_error = LOWEST_CODE + low_steps;
+        let high_error = HIGHEST_CODE + high_steps;
+        let zero_point = if low_error + high_error > 0.0 {
+            LOWEST_CODE - low_steps
         } else {
-            127.0 - high
+            HIGHEST_CODE - high_steps
         };
         Self {
             scale,
@@ -91,8 +106,8 @@ impl TokenScale {
     #[inline(always)]
     pub fn encode(self, value: f32) -> i8 {
         // PyTorch widens the scale to f64, which decides values that lie close to a tie.
-        (f64::from(value) * f64::from(self.scale).recip() + f64::from(self.zero_point))
-            .round_ties_even() as i8
+        let steps = f64::from(value) * f64::from(self.scale).recip();
+        (steps + f64::from(self.zero_point)).round_ties_even() as i8
     }
 
     #[inline(always)]

@@ -5,8 +5,11 @@ use std::ops::Range;
 
 use crate::{Result, ensure};
 
-/// LPBQ's block multipliers run from one to this.
+/// The block multipliers of LPBQ (low-power block quantization) run from one to this.
 pub const MAX_MULTIPLIER: u8 = 16;
+const MULTIPLIER_BITS: usize = 4;
+const WORD_BYTES: usize = size_of::<u32>();
+const LARGEST_HALF: f32 = half::f16::MAX.to_f32_const();
 
 /// There is no 2-bit variant: the HTP accepts per-channel int2, and computes noise from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +30,7 @@ pub enum BlockSize {
 pub enum WeightFormat {
     PerTensor(WeightBits),
     PerChannel(WeightBits),
-    /// `weight = int4 * block multiplier * channel scale`
+    /// Each weight is `int4 * block multiplier * channel scale`.
     Lpbq(BlockSize),
     Half,
 }
@@ -65,16 +68,25 @@ impl WeightFormat {
 
     /// The words of codes, and of multipliers, in a row of `inputs` weights.
     pub fn row_words(self, inputs: usize) -> (usize, usize) {
-        (
-            words_for(inputs, self.bits()),
-            self.block().map_or(0, |block| words_for(inputs / block, 4)),
-        )
+        (self.code_words(inputs), self.multiplier_words(inputs))
+    }
+
+    fn code_words(self, inputs: usize) -> usize {
+        words_for(inputs, self.bits())
+    }
+
+    fn multiplier_words(self, inputs: usize) -> usize {
+        match self.block() {
+            Some(block) => words_for(inputs / block, MULTIPLIER_BITS),
+            None => 0,
+        }
     }
 
     /// What a matrix takes in an artifact, scales included.
     pub fn bytes(self, outputs: usize, inputs: usize) -> u64 {
-        let (codes, multipliers) = self.row_words(inputs);
-        outputs as u64 * 4 * (codes + multipliers + 1) as u64
+        let words = self.code_words(inputs) + self.multiplier_words(inputs);
+        let row_bytes = WORD_BYTES as u64 * words as u64 + size_of::<f32>() as u64;
+        outputs as u64 * row_bytes
     }
 
     /// Writes out one row's weights from its packed codes and multipliers.
@@ -94,11 +106,8 @@ impl WeightFormat {
                     .chunks_mut(size as usize)
                     .zip(codes.chunks(size as usize / 2));
                 for (block, (row, codes)) in blocks.enumerate() {
-                    decode_nibbles(
-                        codes,
-                        scale * f32::from(nibble(multipliers, block) + 1),
-                        row,
-                    );
+                    let multiplier = nibble(multipliers, block) + 1;
+                    decode_nibbles(codes, scale * f32::from(multiplier), row);
                 }
             }
             _ => decode_nibbles(codes, scale, row),
@@ -118,7 +127,9 @@ fn fill<T>(row: &mut [f32], codes: &[T], decode: impl Fn(&T) -> f32) {
 fn decode_nibbles(codes: &[u8], scale: f32, row: &mut [f32]) {
     let decode = |word: &[u8; 4]| -> [f32; 8] {
         std::array::from_fn(|index| {
-            (i32::from_le_bytes(*word) << (28 - 4 * index) >> 28) as f32 * scale
+            // Shifting a code to the top of the word and back down extends its sign.
+            let at_top = i32::from_le_bytes(*word) << (28 - 4 * index);
+            (at_top >> 28) as f32 * scale
         })
     };
     let words = codes.as_chunks::<4>().0;
@@ -134,7 +145,7 @@ fn decode_nibbles(codes: &[u8], scale: f32, row: &mut [f32]) {
 
 #[inline(always)]
 fn nibble(bytes: &[u8], index: usize) -> u8 {
-    (bytes[index / 2] >> (index % 2 * 4)) & 15
+    (bytes[index / 2] >> (index % 2 * 4)) & 0xf
 }
 
 impl fmt::Display for WeightFormat {
@@ -154,13 +165,13 @@ pub struct PackedWeight {
     format: WeightFormat,
     inputs: usize,
     codes: Vec<u8>,
-    /// Four bits a block, holding the multiplier less one.
+    /// Each block has four bits, which hold its multiplier less one.
     multipliers: Vec<u8>,
     scales: Vec<f32>,
 }
 
 impl PackedWeight {
-    /// The only constructor, so that every packed weight means to the HTP what it means to us.
+    /// This is the only constructor, so that every packed weight means to the HTP what it means to us.
     pub fn new(
         format: WeightFormat,
         inputs: usize,
@@ -168,25 +179,6 @@ impl PackedWeight {
         multipliers: Vec<u8>,
         scales: Vec<f32>,
     ) -> Result<Self> {
-        let (code_words, multiplier_words) = format.row_words(inputs);
-        let sized = codes.len() == 4 * code_words * scales.len()
-            && multipliers.len() == 4 * multiplier_words * scales.len()
-            && format
-                .block()
-                .is_none_or(|block| inputs.is_multiple_of(block));
-        ensure!(sized, Artifact, "its size does not fit {format}");
-        ensure!(
-            scales.iter().all(|scale| scale.is_normal() && *scale > 0.0),
-            Artifact,
-            "a scale is not positive"
-        );
-        if let WeightFormat::PerTensor(_) = format {
-            ensure!(
-                scales.iter().all(|scale| *scale == scales[0]),
-                Artifact,
-                "its channels' scales differ"
-            );
-        }
         let weight = Self {
             format,
             inputs,
@@ -194,50 +186,79 @@ impl PackedWeight {
             multipliers,
             scales,
         };
-        if let Some(block) = format.block() {
-            // The QNN provider takes a channel's largest block scale to be 16 channel scales, and
-            // silently rounds the other blocks onto that grid.
-            let pinned = |row| {
-                (0..inputs / block).any(|block| weight.multiplier(row, block) == MAX_MULTIPLIER)
-            };
+        ensure!(
+            weight.has_right_size(),
+            Artifact,
+            "its size does not fit {format}"
+        );
+        weight.check_scales()?;
+        weight.check_multipliers()?;
+        Ok(weight)
+    }
+
+    fn has_right_size(&self) -> bool {
+        let has_whole_blocks = self
+            .format
+            .block()
+            .is_none_or(|block| self.inputs.is_multiple_of(block));
+        has_whole_blocks
+            && self.codes.len() == self.code_stride() * self.outputs()
+            && self.multipliers.len() == self.multiplier_stride() * self.outputs()
+    }
+
+    fn check_scales(&self) -> Result<()> {
+        let scales = &self.scales;
+        let are_positive = scales.iter().all(|scale| scale.is_normal() && *scale > 0.0);
+        ensure!(are_positive, Artifact, "a scale is not positive");
+        if let WeightFormat::PerTensor(_) = self.format {
+            let are_equal = scales.iter().all(|scale| *scale == scales[0]);
+            ensure!(are_equal, Artifact, "its channels' scales differ");
+        }
+        Ok(())
+    }
+
+    /// The QNN provider takes a channel's largest block scale to be 16 channel scales, and silently rounds the other
+    /// blocks onto that grid. So every channel must have a block at the largest multiplier.
+    fn check_multipliers(&self) -> Result<()> {
+        let Some(block_size) = self.format.block() else {
+            return Ok(());
+        };
+        let blocks = self.inputs / block_size;
+        for row in 0..self.outputs() {
+            let has_largest =
+                (0..blocks).any(|block| self.multiplier(row, block) == MAX_MULTIPLIER);
             ensure!(
-                (0..weight.outputs()).all(pinned),
+                has_largest,
                 Artifact,
                 "a channel has no block at multiplier 16"
             );
         }
-        Ok(weight)
+        Ok(())
     }
 
     /// Rounds rows of `inputs` values to fp16.
     pub fn from_floats(inputs: usize, values: &[f32]) -> Result<Self> {
         let mut codes = Vec::new();
         for row in values.chunks(inputs) {
-            codes.extend(
-                row.iter()
-                    .flat_map(|&value| half::f16::from_f32(value).to_le_bytes()),
-            );
-            codes.resize(codes.len().next_multiple_of(4), 0);
+            for &value in row {
+                codes.extend(half::f16::from_f32(value).to_le_bytes());
+            }
+            codes.resize(codes.len().next_multiple_of(WORD_BYTES), 0);
         }
-        ensure!(
-            values.iter().all(|value| value.abs() <= 65504.0),
-            Recipe,
-            "it is too large for fp16. Use 16a16w."
-        );
-        Self::new(
-            WeightFormat::Half,
-            inputs,
-            codes,
-            Vec::new(),
-            vec![1.0; values.len() / inputs],
-        )
+        let fits = values.iter().all(|value| value.abs() <= LARGEST_HALF);
+        ensure!(fits, Recipe, "it is too large for fp16. Use 16a16w.");
+        let scales = vec![1.0; values.len() / inputs];
+        Self::new(WeightFormat::Half, inputs, codes, Vec::new(), scales)
     }
 
     /// Joins slices of rows into one matrix.
     pub fn concatenate(slices: Vec<Self>) -> Result<Self> {
-        let (format, inputs) = (slices[0].format, slices[0].inputs);
-        let (mut codes, mut multipliers, mut scales) = (Vec::new(), Vec::new(), Vec::new());
-        codes.reserve_exact(slices.iter().map(|slice| slice.codes.len()).sum());
+        let format = slices[0].format;
+        let inputs = slices[0].inputs;
+        let code_bytes = slices.iter().map(|slice| slice.codes.len()).sum();
+        let mut codes = Vec::with_capacity(code_bytes);
+        let mut multipliers = Vec::new();
+        let mut scales = Vec::new();
         for slice in slices {
             codes.extend(slice.codes);
             multipliers.extend(slice.multipliers);
@@ -247,13 +268,9 @@ impl PackedWeight {
     }
 
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let (codes, multipliers) = (
-            self.code_bytes(rows.clone()).to_vec(),
-            self.multiplier_bytes(rows.clone()).to_vec(),
-        );
         Self {
-            codes,
-            multipliers,
+            codes: self.code_bytes(rows.clone()).to_vec(),
+            multipliers: self.multiplier_bytes(rows.clone()).to_vec(),
             scales: self.scales[rows].to_vec(),
             ..*self
         }
@@ -262,10 +279,8 @@ impl PackedWeight {
     /// Replaces a channel with that of another quantization of the same matrix, in the same format.
     pub fn take_row(&mut self, other: &Self, row: usize) {
         assert!(self.format == other.format && !matches!(self.format, WeightFormat::PerTensor(_)));
-        let (codes, multipliers) = (
-            other.code_bytes(row..row + 1),
-            other.multiplier_bytes(row..row + 1),
-        );
+        let codes = other.code_bytes(row..row + 1);
+        let multipliers = other.multiplier_bytes(row..row + 1);
         self.codes[row * codes.len()..][..codes.len()].copy_from_slice(codes);
         self.multipliers[row * multipliers.len()..][..multipliers.len()]
             .copy_from_slice(multipliers);
@@ -288,13 +303,23 @@ impl PackedWeight {
         &self.scales
     }
 
+    /// Returns the bytes of codes in a row.
+    fn code_stride(&self) -> usize {
+        WORD_BYTES * self.format.code_words(self.inputs)
+    }
+
+    /// Returns the bytes of multipliers in a row.
+    fn multiplier_stride(&self) -> usize {
+        WORD_BYTES * self.format.multiplier_words(self.inputs)
+    }
+
     pub fn code_bytes(&self, rows: Range<usize>) -> &[u8] {
-        let stride = 4 * self.format.row_words(self.inputs).0;
+        let stride = self.code_stride();
         &self.codes[rows.start * stride..rows.end * stride]
     }
 
     pub fn multiplier_bytes(&self, rows: Range<usize>) -> &[u8] {
-        let stride = 4 * self.format.row_words(self.inputs).1;
+        let stride = self.multiplier_stride();
         &self.multipliers[rows.start * stride..rows.end * stride]
     }
 
@@ -306,10 +331,8 @@ impl PackedWeight {
     pub fn decode(&self, rows: impl ExactSizeIterator<Item = usize>) -> Vec<f32> {
         let mut values = vec![0.0; rows.len() * self.inputs];
         for (row, values) in rows.zip(values.chunks_mut(self.inputs)) {
-            let (codes, multipliers) = (
-                self.code_bytes(row..row + 1),
-                self.multiplier_bytes(row..row + 1),
-            );
+            let codes = self.code_bytes(row..row + 1);
+            let multipliers = self.multiplier_bytes(row..row + 1);
             self.format
                 .decode_row(codes, multipliers, self.scales[row], values);
         }

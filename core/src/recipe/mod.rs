@@ -5,6 +5,8 @@ mod presets;
 mod rule;
 mod summary;
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 pub use plan::{Choice, Plan};
@@ -28,6 +30,7 @@ pub struct Recipe {
     /// Lets measurement choose the formats of the linear layers, within this size.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
+    /// Whether the budget came from a preset rather than from the user.
     #[serde(skip)]
     budget_is_preset: bool,
     pub rotation: Rotation,
@@ -50,6 +53,18 @@ pub struct Rotation {
     pub fold_gains: Option<bool>,
 }
 
+impl Rotation {
+    /// Returns these choices, with `base`'s for those that are left open.
+    fn over(self, base: Self) -> Self {
+        Self {
+            residual: self.residual.or(base.residual),
+            feed_forward: self.feed_forward.or(base.feed_forward),
+            keys: self.keys.or(base.keys),
+            fold_gains: self.fold_gains.or(base.fold_gains),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Budget {
@@ -59,31 +74,33 @@ pub enum Budget {
     BitsPerWeight(f64),
 }
 
+impl Budget {
+    /// Reads a positive number and its unit, in lower case.
+    fn from_lowercase(text: &str) -> Option<Self> {
+        let unit_start = text.find(|c: char| c.is_ascii_alphabetic());
+        let (number, unit) = text.split_at(unit_start.unwrap_or(text.len()));
+        let number: f64 = number.trim().parse().ok()?;
+        if number <= 0.0 {
+            return None;
+        }
+        let unit_bytes = match unit {
+            "bits" => return Some(Self::BitsPerWeight(number)),
+            "" | "b" => 1.0,
+            "kb" => 1e3,
+            "mb" => 1e6,
+            "gb" => 1e9,
+            _ => return None,
+        };
+        Some(Self::Bytes((number * unit_bytes).round() as u64))
+    }
+}
+
 impl std::str::FromStr for Budget {
     type Err = crate::Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
-        let (number, unit) = lower.split_at(
-            lower
-                .find(|c: char| c.is_ascii_alphabetic())
-                .unwrap_or(lower.len()),
-        );
-        let number = number
-            .trim()
-            .parse::<f64>()
-            .ok()
-            .filter(|number| *number > 0.0);
-        let bytes = |unit: f64| number.map(|number| Self::Bytes((number * unit).round() as u64));
-        let budget = match unit {
-            "" | "b" => bytes(1.0),
-            "kb" => bytes(1e3),
-            "mb" => bytes(1e6),
-            "gb" => bytes(1e9),
-            "bits" => number.map(Self::BitsPerWeight),
-            _ => None,
-        };
-        budget.ok_or_else(|| {
+        Self::from_lowercase(&lower).ok_or_else(|| {
             error!(
                 Recipe,
                 "{text:?} is not a size. Write it as 91.7MB, 1.2GB or 4.5bits."
@@ -112,7 +129,7 @@ impl From<Budget> for String {
 impl Recipe {
     /// Parses a recipe file. `name` is what errors and plans call it.
     pub fn from_toml(text: &str, name: &str) -> Result<Self> {
-        /// The same file again, for where its tables begin.
+        /// The file is parsed a second time as this, to learn where its tables begin.
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Places {
@@ -121,13 +138,8 @@ impl Recipe {
             rule: Vec<toml::Spanned<serde::de::IgnoredAny>>,
             extends: Option<toml::Spanned<String>>,
         }
-        let place = |span: Option<std::ops::Range<usize>>| {
-            let before = &text.as_bytes()[..span.map_or(0, |span| span.start.min(text.len()))];
-            format!(
-                "{name}:{}",
-                1 + before.iter().filter(|&&byte| byte == b'\n').count()
-            )
-        };
+
+        let place = |span| format!("{name}:{}", line_number(text, span));
         let located =
             |cause: toml::de::Error| error!(Recipe, "{}", cause.message()).at(place(cause.span()));
         let mut recipe: Self = toml::from_str(text).map_err(located)?;
@@ -136,7 +148,8 @@ impl Recipe {
         for (rule, table) in recipe.rules.iter_mut().zip(places.rule) {
             rule.origin = place(Some(table.span()));
         }
-        recipe.flattened(&place(places.extends.map(|key| key.span())), MAX_RULES)
+        let extends_place = place(places.extends.map(|key| key.span()));
+        recipe.flattened(&extends_place, MAX_RULES)
     }
 
     /// Takes a recipe from an object with the structure of the file, as the npm package gives it.
@@ -144,7 +157,7 @@ impl Recipe {
         Self::from_object(object, MAX_RULES)
     }
 
-    /// The same, for a recipe that an artifact or a journal holds.
+    /// Does the same for a recipe that an artifact or a journal holds.
     pub(crate) fn from_stored(object: serde_json::Value) -> Result<Self> {
         Self::from_object(object, MAX_STORED_RULES)
     }
@@ -163,7 +176,7 @@ impl Recipe {
         toml::to_string(self).expect("a recipe is plain data")
     }
 
-    /// A recipe that gives everything the settings of `default`.
+    /// Makes a recipe that gives everything the settings of `default`.
     pub fn new(default: Rule) -> Self {
         Self {
             default: Rule {
@@ -193,18 +206,22 @@ impl Recipe {
     /// Gives every layer this cache, whatever the rules said.
     pub fn with_kv(mut self, format: KvFormat) -> Self {
         self.default.kv = Some(format);
-        self.rules.iter_mut().for_each(|rule| rule.kv = None);
+        for rule in &mut self.rules {
+            rule.kv = None;
+        }
         self.rules.retain(Rule::sets_something);
         self
     }
 
     /// Applies the options that users give beside a recipe.
-    pub fn overridden(self, budget: Option<Budget>, kv: Option<KvFormat>) -> Self {
-        let recipe = budget.into_iter().fold(self, Self::with_budget);
-        match kv {
-            Some(kv) => recipe.with_kv(kv),
-            None => recipe,
+    pub fn overridden(mut self, budget: Option<Budget>, kv: Option<KvFormat>) -> Self {
+        if let Some(budget) = budget {
+            self = self.with_budget(budget);
         }
+        if let Some(kv) = kv {
+            self = self.with_kv(kv);
+        }
+        self
     }
 
     /// Folds in the preset that this recipe extends. `place` is where it says so.
@@ -218,51 +235,54 @@ impl Recipe {
             return Ok(self);
         };
         let base = Self::preset(&preset).map_err(|error| error.at(place))?;
-        let (own, inherited) = (self.rotation, base.rotation);
+        // A default that names a format is a choice, which the preset's measurement would overrule.
+        let inherited_budget = if self.default.sets_format() {
+            None
+        } else {
+            base.budget
+        };
         Ok(Self {
             extends: None,
-            // A default that names a format is a choice, which the preset's measurement would overrule.
-            budget: self
-                .budget
-                .or(base.budget.filter(|_| !self.default.sets_format())),
-            budget_is_preset: self.budget.is_none()
-                && base.budget.is_some()
-                && !self.default.sets_format(),
-            rotation: Rotation {
-                residual: own.residual.or(inherited.residual),
-                feed_forward: own.feed_forward.or(inherited.feed_forward),
-                keys: own.keys.or(inherited.keys),
-                fold_gains: own.fold_gains.or(inherited.fold_gains),
-            },
+            budget: self.budget.or(inherited_budget),
+            budget_is_preset: self.budget.is_none() && inherited_budget.is_some(),
+            rotation: self.rotation.over(base.rotation),
             default: self.default.over(&base.default),
             rules: [base.rules, self.rules].concat(),
         })
     }
 }
 
-/// The few names closest to `wanted`, for an error message.
+/// Returns the line of `text`, counted from one, on which `span` starts. With no span, that is the first line.
+fn line_number(text: &str, span: Option<Range<usize>>) -> usize {
+    let start = span.map_or(0, |span| span.start.min(text.len()));
+    let before = &text.as_bytes()[..start];
+    1 + before.iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// Lists the few names closest to `wanted`, for an error message.
 fn nearest<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> String {
+    const SUGGESTIONS: usize = 3;
+    /// Only this many characters are compared, so that a huge pattern can't make the search slow.
+    const MAX_WANTED_CHARS: usize = 200;
+
     let wanted: String = wanted
         .chars()
         .filter(|c| c.is_alphanumeric() || "_.-".contains(*c))
-        .take(200)
+        .take(MAX_WANTED_CHARS)
         .collect();
-    // A pattern usually names the end of a path, so each name is as near as its nearest suffix.
-    let likeness = |name: &str| {
-        let suffixes = name
-            .match_indices('.')
-            .map(|(dot, _)| &name[dot + 1..])
-            .chain([name]);
-        suffixes
-            .map(|suffix| strsim::normalized_levenshtein(&wanted, suffix))
-            .fold(0.0, f64::max)
-    };
-    let mut scored: Vec<_> = names.map(|name| (likeness(name), name)).collect();
-    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    scored
-        .iter()
-        .take(3)
-        .map(|(_, name)| *name)
-        .collect::<Vec<_>>()
-        .join(", ")
+    let mut scored: Vec<_> = names.map(|name| (likeness(&wanted, name), name)).collect();
+    scored.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+    scored.truncate(SUGGESTIONS);
+    let best: Vec<_> = scored.iter().map(|(_, name)| *name).collect();
+    best.join(", ")
+}
+
+/// A pattern usually names the end of a path, so a name is as like it as the name's likest suffix.
+fn likeness(wanted: &str, name: &str) -> f64 {
+    let mut best = strsim::normalized_levenshtein(wanted, name);
+    for (dot, _) in name.match_indices('.') {
+        let suffix = &name[dot + 1..];
+        best = best.max(strsim::normalized_levenshtein(wanted, suffix));
+    }
+    best
 }

@@ -3,13 +3,22 @@
 use super::Recipe;
 use crate::{Result, error};
 
+struct Preset {
+    name: &'static str,
+    toml: &'static str,
+}
+
+/// Builds the named files of `core/presets` into the program.
 macro_rules! presets {
     ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../presets/", $name, ".toml")))),*]
+        &[$(Preset {
+            name: $name,
+            toml: include_str!(concat!("../../presets/", $name, ".toml")),
+        }),*]
     };
 }
 
-const PRESETS: &[(&str, &str)] = presets![
+const PRESETS: &[Preset] = presets![
     "auto",
     "16a4w-block",
     "16a4w",
@@ -28,27 +37,26 @@ const PRESETS: &[(&str, &str)] = presets![
 ];
 
 pub fn preset_names() -> impl Iterator<Item = &'static str> {
-    PRESETS.iter().map(|(name, _)| *name)
+    PRESETS.iter().map(|preset| preset.name)
 }
 
 impl Recipe {
     pub fn preset(name: &str) -> Result<Self> {
-        let (name, text) = PRESETS
+        let found = PRESETS
             .iter()
-            .find(|(preset, _)| preset.eq_ignore_ascii_case(name))
-            .ok_or_else(|| {
-                error!(
-                    Recipe,
-                    "there is no preset {name:?}. Choose from {}.",
-                    Vec::from_iter(preset_names()).join(", ")
-                )
-            })?;
-        let mut recipe = Self::from_toml(text, name)?;
-        recipe
-            .rules
-            .iter_mut()
-            .chain([&mut recipe.default])
-            .for_each(|rule| rule.from_preset = true);
+            .find(|preset| preset.name.eq_ignore_ascii_case(name));
+        let Some(preset) = found else {
+            let names = Vec::from_iter(preset_names()).join(", ");
+            return Err(error!(
+                Recipe,
+                "there is no preset {name:?}. Choose from {names}."
+            ));
+        };
+        let mut recipe = Self::from_toml(preset.toml, preset.name)?;
+        recipe.default.from_preset = true;
+        for rule in &mut recipe.rules {
+            rule.from_preset = true;
+        }
         recipe.budget_is_preset = recipe.budget.is_some();
         Ok(recipe)
     }

@@ -8,7 +8,10 @@ use crate::graph::OpKind;
 use crate::quant::{BlockSize, KvFormat, Precision, WeightBits, WeightFormat};
 use crate::{Result, ensure, error};
 
-/// Bits of the activations, then of the weights.
+/// A pattern may compile to this many bytes, so that a recipe can't exhaust memory.
+const MAX_PATTERN_BYTES: usize = 1 << 18;
+
+/// A type names the bits of the activations, and then those of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QuantType {
     #[serde(rename = "16a16w")]
@@ -39,7 +42,7 @@ pub enum Granularity {
 pub enum Observer {
     #[default]
     MinMax,
-    /// Of each window's minimum and maximum.
+    /// The moving averages of each window's minimum and maximum.
     MovingAverage,
     /// The range with the least squared error.
     Mse,
@@ -93,12 +96,13 @@ fn is_zero(priority: &i32) -> bool {
     *priority == 0
 }
 
+/// Parses the name of a variant, in upper or lower case.
 fn parse_name<T: DeserializeOwned, E: de::Error>(name: Value) -> std::result::Result<T, E> {
-    serde_json::from_value(
-        name.as_str()
-            .map_or(name.clone(), |name| name.to_lowercase().into()),
-    )
-    .map_err(E::custom)
+    let lowercase = match name {
+        Value::String(text) => Value::String(text.to_lowercase()),
+        other => other,
+    };
+    serde_json::from_value(lowercase).map_err(E::custom)
 }
 
 fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(
@@ -122,11 +126,10 @@ impl TryFrom<String> for Pattern {
 
     fn try_from(text: String) -> Result<Self> {
         let regex = regex_lite::RegexBuilder::new(&text)
-            .size_limit(1 << 18)
-            .build();
-        regex
-            .map(Self)
-            .map_err(|cause| error!(Recipe, "{text:?} is not a regular expression: {cause}"))
+            .size_limit(MAX_PATTERN_BYTES)
+            .build()
+            .map_err(|cause| error!(Recipe, "{text:?} is not a regular expression: {cause}"))?;
+        Ok(Self(regex))
     }
 }
 
@@ -223,11 +226,13 @@ impl Rule {
     }
 
     pub(super) fn selects(&self, kind: OpKind, path: &str) -> bool {
-        (self.op.is_empty() || self.op.contains(&kind))
-            && self
-                .path
-                .as_ref()
-                .is_none_or(|regex| regex.0.is_match(path))
+        if !self.op.is_empty() && !self.op.contains(&kind) {
+            return false;
+        }
+        match &self.path {
+            Some(Pattern(regex)) => regex.is_match(path),
+            None => true,
+        }
     }
 
     pub(super) fn sets_format(&self) -> bool {
@@ -241,46 +246,45 @@ impl Rule {
             || self.kv.is_some()
     }
 
-    /// This rule's settings, with `base`'s for those that it does not name.
+    /// Returns this rule's settings, with `base`'s for those that it does not name.
     pub(super) fn over(&self, base: &Self) -> Self {
-        // A type starts afresh from per-channel, or `16a8w` over 4-bit blocks would ask for 8-bit blocks.
-        let inherited = if self.quant_type.is_some() {
-            None
-        } else {
-            base.granularity
+        let granularity = self.granularity_over(base);
+        let inherited_block = match granularity {
+            Some(Granularity::Block) => base.block,
+            _ => None,
         };
-        let granularity = self
-            .granularity
-            .or(self.block.map(|_| Granularity::Block))
-            .or(inherited);
+        // The result is credited to the rule that chose its format.
+        let author = if self.sets_format() { self } else { base };
         Self {
             op: self.op.clone(),
             path: self.path.clone(),
             quant_type: self.quant_type.or(base.quant_type),
             granularity,
-            block: self.block.or(base
-                .block
-                .filter(|_| granularity == Some(Granularity::Block))),
+            block: self.block.or(inherited_block),
             observer: self.observer.or(base.observer),
             symmetric: self.symmetric.or(base.symmetric),
             kv: self.kv.or(base.kv),
             priority: self.priority,
             note: self.note.clone(),
-            origin: if self.sets_format() {
-                &self.origin
-            } else {
-                &base.origin
-            }
-            .clone(),
-            from_preset: if self.sets_format() {
-                self.from_preset
-            } else {
-                base.from_preset
-            },
+            origin: author.origin.clone(),
+            from_preset: author.from_preset,
         }
     }
 
-    /// The format that these settings give a weight with `inputs` columns.
+    fn granularity_over(&self, base: &Self) -> Option<Granularity> {
+        if self.granularity.is_some() {
+            self.granularity
+        } else if self.block.is_some() {
+            Some(Granularity::Block)
+        } else if self.quant_type.is_some() {
+            // A type starts afresh from per-channel, or `16a8w` over 4-bit blocks would ask for 8-bit blocks.
+            None
+        } else {
+            base.granularity
+        }
+    }
+
+    /// Returns the format that these settings give a weight with `inputs` columns.
     pub(super) fn weight_format(
         &self,
         quant_type: QuantType,
@@ -299,7 +303,8 @@ impl Rule {
             QuantType::A16W8 | QuantType::A8W8 => WeightBits::Eight,
             QuantType::A16W4 | QuantType::A8W4 => WeightBits::Four,
         };
-        let size = match (self.granularity.unwrap_or(Granularity::Channel), self.block) {
+        let granularity = self.granularity.unwrap_or(Granularity::Channel);
+        let size = match (granularity, self.block) {
             (Granularity::Tensor, None) => return Ok(WeightFormat::PerTensor(bits)),
             (Granularity::Channel, None) => return Ok(WeightFormat::PerChannel(bits)),
             (Granularity::Block, Some(16)) => BlockSize::B16,

@@ -8,12 +8,16 @@ use crate::backend::cpu::simd::{dot, exp, largest, sum, vectorized};
 use crate::report::{PositionError, Quality, WindowError};
 use crate::text::Passage;
 
+/// The report gives the error by position, in spans that double in length from this position on.
+const FIRST_DOUBLING: usize = 16;
+
 /// A softmax over the slices seen so far.
 #[derive(Clone, Copy)]
 struct Running {
+    /// The largest logit, and the token that has it.
     top: f32,
     top_token: usize,
-    /// Of `exp(logit - top)`.
+    /// The sum of `exp(logit - top)`.
     sum: f64,
     target_logit: f32,
 }
@@ -21,6 +25,7 @@ struct Running {
 #[derive(Clone, Copy)]
 struct Position {
     is_scored: bool,
+    /// The token that comes next. The last position of a window has none.
     target: Option<usize>,
     reference: Running,
     quantized: Running,
@@ -33,6 +38,14 @@ struct Position {
 pub struct Tally(Vec<Position>);
 
 impl Running {
+    /// The state before the first slice.
+    const EMPTY: Self = Self {
+        top: f32::MIN,
+        top_token: 0,
+        sum: 0.0,
+        target_logit: 0.0,
+    };
+
     /// Takes in a slice, leaves its exponentials in `weights`, and returns what earlier sums were scaled by.
     #[inline(always)]
     fn add(
@@ -42,16 +55,18 @@ impl Running {
         target: Option<usize>,
         weights: &mut [f32],
     ) -> f64 {
-        let (previous, top) = (self.top, largest(logits));
+        let previous = self.top;
+        let top = largest(logits);
         if top > previous {
-            (self.top, self.top_token) = (
-                top,
-                first_token + logits.iter().position(|&logit| logit == top).unwrap_or(0),
-            );
+            let offset = logits.iter().position(|&logit| logit == top);
+            self.top = top;
+            self.top_token = first_token + offset.unwrap_or(0);
         }
-        if let Some(logit) = target.and_then(|target| logits.get(target.wrapping_sub(first_token)))
+        if let Some(target) = target
+            && let Some(offset) = target.checked_sub(first_token)
+            && let Some(&logit) = logits.get(offset)
         {
-            self.target_logit = *logit;
+            self.target_logit = logit;
         }
         weights
             .iter_mut()
@@ -62,36 +77,41 @@ impl Running {
         shrink
     }
 
+    /// Returns the logarithm of the sum of `exp(logit)`.
     fn log_total(self) -> f64 {
         f64::from(self.top) + self.sum.ln()
+    }
+
+    /// Returns the negative log-probability of the target.
+    fn loss(self) -> f64 {
+        self.log_total() - f64::from(self.target_logit)
     }
 }
 
 impl Position {
+    /// Returns the Kullback-Leibler divergence (KL) of the quantized prediction from the reference's.
     fn kl(&self) -> f64 {
         self.gap / self.reference.sum - self.reference.log_total() + self.quantized.log_total()
+    }
+
+    fn models_agree(&self) -> bool {
+        self.reference.top_token == self.quantized.top_token
     }
 }
 
 impl Tally {
     pub fn new(window: &Passage) -> Self {
-        let empty = Running {
-            top: f32::MIN,
-            top_token: 0,
-            sum: 0.0,
-            target_logit: 0.0,
-        };
-        let position = |(index, &is_scored): (usize, &bool)| {
-            let target = window.tokens.get(index + 1).map(|&token| token as usize);
-            Position {
+        let mut positions = Vec::with_capacity(window.scored.len());
+        for (index, &is_scored) in window.scored.iter().enumerate() {
+            positions.push(Position {
                 is_scored,
-                target,
-                reference: empty,
-                quantized: empty,
+                target: window.tokens.get(index + 1).map(|&token| token as usize),
+                reference: Running::EMPTY,
+                quantized: Running::EMPTY,
                 gap: 0.0,
-            }
-        };
-        Self(window.scored.iter().enumerate().map(position).collect())
+            });
+        }
+        Self(positions)
     }
 
     /// Takes in both models' logits for `tokens`, one row for each of `positions`.
@@ -103,20 +123,18 @@ impl Tally {
         quantized: &[f32],
     ) {
         let width = tokens.len();
-        let rows = self.0[positions]
-            .par_iter_mut()
-            .zip(reference.par_chunks(width).zip(quantized.par_chunks(width)));
+        let first = tokens.start;
+        let logits = reference.par_chunks(width).zip(quantized.par_chunks(width));
+        let rows = self.0[positions].par_iter_mut().zip(logits);
+        let scratch = || (vec![0.0; width], vec![0.0; width]);
         rows.for_each_init(
-            || (vec![0.0; width], vec![0.0; width]),
+            scratch,
             |(weights, gaps), (position, (reference, quantized))| {
+                let target = position.target;
                 vectorized!({
-                    position
-                        .quantized
-                        .add(tokens.start, quantized, position.target, weights);
-                    let shrink =
-                        position
-                            .reference
-                            .add(tokens.start, reference, position.target, weights);
+                    // The reference goes second, because its exponentials must be the ones left in `weights`.
+                    position.quantized.add(first, quantized, target, weights);
+                    let shrink = position.reference.add(first, reference, target, weights);
                     gaps.iter_mut()
                         .zip(reference)
                         .zip(quantized)
@@ -127,6 +145,7 @@ impl Tally {
         );
     }
 
+    /// Returns the mean KL of the scored positions.
     pub fn kl(&self) -> f64 {
         mean(self.scored(0..self.0.len()).map(Position::kl))
     }
@@ -140,71 +159,76 @@ impl Tally {
     }
 
     /// The figures over all the scored positions, each of which counts the same.
+    fn error(&self) -> WindowError {
+        WindowError {
+            kl: self.kl(),
+            tokens: self.scored(0..self.0.len()).count(),
+        }
+    }
+
+    /// Returns the figures over all the scored positions, each of which counts the same.
     pub fn quality(windows: &[Self]) -> Quality {
-        let window_len = windows
-            .iter()
-            .map(|window| window.0.len())
-            .max()
-            .unwrap_or(0);
-        let within = |span: Range<usize>| {
-            windows
-                .iter()
-                .flat_map(move |window| window.scored(span.clone()))
-        };
-        let positions = || within(0..window_len);
-        let perplexity = |side: fn(&Position) -> Running| {
-            let scored = positions()
-                .filter(|position| position.target.is_some())
-                .map(side);
-            mean(scored.map(|running| running.log_total() - f64::from(running.target_logit)))
-                .exp()
-                .min(f64::MAX)
-        };
-        let error = |window: &Self| WindowError {
-            kl: window.kl(),
-            tokens: window.scored(0..window_len).count(),
-        };
-        let by_window = Vec::from_iter(windows.iter().map(error));
+        let lengths = windows.iter().map(|window| window.0.len());
+        let window_len = lengths.max().unwrap_or(0);
+        let positions = || scored_within(windows, 0..window_len);
+        let predicting = || positions().filter(|position| position.target.is_some());
+
+        let by_window: Vec<_> = windows.iter().map(Self::error).collect();
         let (kl, kl_se) = WindowError::pooled(&by_window);
-        // The first position stands alone, since its outliers make it unlike any other. From 16, spans double.
-        let starts = [0, 1]
-            .into_iter()
-            .chain((4..).map(|power| 1 << power))
-            .take_while(|&start| start < window_len);
-        let by_position = starts.map(|start: usize| {
-            let end = if start == 0 {
-                1
-            } else {
-                (2 * start).max(16).min(window_len)
-            };
-            PositionError {
-                start,
-                end,
-                kl: mean(within(start..end).map(Position::kl)),
-            }
-        });
-        let agrees =
-            |position: &Position| position.reference.top_token == position.quantized.top_token;
         Quality {
             kl,
             kl_se,
-            ppl: perplexity(|position| position.quantized),
-            ref_ppl: perplexity(|position| position.reference),
-            top1: mean(positions().map(|position| f64::from(agrees(position)))),
+            ppl: perplexity(predicting().map(|position| position.quantized)),
+            ref_ppl: perplexity(predicting().map(|position| position.reference)),
+            top1: mean(positions().map(|position| f64::from(position.models_agree()))),
             windows: windows.len(),
             window_len,
             tokens: positions().count(),
-            by_position: by_position
-                .filter(|span| within(span.start..span.end).next().is_some())
-                .collect(),
+            by_position: errors_by_position(windows, window_len),
             by_window,
         }
     }
 }
 
+/// Returns the scored positions that lie in `span`, of every window.
+fn scored_within(windows: &[Tally], span: Range<usize>) -> impl Iterator<Item = &Position> {
+    windows
+        .iter()
+        .flat_map(move |window| window.scored(span.clone()))
+}
+
+/// Returns the mean KL in each span of positions that has a scored one.
+fn errors_by_position(windows: &[Tally], window_len: usize) -> Vec<PositionError> {
+    let mut errors = Vec::new();
+    let mut start = 0;
+    while start < window_len {
+        let end = match start {
+            // The first position stands alone, since its outliers make it unlike any other.
+            0 => 1,
+            _ => (2 * start).max(FIRST_DOUBLING).min(window_len),
+        };
+        let mut positions = scored_within(windows, start..end).peekable();
+        if positions.peek().is_some() {
+            let kl = mean(positions.map(Position::kl));
+            errors.push(PositionError { start, end, kl });
+        }
+        start = end;
+    }
+    errors
+}
+
+/// The result is kept finite, because JSON has no infinity.
+fn perplexity(predictions: impl Iterator<Item = Running>) -> f64 {
+    let loss = mean(predictions.map(Running::loss));
+    loss.exp().min(f64::MAX)
+}
+
 fn mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (total, count) = values.fold((0.0, 0.0), |(total, count), value| {
-        (total + value, count + 1.0)
-    });
+    let mut total = 0.0;
+    let mut count = 0.0;
+    for value in values {
+        total += value;
+        count += 1.0;
+    }
     total / count
 }

@@ -7,15 +7,37 @@ use super::proto::Attribute;
 use super::{Role, Shape};
 use crate::quant::{Affine, CacheEncoding, Encoding, KvFormat, Precision};
 
-/// The values of one byte.
+/// One byte holds this many values.
 const BYTE: f32 = 256.0;
+/// A per-token span is this many steps of its 8-bit codes.
+const SPAN_STEPS: f32 = 255.0;
+const LOWEST_CODE: f32 = i8::MIN as f32;
+const HIGHEST_CODE: f32 = i8::MAX as f32;
+
+/// These permutations apply to `[1, heads, positions, head size]`, and each is its own inverse.
+const SWAP_HEADS_AND_POSITIONS: [usize; 4] = [0, 2, 1, 3];
+const SWAP_LAST_TWO_AXES: [usize; 4] = [0, 1, 3, 2];
 
 /// Keys or values of every position, `[1, heads, positions, head size]`, or with the last two swapped for keys.
 pub struct Cached {
     codes: Value,
-    /// For a per-token cache, each position's span (255 scales) and zero point, as `[1, heads, 1, positions]`.
-    /// Codes and zero points are then in units of the span.
-    per_token: Option<(Value, Value)>,
+    /// Only a per-token cache has these. Its codes are then in units of the span.
+    per_token: Option<TokenGrids>,
+}
+
+/// The grid of each head at each position. In a cache, both tensors are `[1, heads, 1, positions]`.
+struct TokenGrids {
+    /// A span is the scale times [`SPAN_STEPS`].
+    spans: Value,
+    /// A zero point is in units of its span.
+    zero_points: Value,
+}
+
+/// A 16-bit value as the sum of two parts.
+struct Split {
+    /// The codes of this part have no low byte.
+    high: Value,
+    rest: Value,
 }
 
 fn symmetric(magnitude: f32) -> Encoding {
@@ -29,15 +51,15 @@ fn magnitude(value: &Value) -> f32 {
     grid.magnitude()
 }
 
-/// `[1, positions, width]` as `[1, heads, positions, head size]`.
+/// Turns `[1, positions, width]` into `[1, heads, positions, head size]`.
 fn split_heads(builder: &mut Builder, value: &Value, head_size: usize) -> Value {
-    let by_position = builder.reshape(
-        value,
-        &[1, value.shape[1], value.shape[2] / head_size, head_size],
-    );
-    builder.transpose(&by_position, [0, 2, 1, 3])
+    let positions = value.shape[1];
+    let heads = value.shape[2] / head_size;
+    let by_position = builder.reshape(value, &[1, positions, heads, head_size]);
+    builder.transpose(&by_position, SWAP_HEADS_AND_POSITIONS)
 }
 
+/// Rounds the new keys or values to the cache's format, and returns them after those of the earlier positions.
 pub fn cache(
     builder: &mut Builder,
     shape: Shape,
@@ -50,31 +72,26 @@ pub fn cache(
     let heads = split_heads(builder, &rounded, head_size);
     let (codes, per_token) = match encoding.format() {
         KvFormat::Int8PerToken => {
-            let (codes, spans, zero_points) = quantize_per_token(builder, &heads);
-            let [spans, zero_points] =
-                [("spans", spans), ("zero_points", zero_points)].map(|(name, new)| {
-                    let new = builder.reshape(&new, &[1, heads.shape[1], 1, heads.shape[2]]);
-                    append(builder, shape, name, new, 3)
-                });
-            (codes, Some((spans, zero_points)))
+            let (codes, grids) = quantize_per_token(builder, &heads);
+            (codes, Some(append_grids(builder, shape, &grids)))
         }
-        _ => (heads, None),
+        KvFormat::Int8 | KvFormat::Int16 => (heads, None),
     };
-    let (codes, axis) = if keys {
-        (builder.transpose(&codes, [0, 1, 3, 2]), 3)
+    let codes = if keys {
+        // Keys are kept transposed, ready to be the right operand of the scores' product.
+        let transposed = builder.transpose(&codes, SWAP_LAST_TWO_AXES);
+        append(builder, shape, "codes", transposed, 3)
     } else {
-        (codes, 2)
+        append(builder, shape, "codes", codes, 2)
     };
-    Cached {
-        codes: append(builder, shape, "codes", codes, axis),
-        per_token,
-    }
+    Cached { codes, per_token }
 }
 
 /// The HTP converts between two 16-bit grids by way of fp16, whose 11 bits are too few beside a large bias. Its sums
 /// keep all 16.
 fn convert_exactly(builder: &mut Builder, value: &Value, encoding: Encoding) -> Value {
-    let are_wide = [value.encoding, encoding].map(Encoding::precision) == [Precision::Uint16; 2];
+    let are_wide = value.encoding.precision() == Precision::Uint16
+        && encoding.precision() == Precision::Uint16;
     if !are_wide || value.encoding == encoding {
         return builder.convert(value, encoding);
     }
@@ -90,10 +107,8 @@ fn append(
     new: Value,
     position_axis: usize,
 ) -> Value {
-    let (name, role) = (
-        format!("{}.{name}", builder.scope),
-        Role::Cache { position_axis },
-    );
+    let name = format!("{}.{name}", builder.scope);
+    let role = Role::Cache { position_axis };
     let new = builder.output(format!("{name}.new"), role, new);
     let mut past_shape = new.shape.clone();
     past_shape[position_axis] = shape.past;
@@ -101,36 +116,49 @@ fn append(
     builder.concat(&[&past, &new], position_axis)
 }
 
-/// [`crate::quant::TokenScale`] in 16-bit operators. Converting to 8 bits does the rounding.
-fn quantize_per_token(builder: &mut Builder, heads: &Value) -> (Value, Value, Value) {
+/// Does the same for the new positions' grids, which arrive as `[1, heads, positions, 1]`.
+fn append_grids(builder: &mut Builder, shape: Shape, new: &TokenGrids) -> TokenGrids {
+    let heads = new.spans.shape[1];
+    let positions = new.spans.shape[2];
+    let as_rows = [1, heads, 1, positions];
+    let spans = builder.reshape(&new.spans, &as_rows);
+    let spans = append(builder, shape, "spans", spans, 3);
+    let zero_points = builder.reshape(&new.zero_points, &as_rows);
+    let zero_points = append(builder, shape, "zero_points", zero_points, 3);
+    TokenGrids { spans, zero_points }
+}
+
+/// Computes [`crate::quant::TokenScale`] in 16-bit operators, and returns the codes with their grids. Converting to
+/// 8 bits does the rounding.
+fn quantize_per_token(builder: &mut Builder, heads: &Value) -> (Value, TokenGrids) {
     let span_grid = Affine::spanning(0.0, 2.0 * magnitude(heads), u16::MAX);
-    let (span_encoding, fine, coarse) = (
-        Encoding::Affine(span_grid),
-        symmetric(1.0),
-        Encoding::Affine(Affine::symmetric(127.0 / 255.0, 255)),
-    );
+    let span_encoding = Encoding::Affine(span_grid);
+    let fine = symmetric(1.0);
+    let coarse = Encoding::Affine(Affine::symmetric(HIGHEST_CODE / SPAN_STEPS, u8::MAX.into()));
+
+    // Each range is widened to hold zero.
     let zero = builder.constant(&[0.0], heads.encoding);
-    let [high, low] = [("ReduceMax", "Max"), ("ReduceMin", "Min")].map(|(reduce, with_zero)| {
-        let extreme = builder.reduce(reduce, heads, heads.encoding);
-        builder.binary(with_zero, &extreme, &zero, heads.encoding)
-    });
-    let (spans, smallest) = (
-        builder.binary("Sub", &high, &low, span_encoding),
-        builder.constant(&[span_grid.scale()], span_encoding),
-    );
+    let high = builder.reduce("ReduceMax", heads, heads.encoding);
+    let high = builder.binary("Max", &high, &zero, heads.encoding);
+    let low = builder.reduce("ReduceMin", heads, heads.encoding);
+    let low = builder.binary("Min", &low, &zero, heads.encoding);
+
+    // A span is at least one step of its grid, so that it can be divided by.
+    let spans = builder.binary("Sub", &high, &low, span_encoding);
+    let smallest = builder.constant(&[span_grid.scale()], span_encoding);
     let spans = builder.binary("Max", &spans, &smallest, span_encoding);
-    let (lowest_code, low) = (
-        builder.constant(&[-128.0 / 255.0], fine),
-        builder.binary("Div", &low, &spans, fine),
-    );
-    let zero_points = builder.binary("Sub", &lowest_code, &low, fine);
+
+    // The zero point puts the lowest value at the lowest code.
+    let lowest_code = builder.constant(&[LOWEST_CODE / SPAN_STEPS], fine);
+    let scaled_low = builder.binary("Div", &low, &spans, fine);
+    let zero_points = builder.binary("Sub", &lowest_code, &scaled_low, fine);
     let zero_points = builder.convert(&zero_points, coarse);
-    let (scaled, offsets) = (
-        builder.binary("Div", heads, &spans, fine),
-        builder.convert(&zero_points, fine),
-    );
+
+    let scaled = builder.binary("Div", heads, &spans, fine);
+    let offsets = builder.convert(&zero_points, fine);
     let codes = builder.binary("Add", &scaled, &offsets, fine);
-    (builder.convert(&codes, coarse), spans, zero_points)
+    let codes = builder.convert(&codes, coarse);
+    (codes, TokenGrids { spans, zero_points })
 }
 
 /// The encodings of attention's scores, probabilities and output, and that of the mask.
@@ -147,7 +175,8 @@ pub fn attention(
     [keys, values]: [&Cached; 2],
     encodings: AttentionEncodings,
 ) -> Value {
-    let (tokens, width) = (queries.shape[1], queries.shape[2]);
+    let tokens = queries.shape[1];
+    let width = queries.shape[2];
     let [_, key_heads, head_size, positions] = keys.codes.shape[..] else {
         unreachable!("keys have four axes")
     };
@@ -162,33 +191,32 @@ pub fn attention(
     let mask = builder.input(name, Role::Mask, &[1, 1, rows, positions], encodings.mask);
     // The sum saturates at the bottom of the scores' own range, so the mask costs no precision.
     let masked = builder.binary("Add", &scores, &mask, encodings.scores);
+    let over_positions = vec![Attribute::integer("axis", 3)];
     let probabilities = builder.op(
         "Softmax",
         &[&masked],
-        vec![Attribute::integer("axis", 3)],
+        over_positions,
         &masked.shape,
         encodings.probabilities,
     );
 
     let mixed = mix(builder, &probabilities, values, encodings.output);
     let mixed = builder.reshape(&mixed, &[1, heads, tokens, head_size]);
-    let mixed = builder.transpose(&mixed, [0, 2, 1, 3]);
+    let mixed = builder.transpose(&mixed, SWAP_HEADS_AND_POSITIONS);
     builder.reshape(&mixed, &[1, tokens, width])
 }
 
-/// With per-token keys, `q . k = (q . codes - sum(q) * zero point) * span`.
+/// Multiplies the queries by the keys. With per-token keys, `q . k = (q . codes - sum(q) * zero point) * span`.
 fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encoding) -> Value {
-    let Some((spans, zero_points)) = &keys.per_token else {
+    let Some(TokenGrids { spans, zero_points }) = &keys.per_token else {
         return static_scores(builder, queries, &keys.codes, encoding);
     };
     // Codes lie within half a span, and queries average far below half of their largest value.
     let reach = magnitude(queries) * queries.shape[3] as f32;
     let partial = symmetric(reach / 4.0);
     let products = builder.matmul(queries, &keys.codes, partial);
-    let (sums, zero_points) = (
-        builder.reduce("ReduceSum", queries, symmetric(reach / 2.0)),
-        builder.convert(zero_points, symmetric(1.0)),
-    );
+    let sums = builder.reduce("ReduceSum", queries, symmetric(reach / 2.0));
+    let zero_points = builder.convert(zero_points, symmetric(1.0));
     let correction = builder.binary("Mul", &sums, &zero_points, partial);
     let corrected = builder.binary("Sub", &products, &correction, partial);
     builder.binary("Mul", &corrected, spans, encoding)
@@ -204,28 +232,37 @@ fn static_scores(
 ) -> Value {
     /// Scores that are no finer than this add about 0.0003 to the KL.
     const TOLERATED_RESOLUTION: f32 = 0.06;
+
     let (Encoding::Affine(query_grid), Encoding::Affine(key_grid), Encoding::Affine(score_grid)) =
         (queries.encoding, keys.encoding, encoding)
     else {
         return builder.matmul(queries, keys, encoding);
     };
+    let are_wide = query_grid.max_code() == u16::MAX && key_grid.max_code() == u16::MAX;
     let resolution = BYTE * query_grid.scale() * BYTE * key_grid.scale();
-    if query_grid.max_code().min(key_grid.max_code()) < u16::MAX
-        || resolution < TOLERATED_RESOLUTION
-    {
+    if !are_wide || resolution < TOLERATED_RESOLUTION {
         return builder.matmul(queries, keys, encoding);
     }
-    let [query_high, query_rest] = split_bytes(builder, queries, query_grid);
-    let [key_high, key_rest] = split_bytes(builder, keys, key_grid);
+    let split_queries = split_bytes(builder, queries, query_grid);
+    let split_keys = split_bytes(builder, keys, key_grid);
 
     // A remainder is within half of a high byte's step. The terms of a score are unrelated, so they add up slowly.
-    let reach = 2.0 * query_grid.magnitude() * key_grid.magnitude() / BYTE
-        * (queries.shape[3] as f32).sqrt();
-    let query_part = builder.matmul(&query_rest, &key_high, symmetric(reach));
-    let key_part = builder.matmul(queries, &key_rest, symmetric(reach));
-    let rest = builder.binary("Add", &query_part, &key_part, symmetric(reach));
+    let term_reach = 2.0 * query_grid.magnitude() * key_grid.magnitude() / BYTE;
+    let head_size = queries.shape[3] as f32;
+    let reach = term_reach * head_size.sqrt();
+    let partial = symmetric(reach);
+    let query_part = builder.matmul(&split_queries.rest, &split_keys.high, partial);
+    let key_part = builder.matmul(queries, &split_keys.rest, partial);
+    let rest = builder.binary("Add", &query_part, &key_part, partial);
 
-    // On a grid whose step divides the resolution, the high bytes' product is not rounded at all.
+    let exact = high_product_encoding(score_grid, reach, resolution);
+    let most = builder.matmul(&split_queries.high, &split_keys.high, exact);
+    builder.binary("Add", &most, &rest, encoding)
+}
+
+/// Chooses a grid that covers the scores' range and `reach` more on each side. The high bytes' product is a multiple of
+/// `resolution`, so it is not rounded at all if the grid's step divides that.
+fn high_product_encoding(score_grid: Affine, reach: f32, resolution: f32) -> Encoding {
     let (lowest, highest) = score_grid.range();
     let least_step = (highest - lowest + 2.0 * reach) / f32::from(u16::MAX);
     let step = if least_step < resolution {
@@ -233,36 +270,37 @@ fn static_scores(
     } else {
         least_step
     };
-    let exact = grid(step, ((reach - lowest) / step) as u16, u16::MAX);
-    let most = builder.matmul(&query_high, &key_high, exact);
-    builder.binary("Add", &most, &rest, encoding)
+    let zero_point = ((reach - lowest) / step) as u16;
+    grid(step, zero_point, u16::MAX)
 }
 
-/// A 16-bit value as the sum of two: one whose codes have no low byte, and what is left.
-fn split_bytes(builder: &mut Builder, value: &Value, own: Affine) -> [Value; 2] {
+/// Splits a value on the 16-bit grid `own`, by rounding it to 8 bits and back.
+fn split_bytes(builder: &mut Builder, value: &Value, own: Affine) -> Split {
     let coarse_step = BYTE * own.scale();
     let zero_byte = own.zero_point() >> 8;
     let high = builder.convert(value, grid(coarse_step, zero_byte, u8::MAX.into()));
     let high = builder.convert(&high, grid(own.scale(), zero_byte << 8, u16::MAX));
     let rest = builder.binary("Sub", value, &high, symmetric(coarse_step));
-    [high, rest]
+    Split { high, rest }
 }
 
 fn grid(step: f32, zero_point: u16, max_code: u16) -> Encoding {
-    Encoding::Affine(
-        Affine::from_parts(step, zero_point, max_code).expect("it follows from a sound grid"),
-    )
+    let grid = Affine::from_parts(step, zero_point, max_code);
+    Encoding::Affine(grid.expect("it follows from a sound grid"))
 }
 
-/// With per-token values and `w = p * span`, `p . v = w . codes - w . zero points`.
+/// Multiplies the probabilities by the values. With per-token values and `w = p * span`,
+/// `p . v = w . codes - w . zero points`.
 fn mix(builder: &mut Builder, probabilities: &Value, values: &Cached, encoding: Encoding) -> Value {
-    let Some((spans, zero_points)) = &values.per_token else {
+    let Some(TokenGrids { spans, zero_points }) = &values.per_token else {
         return builder.matmul(probabilities, &values.codes, encoding);
     };
     let weights = builder.binary("Mul", probabilities, spans, spans.encoding);
-    let partial = symmetric(magnitude(spans) * 128.0 / 255.0);
+    let partial = symmetric(magnitude(spans) * LOWEST_CODE.abs() / SPAN_STEPS);
     let products = builder.matmul(&weights, &values.codes, partial);
-    let zero_points = builder.reshape(zero_points, &[1, spans.shape[1], spans.shape[3], 1]);
+    let heads = spans.shape[1];
+    let positions = spans.shape[3];
+    let zero_points = builder.reshape(zero_points, &[1, heads, positions, 1]);
     let correction = builder.matmul(&weights, &zero_points, partial);
     builder.binary("Sub", &products, &correction, encoding)
 }

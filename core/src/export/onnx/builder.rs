@@ -1,5 +1,7 @@
-//! Builds a QDQ graph: each operator stands between dequantize and quantize nodes, which QNN folds into it.
+//! Builds a QDQ (quantize and dequantize) graph: each operator stands between a dequantize node and a quantize node,
+//! which QNN folds into it.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -14,6 +16,8 @@ use crate::quant::{Affine, Encoding, PackedWeight, Precision, WeightFormat};
 /// RMSNormalization needs this operator set.
 const OPSET: i64 = 23;
 const IR_VERSION: i64 = 11;
+/// Protobuf allows no longer message than this.
+const MAX_MODEL_BYTES: usize = i32::MAX as usize;
 
 /// A tensor of codes or, for fp16, of floats, which the HTP computes with in half precision.
 #[derive(Clone)]
@@ -36,8 +40,23 @@ pub struct Builder {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     graph: proto::Graph,
-    /// Small constants, by type, shape and contents.
-    constants: HashMap<(i32, Vec<usize>, Vec<u8>), String>,
+    /// The names of the small constants, so that each is written once.
+    constants: HashMap<Constant, String>,
+}
+
+/// The type, shape and contents of a constant tensor.
+#[derive(PartialEq, Eq, Hash)]
+struct Constant {
+    data_type: i32,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+/// A weight's scales, as the DequantizeLinear node that applies them wants them.
+struct Scales {
+    values: Vec<f32>,
+    shape: Vec<usize>,
+    attributes: Vec<Attribute>,
 }
 
 fn element_type(encoding: Encoding) -> i32 {
@@ -49,6 +68,7 @@ fn element_type(encoding: Encoding) -> i32 {
 }
 
 impl Builder {
+    /// Declares an input. Asking for the same name again gives the same input.
     pub fn input(
         &mut self,
         name: String,
@@ -56,10 +76,10 @@ impl Builder {
         shape: &[usize],
         encoding: Encoding,
     ) -> Value {
-        if self.inputs.iter().all(|port| port.name != name) {
-            self.graph
-                .input
-                .push(ValueInfo::new(&name, element_type(encoding), shape));
+        let is_new = self.inputs.iter().all(|port| port.name != name);
+        if is_new {
+            let info = ValueInfo::new(&name, element_type(encoding), shape);
+            self.graph.input.push(info);
             self.inputs.push(Port {
                 name: name.clone(),
                 role,
@@ -76,23 +96,9 @@ impl Builder {
 
     /// Makes `value` an output called `name`, and returns it under that name.
     pub fn output(&mut self, name: String, role: Role, value: Value) -> Value {
-        let producer = self
-            .graph
-            .node
-            .iter()
-            .rposition(|node| node.output[0] == value.name);
-        let later = &mut self.graph.node[producer.expect("an output is computed")..];
-        let mentions = later
-            .iter_mut()
-            .flat_map(|node| node.input.iter_mut().chain(&mut node.output));
-        mentions
-            .filter(|mention| **mention == value.name)
-            .for_each(|mention| mention.clone_from(&name));
-        self.graph.output.push(ValueInfo::new(
-            &name,
-            element_type(value.encoding),
-            &value.shape,
-        ));
+        self.rename(&value.name, &name);
+        let info = ValueInfo::new(&name, element_type(value.encoding), &value.shape);
+        self.graph.output.push(info);
         self.outputs.push(Port {
             name: name.clone(),
             role,
@@ -103,11 +109,8 @@ impl Builder {
     }
 
     pub fn constant(&mut self, values: &[f32], encoding: Encoding) -> Value {
-        let name = self.shared(
-            element_type(encoding),
-            &[values.len()],
-            encoding.to_bytes(values),
-        );
+        let bytes = encoding.to_bytes(values);
+        let name = self.shared(element_type(encoding), &[values.len()], bytes);
         Value {
             name,
             shape: vec![values.len()],
@@ -115,20 +118,17 @@ impl Builder {
         }
     }
 
-    /// A constant row, on the finest grid of this precision that holds it.
+    /// Adds a constant row, on the finest grid of this precision that holds it.
     pub fn fitted_constant(&mut self, values: &[f32], precision: Precision) -> Value {
-        let magnitude = values
-            .iter()
-            .fold(0.0, |largest, value| value.abs().max(largest));
-        self.constant(
-            values,
-            precision.encoding(|max_code| Affine::symmetric(magnitude, max_code)),
-        )
+        let magnitude = largest_magnitude(values);
+        let encoding = precision.encoding(|max_code| Affine::symmetric(magnitude, max_code));
+        self.constant(values, encoding)
     }
 
-    /// An input of one code for each of `frames`.
+    /// Declares an input that holds one code for each of `frames`.
     pub fn codes_input(&mut self, codebook: usize, frames: usize) -> Indices {
-        let (name, shape) = (format!("codes.{codebook}"), vec![1, frames]);
+        let name = format!("codes.{codebook}");
+        let shape = vec![1, frames];
         self.graph.input.push(ValueInfo::new(&name, INT32, &shape));
         self.inputs.push(Port {
             name: name.clone(),
@@ -141,25 +141,19 @@ impl Builder {
 
     /// Makes the place of each row's largest score an output.
     pub fn codes_output(&mut self, codebook: usize, scores: &Value) -> Indices {
-        let (name, frames, input) = (
-            format!("codes.{codebook}"),
-            scores.shape[1],
-            vec![self.dequantize(scores)],
-        );
-        let wide = self.node(
-            "ArgMax",
-            input,
-            vec![
-                Attribute::integer("axis", 2),
-                Attribute::integer("keepdims", 0),
-            ],
-        );
-        self.node(
-            "Cast",
-            vec![wide],
-            vec![Attribute::integer("to", INT32 as usize)],
-        );
-        self.graph.node.last_mut().expect("just made").output[0].clone_from(&name);
+        let name = format!("codes.{codebook}");
+        let frames = scores.shape[1];
+
+        let floats = self.dequantize(scores);
+        let over_each_row = vec![
+            Attribute::integer("axis", 2),
+            Attribute::integer("keepdims", 0),
+        ];
+        let wide = self.node("ArgMax", vec![floats], over_each_row);
+        let to_int32 = vec![Attribute::integer("to", INT32 as usize)];
+        let narrow = self.node("Cast", vec![wide], to_int32);
+        self.rename(&narrow, &name);
+
         self.graph
             .output
             .push(ValueInfo::new(&name, INT32, &[1, frames]));
@@ -172,29 +166,21 @@ impl Builder {
         Indices { name, frames }
     }
 
-    /// Rows of a table. It gets one 16-bit scale, because the HTP's Gather refuses one for each row.
+    /// Looks up rows of a table. The table gets one 16-bit scale, because the HTP's Gather refuses one for each row.
     pub fn gather(&mut self, table: &[f32], width: usize, rows: &Indices) -> Value {
-        let magnitude = table
-            .iter()
-            .fold(0.0, |largest, value| value.abs().max(largest));
-        let (encoding, shape) = (
-            Encoding::Affine(Affine::symmetric(magnitude, u16::MAX)),
-            vec![table.len() / width, width],
-        );
+        let encoding = Encoding::Affine(Affine::symmetric(largest_magnitude(table), u16::MAX));
+        let shape = vec![table.len() / width, width];
         let name = self.initializer(UINT16, &shape, encoding.to_bytes(table));
-        let inputs = vec![
-            self.dequantize(&Value {
-                name,
-                shape,
-                encoding,
-            }),
-            rows.name.clone(),
-        ];
-        let gathered = self.node("Gather", inputs, Vec::new());
+        let floats = self.dequantize(&Value {
+            name,
+            shape,
+            encoding,
+        });
+        let gathered = self.node("Gather", vec![floats, rows.name.clone()], Vec::new());
         self.quantize(gathered, &[1, rows.frames, width], encoding)
     }
 
-    /// An operator on activations.
+    /// Adds an operator on activations.
     pub fn op(
         &mut self,
         op: &str,
@@ -208,50 +194,29 @@ impl Builder {
         self.quantize(result, shape, encoding)
     }
 
-    /// An element-wise operator, whose result has the shape of the larger operand.
+    /// Adds an element-wise operator, whose result has the shape of the larger operand.
     pub fn binary(&mut self, op: &str, left: &Value, right: &Value, encoding: Encoding) -> Value {
-        let shape = match left.shape.len() == right.shape.len() {
-            true => left
-                .shape
-                .iter()
-                .zip(&right.shape)
-                .map(|(a, b)| *a.max(b))
-                .collect(),
-            false => if left.shape.len() > right.shape.len() {
-                &left.shape
-            } else {
-                &right.shape
-            }
-            .clone(),
-        };
+        let shape = broadcast(&left.shape, &right.shape);
         self.op(op, &[left, right], Vec::new(), &shape, encoding)
     }
 
-    /// The product of two activations.
+    /// Multiplies two activations.
     pub fn matmul(&mut self, left: &Value, right: &Value, encoding: Encoding) -> Value {
-        let misread = matches!(right.encoding, Encoding::Affine(grid) if grid.max_code() == u16::MAX && !grid.is_symmetric());
-        assert!(
-            !misread,
-            "the HTP misreads an asymmetric 16-bit right operand"
-        );
-        self.op(
-            "MatMul",
-            &[left, right],
-            Vec::new(),
-            &with_last(&left.shape, right.shape[3]),
-            encoding,
-        )
+        if let Encoding::Affine(grid) = right.encoding {
+            assert!(
+                grid.max_code() < u16::MAX || grid.is_symmetric(),
+                "the HTP misreads an asymmetric 16-bit right operand"
+            );
+        }
+        let shape = with_last(&left.shape, right.shape[3]);
+        self.op("MatMul", &[left, right], Vec::new(), &shape, encoding)
     }
 
     /// Reduces the last axis to one.
     pub fn reduce(&mut self, op: &str, value: &Value, encoding: Encoding) -> Value {
-        self.with_integers(
-            op,
-            value,
-            &[&[value.shape.len() - 1]],
-            &with_last(&value.shape, 1),
-            encoding,
-        )
+        let axes = [value.shape.len() - 1];
+        let shape = with_last(&value.shape, 1);
+        self.with_integers(op, value, &[&axes], &shape, encoding)
     }
 
     pub fn convert(&mut self, value: &Value, encoding: Encoding) -> Value {
@@ -271,37 +236,22 @@ impl Builder {
 
     pub fn transpose(&mut self, value: &Value, axes: [usize; 4]) -> Value {
         let shape = axes.map(|axis| value.shape[axis]);
-        self.op(
-            "Transpose",
-            &[value],
-            vec![Attribute::integers("perm", &axes)],
-            &shape,
-            value.encoding,
-        )
+        let attributes = vec![Attribute::integers("perm", &axes)];
+        self.op("Transpose", &[value], attributes, &shape, value.encoding)
     }
 
     pub fn slice(&mut self, value: &Value, axis: usize, part: Range<usize>) -> Value {
         let mut shape = value.shape.clone();
         shape[axis] = part.len();
-        self.with_integers(
-            "Slice",
-            value,
-            &[&[part.start], &[part.end], &[axis]],
-            &shape,
-            value.encoding,
-        )
+        let operands: [&[usize]; 3] = [&[part.start], &[part.end], &[axis]];
+        self.with_integers("Slice", value, &operands, &shape, value.encoding)
     }
 
     pub fn concat(&mut self, parts: &[&Value], axis: usize) -> Value {
         let mut shape = parts[0].shape.clone();
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
-        self.op(
-            "Concat",
-            parts,
-            vec![Attribute::integer("axis", axis)],
-            &shape,
-            parts[0].encoding,
-        )
+        let attributes = vec![Attribute::integer("axis", axis)];
+        self.op("Concat", parts, attributes, &shape, parts[0].encoding)
     }
 
     pub fn linear(&mut self, input: &Value, weight: &PackedWeight, encoding: Encoding) -> Value {
@@ -310,7 +260,7 @@ impl Builder {
         self.quantize(result, &with_last(&input.shape, weight.outputs()), encoding)
     }
 
-    /// The serialized model, or its length if that is more than protobuf allows.
+    /// Returns the serialized model, or its length if that is more than protobuf allows.
     pub fn finish(self, name: &str) -> Result<Vec<u8>, usize> {
         let model = proto::Model {
             ir_version: IR_VERSION,
@@ -324,67 +274,57 @@ impl Builder {
                 version: OPSET,
             }],
         };
-        match model.encoded_len() {
-            len if len > i32::MAX as usize => Err(len),
-            _ => Ok(model.encode_to_vec()),
+        let len = model.encoded_len();
+        if len > MAX_MODEL_BYTES {
+            return Err(len);
+        }
+        Ok(model.encode_to_vec())
+    }
+
+    /// Gives the tensor that a node computes a new name, there and in every node that reads it.
+    fn rename(&mut self, old: &str, new: &str) {
+        let nodes = &mut self.graph.node;
+        let producer = nodes
+            .iter()
+            .rposition(|node| node.output[0] == old)
+            .expect("an output is computed");
+        for node in &mut nodes[producer..] {
+            for mention in node.input.iter_mut().chain(&mut node.output) {
+                if mention == old {
+                    *mention = new.into();
+                }
+            }
         }
     }
 
-    /// The weight as floats, `[inputs, outputs]`. LPBQ is a single blocked DequantizeLinear, from whose
-    /// scales the provider recovers the channel scales and multipliers.
+    /// Adds a weight, and returns the name of its floats, whose shape is `[inputs, outputs]`.
     fn weight(&mut self, weight: &PackedWeight) -> String {
-        let (format, inputs, outputs) = (weight.format(), weight.inputs(), weight.outputs());
-        let (scales, scale_shape, attributes) = match format {
+        let shape = [weight.inputs(), weight.outputs()];
+        let scales = match weight.format() {
             WeightFormat::Half => {
-                let values = weight.decode(0..outputs);
-                let transposed = (0..inputs * outputs)
-                    .map(|index| values[index % outputs * inputs + index / outputs]);
-                return self.initializer(
-                    FLOAT,
-                    &[inputs, outputs],
-                    transposed.flat_map(f32::to_le_bytes).collect(),
-                );
+                return self.initializer(FLOAT, &shape, transposed_floats(weight));
             }
-            WeightFormat::PerTensor(_) => (weight.scales()[..1].to_vec(), vec![], vec![]),
-            WeightFormat::PerChannel(_) => (
-                weight.scales().to_vec(),
-                vec![outputs],
-                vec![Attribute::integer("axis", 1)],
-            ),
-            WeightFormat::Lpbq(size) => {
-                let blocks = inputs / size as usize;
-                let scale = |index| {
-                    weight.scales()[index % outputs]
-                        * f32::from(weight.multiplier(index % outputs, index / outputs))
-                };
-                let attributes = vec![
-                    Attribute::integer("axis", 0),
-                    Attribute::integer("block_size", size as usize),
-                ];
-                (
-                    (0..blocks * outputs).map(scale).collect(),
-                    vec![blocks, outputs],
-                    attributes,
-                )
-            }
+            WeightFormat::PerTensor(_) => Scales::per_tensor(weight),
+            WeightFormat::PerChannel(_) => Scales::per_channel(weight),
+            WeightFormat::Lpbq(size) => Scales::per_block(weight, size as usize),
         };
-        let code_type = match format.bits() {
+        let bits = weight.format().bits();
+        let code_type = match bits {
             4 => INT4,
             8 => INT8,
             _ => INT16,
         };
+        let scale_bytes = bytemuck::cast_slice(&scales.values).to_vec();
+        let zero_points = vec![0; (scales.values.len() * bits).div_ceil(8)];
         let operands = vec![
-            self.initializer(code_type, &[inputs, outputs], transposed_codes(weight)),
-            self.initializer(FLOAT, &scale_shape, bytemuck::cast_slice(&scales).to_vec()),
-            self.initializer(
-                code_type,
-                &scale_shape,
-                vec![0; (scales.len() * format.bits()).div_ceil(8)],
-            ),
+            self.initializer(code_type, &shape, transposed_codes(weight)),
+            self.initializer(FLOAT, &scales.shape, scale_bytes),
+            self.initializer(code_type, &scales.shape, zero_points),
         ];
-        self.node("DequantizeLinear", operands, attributes)
+        self.node("DequantizeLinear", operands, scales.attributes)
     }
 
+    /// Adds an operator whose first operand is `value`, and whose others are constant lists of integers.
     fn with_integers(
         &mut self,
         op: &str,
@@ -395,11 +335,8 @@ impl Builder {
     ) -> Value {
         let mut inputs = vec![self.dequantize(value)];
         for operand in operands {
-            inputs.push(self.shared(
-                INT64,
-                &[operand.len()],
-                bytemuck::cast_slice(&proto::dimensions(operand)).to_vec(),
-            ));
+            let bytes = bytemuck::cast_slice(&proto::dimensions(operand)).to_vec();
+            inputs.push(self.shared(INT64, &[operand.len()], bytes));
         }
         let result = self.node(op, inputs, Vec::new());
         self.quantize(result, shape, encoding)
@@ -417,6 +354,7 @@ impl Builder {
         }
     }
 
+    /// Adds a quantize or dequantize node. Floats have no grid, so they pass through unchanged.
     fn with_grid(&mut self, op: &str, input: String, encoding: Encoding) -> String {
         let Encoding::Affine(grid) = encoding else {
             return input;
@@ -426,6 +364,7 @@ impl Builder {
         self.node(op, vec![input, scale, zero_point], Vec::new())
     }
 
+    /// Adds a node, and returns the name of its output.
     fn node(&mut self, op: &str, input: Vec<String>, attribute: Vec<Attribute>) -> String {
         let name = format!("{}/{op}_{}", self.scope, self.graph.node.len());
         let output = format!("{name}_out");
@@ -439,13 +378,19 @@ impl Builder {
         output
     }
 
+    /// Returns the name of a constant with these contents, and adds it if it is new.
     fn shared(&mut self, data_type: i32, shape: &[usize], bytes: Vec<u8>) -> String {
-        let key = (data_type, shape.to_vec(), bytes);
-        if !self.constants.contains_key(&key) {
-            let name = self.initializer(data_type, shape, key.2.clone());
-            self.constants.insert(key.clone(), name);
+        let constant = Constant {
+            data_type,
+            shape: shape.to_vec(),
+            bytes,
+        };
+        if let Some(name) = self.constants.get(&constant) {
+            return name.clone();
         }
-        self.constants[&key].clone()
+        let name = self.initializer(data_type, shape, constant.bytes.clone());
+        self.constants.insert(constant, name.clone());
+        name
     }
 
     fn initializer(&mut self, data_type: i32, shape: &[usize], raw_data: Vec<u8>) -> String {
@@ -460,26 +405,99 @@ impl Builder {
     }
 }
 
-fn with_last(shape: &[usize], last: usize) -> Vec<usize> {
-    [&shape[..shape.len() - 1], &[last]].concat()
+impl Scales {
+    fn per_tensor(weight: &PackedWeight) -> Self {
+        Self {
+            values: vec![weight.scales()[0]],
+            shape: Vec::new(),
+            attributes: Vec::new(),
+        }
+    }
+
+    fn per_channel(weight: &PackedWeight) -> Self {
+        Self {
+            values: weight.scales().to_vec(),
+            shape: vec![weight.outputs()],
+            attributes: vec![Attribute::integer("axis", 1)],
+        }
+    }
+
+    /// LPBQ (low-power block quantization) is written as one scale for each block, from which the QNN provider recovers
+    /// the channel scales and the multipliers.
+    fn per_block(weight: &PackedWeight, block_size: usize) -> Self {
+        let blocks = weight.inputs() / block_size;
+        let mut values = Vec::with_capacity(blocks * weight.outputs());
+        for block in 0..blocks {
+            for (output, scale) in weight.scales().iter().enumerate() {
+                values.push(scale * f32::from(weight.multiplier(output, block)));
+            }
+        }
+        Self {
+            values,
+            shape: vec![blocks, weight.outputs()],
+            attributes: vec![
+                Attribute::integer("axis", 0),
+                Attribute::integer("block_size", block_size),
+            ],
+        }
+    }
 }
 
-/// The codes by input rather than by output, packed with no padding, as ONNX wants them.
+fn largest_magnitude(values: &[f32]) -> f32 {
+    values
+        .iter()
+        .fold(0.0, |largest, value| value.abs().max(largest))
+}
+
+/// Returns the shape of an element-wise result. Of two operands that differ in rank, the one with more axes decides it.
+fn broadcast(left: &[usize], right: &[usize]) -> Vec<usize> {
+    match left.len().cmp(&right.len()) {
+        Ordering::Greater => left.to_vec(),
+        Ordering::Less => right.to_vec(),
+        Ordering::Equal => left.iter().zip(right).map(|(a, b)| *a.max(b)).collect(),
+    }
+}
+
+/// Returns `shape` with the size of its last axis replaced.
+fn with_last(shape: &[usize], last: usize) -> Vec<usize> {
+    let mut changed = shape.to_vec();
+    changed[shape.len() - 1] = last;
+    changed
+}
+
+/// Returns the bytes of the weight's floats, by input rather than by output, as ONNX wants them.
+fn transposed_floats(weight: &PackedWeight) -> Vec<u8> {
+    let inputs = weight.inputs();
+    let outputs = weight.outputs();
+    let values = weight.decode(0..outputs);
+    let mut bytes = Vec::with_capacity(values.len() * size_of::<f32>());
+    for input in 0..inputs {
+        for output in 0..outputs {
+            bytes.extend(values[output * inputs + input].to_le_bytes());
+        }
+    }
+    bytes
+}
+
+/// Returns the codes by input rather than by output, packed with no padding, as ONNX wants them.
 fn transposed_codes(weight: &PackedWeight) -> Vec<u8> {
-    /// Rows to transpose at once, so that both sides stay in cache.
+    /// This many rows are transposed at once, so that both sides stay in cache.
     const STRIP: usize = 64;
-    let (bits, inputs, outputs) = (weight.format().bits(), weight.inputs(), weight.outputs());
+
+    let bits = weight.format().bits();
+    let inputs = weight.inputs();
+    let outputs = weight.outputs();
     let mut bytes = vec![0; (inputs * outputs * bits).div_ceil(8)];
     for first in (0..outputs).step_by(STRIP) {
-        let rows: Vec<_> = (first..outputs.min(first + STRIP))
-            .map(|row| weight.code_bytes(row..row + 1))
-            .collect();
+        let strip = first..outputs.min(first + STRIP);
+        let rows: Vec<_> = strip.map(|row| weight.code_bytes(row..row + 1)).collect();
         for input in 0..inputs {
-            for (index, row) in (input * outputs + first..).zip(&rows) {
+            let start = input * outputs + first;
+            for (index, row) in (start..).zip(&rows) {
                 match bits {
                     4 => {
-                        bytes[index / 2] |=
-                            ((row[input / 2] >> (input % 2 * 4)) & 15) << (index % 2 * 4)
+                        let code = (row[input / 2] >> (input % 2 * 4)) & 0xf;
+                        bytes[index / 2] |= code << (index % 2 * 4);
                     }
                     8 => bytes[index] = row[input],
                     _ => bytes[2 * index..][..2].copy_from_slice(&row[2 * input..][..2]),

@@ -2,6 +2,7 @@
 
 use prost::Message;
 
+// These are the values of ONNX's `TensorProto.DataType`.
 pub const FLOAT: i32 = 1;
 pub const UINT8: i32 = 2;
 pub const INT8: i32 = 3;
@@ -10,6 +11,11 @@ pub const INT16: i32 = 5;
 pub const INT32: i32 = 6;
 pub const INT64: i32 = 7;
 pub const INT4: i32 = 22;
+
+// These are the values of ONNX's `AttributeProto.AttributeType`.
+const ATTRIBUTE_FLOAT: i32 = 1;
+const ATTRIBUTE_INT: i32 = 2;
+const ATTRIBUTE_INTS: i32 = 7;
 
 #[derive(Message)]
 pub struct Model {
@@ -78,7 +84,7 @@ impl Attribute {
         Self {
             name: name.into(),
             f: Some(value),
-            kind: 1,
+            kind: ATTRIBUTE_FLOAT,
             ..Self::default()
         }
     }
@@ -87,7 +93,7 @@ impl Attribute {
         Self {
             name: name.into(),
             i: Some(value as i64),
-            kind: 2,
+            kind: ATTRIBUTE_INT,
             ..Self::default()
         }
     }
@@ -96,7 +102,7 @@ impl Attribute {
         Self {
             name: name.into(),
             ints: dimensions(values),
-            kind: 7,
+            kind: ATTRIBUTE_INTS,
             ..Self::default()
         }
     }
@@ -167,6 +173,7 @@ struct Dimension {
     size: Option<i64>,
 }
 
+/// Converts sizes to the 64-bit integers that ONNX keeps them in.
 pub fn dimensions(sizes: &[usize]) -> Vec<i64> {
     sizes.iter().map(|&size| size as i64).collect()
 }
