@@ -13,10 +13,10 @@ use crate::models::ModelConfig;
 use crate::safetensors::Header;
 use crate::{ErrorKind, Result, ensure, error};
 
-/// In the order that `transformers` prefers them.
+/// The weights may be in either of these files, and `transformers` prefers the first.
 const WEIGHTS: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
-/// The names of the files that should hold the weights, or `None` if the folder is not in this layout.
+/// Returns the names of the files that should hold the weights, or `None` if the folder is not in this layout.
 pub async fn weight_files(folder: &dyn Folder) -> Result<Option<BTreeSet<String>>> {
     if let Some(config) = optional(folder, "config.json").await?
         && let Some(named) = read_json::<Value>(&*config).await?["transformers_weights"].as_str()
@@ -26,13 +26,13 @@ pub async fn weight_files(folder: &dyn Folder) -> Result<Option<BTreeSet<String>
         let files = if named.ends_with(".json") {
             shards(&*file).await?
         } else {
-            [named.into()].into()
+            BTreeSet::from([named.into()])
         };
         return Ok(Some(files));
     }
     for single in WEIGHTS {
         if folder.open(single).await?.is_some() {
-            return Ok(Some([single.into()].into()));
+            return Ok(Some(BTreeSet::from([single.into()])));
         }
         if let Some(index) = optional(folder, &format!("{single}.index.json")).await? {
             return shards(&*index).await.map(Some);
@@ -46,10 +46,12 @@ async fn shards(index: &dyn Source) -> Result<BTreeSet<String>> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let shards = BTreeSet::from_iter(read_json::<Index>(index).await?.weight_map.into_values());
-    shards
-        .iter()
-        .try_for_each(|shard| require_inside(shard, index))?;
+
+    let Index { weight_map } = read_json(index).await?;
+    let shards = BTreeSet::from_iter(weight_map.into_values());
+    for shard in &shards {
+        require_inside(shard, index)?;
+    }
     Ok(shards)
 }
 
@@ -77,26 +79,7 @@ pub async fn read(
     let config = ModelConfig::from_hugging_face(settings.clone())
         .map_err(|error| error.at(config_file.name()))?;
     let files = files.ok_or_else(|| mistakes::missing(folder, WEIGHTS[0]))?;
-    let mut tensors = Tensors::new();
-    for name in &files {
-        let file = optional(folder, name).await?.ok_or_else(|| {
-            let (folder, count) = (folder.name(), files.len());
-            error!(
-                Io,
-                "{folder}: the shard {name} is missing. The weights are split over {count} files; bring them all."
-            )
-        })?;
-        let stored = if name.ends_with(".bin") {
-            torch::read(file).await?
-        } else {
-            read_safetensors(file).await?
-        };
-        tensors.extend(
-            stored
-                .into_iter()
-                .map(|(name, stored)| (name, Tensor::plain(stored))),
-        );
-    }
+    let tensors = read_tensors(folder, &files).await?;
     mistakes::refuse_altered_weights(&settings, &tensors)
         .map_err(|error| error.at(folder.name()))?;
     let tensors = match &config {
@@ -106,6 +89,29 @@ pub async fn read(
     Ok((config, Layout::HuggingFace, tensors))
 }
 
+async fn read_tensors(folder: &dyn Folder, files: &BTreeSet<String>) -> Result<Tensors> {
+    let mut tensors = Tensors::new();
+    for name in files {
+        let Some(file) = optional(folder, name).await? else {
+            let folder = folder.name();
+            let count = files.len();
+            return Err(error!(
+                Io,
+                "{folder}: the shard {name} is missing. The weights are split over {count} files; bring them all."
+            ));
+        };
+        let contents = if name.ends_with(".bin") {
+            torch::read(file).await?
+        } else {
+            read_safetensors(file).await?
+        };
+        for (name, stored) in contents {
+            tensors.insert(name, Tensor::plain(stored));
+        }
+    }
+    Ok(tensors)
+}
+
 pub async fn read_safetensors(file: Rc<dyn Source>) -> Result<BTreeMap<String, Stored>> {
     let (header, raw) = Header::read(&*file)
         .await
@@ -113,19 +119,18 @@ pub async fn read_safetensors(file: Rc<dyn Source>) -> Result<BTreeMap<String, S
             ErrorKind::Input => error!(Input, "{}: {error}. Download the file again.", file.name()),
             _ => error,
         })?;
-    let tensors = header.tensors.into_iter().map(|(name, info)| {
-        let (file, start) = (file.clone(), raw.len() as u64 + info.data_offsets[0]);
-        (
-            name,
-            Stored {
-                file,
-                start,
-                dtype: info.dtype,
-                shape: info.shape,
-                column_major: false,
-                crc: None,
-            },
-        )
-    });
-    Ok(tensors.collect())
+    let data_start = raw.len() as u64;
+    let mut tensors = BTreeMap::new();
+    for (name, info) in header.tensors {
+        let stored = Stored {
+            file: file.clone(),
+            start: data_start + info.data_offsets[0],
+            dtype: info.dtype,
+            shape: info.shape,
+            column_major: false,
+            crc: None,
+        };
+        tensors.insert(name, stored);
+    }
+    Ok(tensors)
 }

@@ -8,9 +8,10 @@ use crate::io::Folder;
 use crate::models::{Mimi, ModelConfig};
 use crate::safetensors::element_bytes;
 
+/// A file is Kyutai's if it has this tensor.
 const FIRST_TENSOR: &str = "encoder.model.0.conv.conv.weight";
 
-/// Kyutai's words for Hugging Face's, in the order that they are replaced.
+/// Each of Kyutai's words is replaced with Hugging Face's, in this order.
 const RENAMES: [(&str, &str); 21] = [
     ("convtr", "conv"),
     (".conv.conv.", ".conv."),
@@ -35,80 +36,84 @@ const RENAMES: [(&str, &str); 21] = [
     (".in_proj.weight", ".in_proj_weight"),
 ];
 
-/// The model in a folder that has no configuration, if one of its files is Kyutai's.
+/// Finds the model in a folder that has no configuration, if one of its files is Kyutai's.
 pub async fn find(folder: &dyn Folder) -> Result<Option<(ModelConfig, Layout, Tensors)>> {
     let mut names = folder.list();
+    names.retain(|name| name.to_ascii_lowercase().ends_with(".safetensors"));
     names.sort();
-    for name in names
-        .iter()
-        .filter(|name| name.to_ascii_lowercase().ends_with(".safetensors"))
-    {
-        let Some(file) = folder.open(name).await? else {
-            continue;
-        };
-        let Some(stored) = read_safetensors(file)
-            .await
-            .ok()
-            .filter(|stored| stored.contains_key(FIRST_TENSOR))
-        else {
-            continue;
-        };
-        let tensors: Tensors = stored
-            .into_iter()
-            .map(|(name, stored)| (name, Tensor::plain(stored)))
-            .collect();
-        let num_quantizers = tensors
-            .keys()
-            .filter(|name| name.ends_with(".cluster_usage"))
-            .count();
-        let config = Mimi {
-            num_quantizers,
-            ..Mimi::default()
-        };
-        let (tensors, config) = (renamed(tensors, &config), ModelConfig::Mimi(config));
-        config.validate().map_err(|error| error.at(name))?;
-        return Ok(Some((config, Layout::HuggingFace, tensors)));
+    for name in &names {
+        if let Some(file) = folder.open(name).await?
+            && let Ok(contents) = read_safetensors(file).await
+            && contents.contains_key(FIRST_TENSOR)
+        {
+            let mut tensors = Tensors::new();
+            for (name, stored) in contents {
+                tensors.insert(name, Tensor::plain(stored));
+            }
+            let mimi = inferred_config(&tensors);
+            let tensors = renamed(tensors, &mimi);
+            let config = ModelConfig::Mimi(mimi);
+            config.validate().map_err(|error| error.at(name))?;
+            return Ok(Some((config, Layout::HuggingFace, tensors)));
+        }
     }
     Ok(None)
 }
 
-/// The tensors under Hugging Face's names, if they have Kyutai's.
+/// The configuration is taken to be the default one, but for the number of codebooks, which the tensors show.
+fn inferred_config(tensors: &Tensors) -> Mimi {
+    let codebooks = tensors
+        .keys()
+        .filter(|name| name.ends_with(".cluster_usage"));
+    Mimi {
+        num_quantizers: codebooks.count(),
+        ..Mimi::default()
+    }
+}
+
+/// Gives the tensors Hugging Face's names, if they have Kyutai's.
 pub fn renamed(tensors: Tensors, config: &Mimi) -> Tensors {
     if !tensors.contains_key(FIRST_TENSOR) {
         return tensors;
     }
     let mut renamed = Tensors::new();
-    for (name, tensor) in tensors {
-        let name = RENAMES
-            .iter()
-            .fold(name, |name, (own, ours)| name.replace(own, ours));
-        let (Some(prefix), &[rows, cols], Some(bytes), false) = (
-            name.strip_suffix("in_proj_weight"),
-            &tensor.stored.shape[..],
-            element_bytes(&tensor.stored.dtype),
-            tensor.stored.column_major,
-        ) else {
+    for (mut name, tensor) in tensors {
+        for (theirs, ours) in RENAMES {
+            name = name.replace(theirs, ours);
+        }
+        if let Some(prefix) = name.strip_suffix("in_proj_weight")
+            && let Some(parts) = thirds(&tensor.stored)
+        {
+            // Queries, keys and values lie one under another, the first two in interleaved RoPE order.
+            for (letter, stored) in ["q", "k", "v"].into_iter().zip(parts) {
+                let mut part = Tensor::plain(stored);
+                if letter != "v" {
+                    part.interleaved = Some(config.head_dim);
+                }
+                renamed.insert(format!("{prefix}{letter}_proj.weight"), part);
+            }
+        } else {
             renamed.insert(name, tensor);
-            continue;
-        };
-        // Queries, keys and values lie one under another, the first two in interleaved RoPE order.
-        for (index, part) in (0..).zip(["q", "k", "v"]) {
-            let start = tensor.stored.start + index * (rows / 3) * cols * bytes;
-            let stored = Stored {
-                start,
-                shape: vec![rows / 3, cols],
-                crc: None,
-                ..tensor.stored.clone()
-            };
-            let interleaved = (part != "v").then_some(config.head_dim);
-            renamed.insert(
-                format!("{prefix}{part}_proj.weight"),
-                Tensor {
-                    interleaved,
-                    ..Tensor::plain(stored)
-                },
-            );
         }
     }
     renamed
+}
+
+/// Cuts a row-major matrix into its top, middle and bottom thirds.
+fn thirds(matrix: &Stored) -> Option<[Stored; 3]> {
+    let [all_rows, cols] = matrix.shape[..] else {
+        return None;
+    };
+    if matrix.column_major {
+        return None;
+    }
+    let bytes = element_bytes(&matrix.dtype)?;
+    let rows = all_rows / 3;
+    let third = |index: u64| Stored {
+        start: matrix.start + index * rows * cols * bytes,
+        shape: vec![rows, cols],
+        crc: None,
+        ..matrix.clone()
+    };
+    Some([0, 1, 2].map(third))
 }

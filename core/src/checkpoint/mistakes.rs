@@ -12,24 +12,25 @@ const ORIGINAL: &str = "Bring the original bf16, f16 or f32 one; its model card 
 const MERGE: &str = "which holds only changes to a base model. Merge it into that model (PEFT's merge_and_unload), \
                      save the result to a new folder, and bring that.";
 const UNKNOWN_TOOL: &str = "another tool";
+/// This many of a file's first bytes are enough to tell what it is.
+const SNIFFED_BYTES: u64 = 256;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// Refuses a file whose first bytes show it to be something else.
 pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
-    let start = file.read(0, file.size().min(256) as usize).await?;
-    let start = String::from_utf8_lossy(&start)
-        .trim_start_matches('\u{feff}')
+    let len = file.size().min(SNIFFED_BYTES);
+    let bytes = file.read(0, len as usize).await?;
+    let start = String::from_utf8_lossy(&bytes)
+        .trim_start_matches(BYTE_ORDER_MARK)
         .trim_start()
         .to_ascii_lowercase();
-    let name = file.name();
     ensure!(
         !start.starts_with("version https://git-lfs"),
         Input,
         "{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it with `hf download`."
     );
     ensure!(
-        !["<!doctype html", "<html"]
-            .iter()
-            .any(|tag| start.starts_with(tag)),
+        !start.starts_with("<!doctype html") && !start.starts_with("<html"),
         Input,
         "{name} is an HTML page, likely an error or sign-in page that was saved in its place. Download the file \
          itself with `hf download`; a gated model needs a token."
@@ -66,15 +67,18 @@ pub async fn refuse_adapter(folder: &dyn Folder, has_weights: bool) -> Result<()
     Ok(())
 }
 
-/// The error for a file that a model needs, in the light of what the folder holds instead.
+/// Makes the error for a missing file that a model needs, in the light of what the folder holds instead.
 pub fn missing(folder: &dyn Folder, file: &str) -> Error {
-    let (name, files) = (folder.name(), folder.list());
+    let name = folder.name();
+    let files = folder.list();
     let ending = |suffix: &str| {
         files
             .iter()
             .find(|file| file.to_ascii_lowercase().ends_with(suffix))
     };
-    if let Some(gguf) = ending(".gguf").filter(|_| ending(".safetensors").is_none()) {
+    if let Some(gguf) = ending(".gguf")
+        && ending(".safetensors").is_none()
+    {
         return error!(Unsupported, "{name}: {gguf} is {GGUF}");
     }
     let is_shard = |file: &String| file.contains("-of-") && file.ends_with(".safetensors");
@@ -94,50 +98,45 @@ pub fn missing(folder: &dyn Folder, file: &str) -> Error {
 ///
 /// The tensors decide, because merging a fine-tune often leaves a `quantization_config` beside float weights.
 pub fn refuse_altered_weights(config: &Value, tensors: &Tensors) -> Result<()> {
-    if let Some(name) = tensors
-        .keys()
-        .find(|name| name.contains(".lora_A.") || name.contains(".base_layer."))
-    {
+    let is_adapters = |name: &&String| name.contains(".lora_A.") || name.contains(".base_layer.");
+    if let Some(name) = tensors.keys().find(is_adapters) {
         return Err(error!(
             Unsupported,
             "the tensor {name:?} belongs to a LoRA adapter, {MERGE}"
         ));
     }
-    let marked = tensors
-        .keys()
-        .find_map(|name| match name.rsplit('.').next()? {
-            "qweight" => Some("GPTQ or AWQ"),
-            "absmax" | "SCB" => Some("bitsandbytes"),
-            "scales" | "weight_scale" | "weight_scale_inv" | "weight_packed" => Some(UNKNOWN_TOOL),
-            _ => None,
-        });
+    let marked = tensors.keys().find_map(|name| marked_method(name));
     let declared = declared_method(config);
     let has_codes = tensors
         .iter()
         .any(|(name, tensor)| name.ends_with(".weight") && !tensor.stored.is_float());
-    let method = match (declared.as_deref(), marked) {
-        // BitNet keeps float weights, and rounds them as it runs.
-        (Some(method @ "bitnet"), _) => method,
-        (Some(method), _) if has_codes || marked.is_some() => method,
-        (_, Some(method)) => method,
-        (_, None) => return Ok(()),
-    };
     Err(error!(
         Unsupported,
         "this checkpoint is already quantized, with {method}. {ORIGINAL}"
     ))
 }
 
+/// Names the method of quantization that a tensor's name gives away.
+fn marked_method(tensor: &str) -> Option<&'static str> {
+    match tensor.rsplit('.').next()? {
+        "qweight" => Some("GPTQ or AWQ"),
+        "absmax" | "SCB" => Some("bitsandbytes"),
+        "scales" | "weight_scale" | "weight_scale_inv" | "weight_packed" => Some(UNKNOWN_TOOL),
+        _ => None,
+    }
+}
+
+/// Names the method of quantization that `config.json` declares.
 fn declared_method(config: &Value) -> Option<String> {
     let places = [&config["quantization_config"], &config["quantization"]];
     let settings = places.into_iter().find(|settings| settings.is_object())?;
-    let bitsandbytes = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
-    Some(match settings["quant_method"].as_str() {
-        Some(name) if ["gptq", "awq"].contains(&name.to_lowercase().as_str()) => {
-            name.to_uppercase()
-        }
+    let is_bitsandbytes = settings["load_in_4bit"] == true || settings["load_in_8bit"] == true;
+    let is_acronym = |name: &str| ["gptq", "awq"].contains(&name.to_lowercase().as_str());
+    let method = match settings["quant_method"].as_str() {
+        Some(name) if is_acronym(name) => name.to_uppercase(),
         Some(name) => name.into(),
-        None if bitsandbytes => "bitsandbytes".into(),
+        None if is_bitsandbytes => "bitsandbytes".into(),
         None => UNKNOWN_TOOL.into(),
-    })
+    };
+    Some(method)
 }

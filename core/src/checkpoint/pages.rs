@@ -11,11 +11,32 @@ use crate::{Result, error};
 
 /// The zip's directory is at its end, and is read at once.
 const TAIL_BYTES: u64 = 2_000_000;
+const PAGE_BYTES: u64 = 4096;
+/// A call is made only this many times, because the library would search the whole of a truncated file for a directory.
+const MAX_CALLS: usize = 8;
 
 pub struct Pages<'a> {
     source: &'a dyn Source,
-    fetched: RefCell<Vec<(u64, Vec<u8>)>>,
+    /// The first page is the file's tail, which is always kept. The others serve one call.
+    fetched: RefCell<Vec<Page>>,
+    /// Where the first read that failed in this call began.
     wanted: Cell<Option<u64>>,
+}
+
+struct Page {
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Page {
+    /// Returns the page's bytes from a position in the file on, if the page holds that position.
+    fn bytes_from(&self, position: u64) -> Option<&[u8]> {
+        let offset = position.checked_sub(self.start)?;
+        if offset >= self.bytes.len() as u64 {
+            return None;
+        }
+        Some(&self.bytes[offset as usize..])
+    }
 }
 
 pub struct Cursor<'a> {
@@ -26,10 +47,10 @@ pub struct Cursor<'a> {
 impl<'a> Pages<'a> {
     pub async fn new(source: &'a dyn Source) -> Result<Self> {
         let start = source.size().saturating_sub(TAIL_BYTES);
-        let tail = source.read(start, (source.size() - start) as usize).await?;
+        let bytes = source.read(start, (source.size() - start) as usize).await?;
         Ok(Self {
             source,
-            fetched: RefCell::new(vec![(start, tail)]),
+            fetched: RefCell::new(vec![Page { start, bytes }]),
             wanted: Cell::new(None),
         })
     }
@@ -41,23 +62,20 @@ impl<'a> Pages<'a> {
         }
     }
 
+    /// Makes a call into the zip library again and again, until it has had all the bytes that it wants.
     pub async fn complete<T>(&self, mut call: impl FnMut() -> ZipResult<T>) -> Result<T> {
-        const PAGE_BYTES: u64 = 4096;
         self.fetched.borrow_mut().truncate(1);
-        // The library would search the whole of a truncated file for a directory.
-        for _ in 0..8 {
+        for _ in 0..MAX_CALLS {
             let result = call();
-            match (self.wanted.take(), result) {
-                (Some(start), _) => {
-                    let page = self
-                        .source
-                        .read(start, PAGE_BYTES.min(self.source.size() - start) as usize)
-                        .await?;
-                    self.fetched.borrow_mut().push((start, page));
+            let Some(start) = self.wanted.take() else {
+                match result {
+                    Ok(value) => return Ok(value),
+                    Err(_) => break,
                 }
-                (None, Ok(value)) => return Ok(value),
-                (None, Err(_)) => break,
-            }
+            };
+            let len = PAGE_BYTES.min(self.source.size() - start);
+            let bytes = self.source.read(start, len as usize).await?;
+            self.fetched.borrow_mut().push(Page { start, bytes });
         }
         Err(error!(
             Input,
@@ -72,16 +90,16 @@ impl Read for Cursor<'_> {
             return Ok(0);
         }
         let fetched = self.pages.fetched.borrow();
-        let holds = |(start, page): &&(u64, Vec<u8>)| {
-            (*start..start + page.len() as u64).contains(&self.position)
-        };
-        let Some((start, page)) = fetched.iter().find(holds) else {
-            self.pages
-                .wanted
-                .set(self.pages.wanted.get().or(Some(self.position)));
+        let found = fetched
+            .iter()
+            .find_map(|page| page.bytes_from(self.position));
+        let Some(mut bytes) = found else {
+            if self.pages.wanted.get().is_none() {
+                self.pages.wanted.set(Some(self.position));
+            }
             return Err(io::ErrorKind::WouldBlock.into());
         };
-        let count = (&page[(self.position - start) as usize..]).read(buffer)?;
+        let count = bytes.read(buffer)?;
         self.position += count as u64;
         Ok(count)
     }

@@ -17,7 +17,7 @@ const TOLERANCE: f32 = 2e-3;
 
 #[derive(Clone)]
 pub struct LearnedRotations {
-    /// Row-major, by the basis that each stands in for.
+    /// Each matrix is row-major, and is listed under the basis that it stands in for.
     pub matrices: BTreeMap<Basis, Vec<f32>>,
     pub checksum: String,
 }
@@ -25,9 +25,11 @@ pub struct LearnedRotations {
 impl LearnedRotations {
     pub async fn read(file: Rc<dyn Source>, config: &ModelConfig) -> Result<Self> {
         refuse_lookalike(&*file).await?;
-        let (name, mut stored) = (file.name(), torch::read(file.clone()).await?);
+        let name = file.name();
+        let mut stored = torch::read(file.clone()).await?;
         let remedy = "Bring the R.bin that SpinQuant learned for this model.";
-        let (mut matrices, mut hasher) = (BTreeMap::new(), Xxh3::new());
+        let mut matrices = BTreeMap::new();
+        let mut hasher = Xxh3::new();
         for (key, basis) in config.learned_bases()? {
             let size = basis.size();
             let matrix = stored
@@ -59,16 +61,18 @@ impl LearnedRotations {
 
 /// Takes one irregular vector there and back, which costs far less than multiplying the matrix by itself.
 fn is_orthogonal(matrix: &[f32], size: usize) -> bool {
-    let probe: Vec<f32> = (1..=size)
-        .map(|index| ((index * index % 1009) as f32).sin())
+    /// Squares modulo a prime follow no pattern that a faulty matrix is likely to share.
+    const PRIME: usize = 1009;
+
+    let vector: Vec<f32> = (1..=size)
+        .map(|index| ((index * index % PRIME) as f32).sin())
         .collect();
-    let mut error: Vec<f32> = probe.iter().map(|value| -value).collect();
+    let mut error: Vec<f32> = vector.iter().map(|value| -value).collect();
     for row in matrix.chunks(size) {
-        let along = dot(row, &probe);
-        error
-            .iter_mut()
-            .zip(row)
-            .for_each(|(error, value)| *error += along * value);
+        let along = dot(row, &vector);
+        for (error, value) in error.iter_mut().zip(row) {
+            *error += along * value;
+        }
     }
-    dot(&error, &error) <= TOLERANCE.powi(2) * dot(&probe, &probe)
+    dot(&error, &error) <= TOLERANCE.powi(2) * dot(&vector, &vector)
 }

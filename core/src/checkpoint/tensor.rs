@@ -12,22 +12,24 @@ use crate::io::Source;
 use crate::safetensors::element_bytes;
 use crate::{Result, ensure};
 
+/// Where an array of numbers lies in a file, and how it is laid out.
 #[derive(Clone)]
 pub struct Stored {
     pub file: Rc<dyn Source>,
     pub start: u64,
-    /// By its name in safetensors.
+    /// The type goes by its name in safetensors.
     pub dtype: String,
     pub shape: Vec<u64>,
     pub column_major: bool,
-    /// Of its bytes, where the file records one.
+    /// The checksum of its bytes, where the file records one.
     pub crc: Option<u32>,
 }
 
+/// A stored array, with whatever must be applied to it as it is read.
 #[derive(Clone)]
 pub struct Tensor {
     pub stored: Stored,
-    /// For integer codes: a scale for each group of a row's columns, and perhaps a zero point.
+    /// Integer codes have a scale for each group of a row's columns, and perhaps a zero point.
     pub scales: Option<Stored>,
     pub zeros: Option<Stored>,
     pub adapter: Option<Adapter>,
@@ -37,7 +39,7 @@ pub struct Tensor {
     pub interleaved: Option<usize>,
 }
 
-/// Adds `scale * up * down` to a matrix.
+/// An adapter adds `scale * up * down` to a matrix.
 #[derive(Clone)]
 pub struct Adapter {
     pub down: Stored,
@@ -54,48 +56,64 @@ impl Stored {
         matches!(self.dtype.as_str(), "F64" | "F32" | "F16" | "BF16")
     }
 
-    /// Whether the two are known to hold the same values, without reading them.
+    /// Tells whether the two are known to hold the same values, without reading them.
     pub fn equals(&self, other: &Self) -> bool {
-        (&self.dtype, &self.shape, self.column_major)
-            == (&other.dtype, &other.shape, other.column_major)
-            && (self.start == other.start || self.crc.is_some() && self.crc == other.crc)
+        let same_layout = self.dtype == other.dtype
+            && self.shape == other.shape
+            && self.column_major == other.column_major;
+        let same_checksum = self.crc.is_some() && self.crc == other.crc;
+        same_layout && (self.start == other.start || same_checksum)
+    }
+
+    /// Tells whether this has one value for each row of `matrix`, or for each of the equal groups of a row's columns.
+    fn fits_groups_of(&self, matrix: &Self) -> bool {
+        let width = matrix.width() as u64;
+        match self.shape[..] {
+            [rows] => rows == matrix.shape[0],
+            [rows, groups] => rows == matrix.shape[0] && groups > 0 && width.is_multiple_of(groups),
+            _ => false,
+        }
+    }
+
+    fn is_float_or_int8(&self) -> bool {
+        self.is_float() || self.dtype == "I8"
     }
 
     pub async fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let (height, width) = (self.shape[0], self.width());
+        let height = self.shape[0];
+        let width = self.width();
+        let first_row = rows.start as u64;
         if !self.column_major {
             return self
-                .read(rows.start as u64 * width as u64, rows.len() * width)
+                .read(first_row * width as u64, rows.len() * width)
                 .await;
         }
         let mut values = vec![0.0; rows.len() * width];
         for col in 0..width {
-            let column = self
-                .read(col as u64 * height + rows.start as u64, rows.len())
-                .await?;
-            values
-                .chunks_mut(width)
-                .zip(column)
-                .for_each(|(row, value)| row[col] = value);
+            let first = col as u64 * height + first_row;
+            let column = self.read(first, rows.len()).await?;
+            for (row, value) in values.chunks_mut(width).zip(column) {
+                row[col] = value;
+            }
         }
         Ok(values)
     }
 
+    /// Reads `count` elements as floats, from the element `first` on.
     async fn read(&self, first: u64, count: usize) -> Result<Vec<f32>> {
         let size = element_bytes(&self.dtype).expect("checked on open");
-        let bytes = self
-            .file
-            .read(self.start + first * size, count * size as usize)
-            .await?;
-        Ok(match self.dtype.as_str() {
-            "F64" => bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&bytes| f64::from_le_bytes(bytes) as f32)
-                .collect(),
+        let start = self.start + first * size;
+        let bytes = self.file.read(start, count * size as usize).await?;
+        let values = match self.dtype.as_str() {
+            "F64" => {
+                let doubles = bytes.as_chunks().0.iter();
+                doubles
+                    .map(|&double| f64::from_le_bytes(double) as f32)
+                    .collect()
+            }
             "F32" => pod_collect_to_vec(&bytes),
             "F16" => pod_collect_to_vec::<u8, half::f16>(&bytes).to_f32_vec(),
+            // A bf16 is the high half of an f32.
             "BF16" => in_parts(count, TASK, &|task, values| {
                 let halves = &bytes.as_chunks().0[task * TASK..];
                 vectorized!(for (value, &half) in values.iter_mut().zip(halves) {
@@ -103,7 +121,41 @@ impl Stored {
                 });
             }),
             _ => bytes.iter().map(|&code| f32::from(code as i8)).collect(),
-        })
+        };
+        Ok(values)
+    }
+}
+
+impl Adapter {
+    fn fits(&self, matrix: &Stored) -> bool {
+        let width = matrix.width() as u64;
+        let Some(&rank) = self.down.shape.first() else {
+            return false;
+        };
+        (1..=width).contains(&rank)
+            && self.down.shape == [rank, width]
+            && self.up.shape == [matrix.shape[0], rank]
+            && self.down.is_float()
+            && self.up.is_float()
+    }
+
+    /// Adds the adapter to `values`, which are the given rows of its matrix.
+    async fn add_to(&self, values: &mut [f32], rows: Range<usize>) -> Result<()> {
+        let scale = self.scale;
+        let width = self.down.width();
+        let rank = self.up.width();
+        let down = self.down.read_rows(0..rank).await?;
+        let up = self.up.read_rows(rows).await?;
+        vectorized!({
+            for (row, up) in values.chunks_mut(width).zip(up.chunks(rank)) {
+                for (down, up) in down.chunks(width).zip(up) {
+                    row.iter_mut()
+                        .zip(down)
+                        .for_each(|(value, down)| *value += scale * up * down);
+                }
+            }
+        });
+        Ok(())
     }
 }
 
@@ -121,39 +173,19 @@ impl Tensor {
 
     /// Checks that the parts fit together, once the tensor's own shape is known to be right.
     pub fn check(&self) -> Result<()> {
-        let (Stored { dtype, shape, .. }, width) = (&self.stored, self.stored.width() as u64);
+        let dtype = &self.stored.dtype;
+        let width = self.stored.width() as u64;
+        let is_readable = match self.scales {
+            Some(_) => self.stored.is_float_or_int8(),
+            None => self.stored.is_float(),
+        };
         ensure!(
-            if self.scales.is_some() {
-                dtype == "I8" || self.stored.is_float()
-            } else {
-                self.stored.is_float()
-            },
+            is_readable,
             Unsupported,
             "it is {dtype:?}. Bring the original bf16, f16 or f32 checkpoint."
         );
-        let grouped = |part: &Stored| match part.shape[..] {
-            [rows] => rows == shape[0],
-            [rows, groups] => rows == shape[0] && groups > 0 && width.is_multiple_of(groups),
-            _ => false,
-        };
-        let zeros_fit =
-            |zeros: &Stored| grouped(zeros) && (zeros.is_float() || zeros.dtype == "I8");
-        let adapter_fits = |Adapter { down, up, .. }: &Adapter| {
-            let rank = down
-                .shape
-                .first()
-                .copied()
-                .filter(|rank| (1..=width).contains(rank));
-            rank.is_some_and(|rank| down.shape == [rank, width] && up.shape == [shape[0], rank])
-                && down.is_float()
-                && up.is_float()
-        };
         ensure!(
-            self.scales
-                .as_ref()
-                .is_none_or(|scales| grouped(scales) && scales.is_float())
-                && self.zeros.as_ref().is_none_or(zeros_fit)
-                && self.adapter.as_ref().is_none_or(adapter_fits),
+            self.parts_fit(),
             Input,
             "its scales, zero points or adapter do not fit it. Download the file again."
         );
@@ -165,74 +197,92 @@ impl Tensor {
         Ok(())
     }
 
+    fn parts_fit(&self) -> bool {
+        let matrix = &self.stored;
+        let scales_fit = |scales: &Stored| scales.fits_groups_of(matrix) && scales.is_float();
+        let zeros_fit = |zeros: &Stored| zeros.fits_groups_of(matrix) && zeros.is_float_or_int8();
+        let adapter_fits = |adapter: &Adapter| adapter.fits(matrix);
+        self.scales.as_ref().is_none_or(scales_fit)
+            && self.zeros.as_ref().is_none_or(zeros_fit)
+            && self.adapter.as_ref().is_none_or(adapter_fits)
+    }
+
     pub async fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let Some(head) = self.interleaved else {
+        let Some(head_size) = self.interleaved else {
             return self.read_in_stored_order(rows).await;
         };
-        let (first, width) = (rows.start / head * head, self.stored.width());
-        let heads = self
-            .read_in_stored_order(first..rows.end.next_multiple_of(head))
-            .await?;
-        // Hugging Face keeps the first of every pair in a head's first half.
-        let stored_row =
-            |row: usize| row / head * head + row % (head / 2) * 2 + row % head / (head / 2);
-        Ok(rows
-            .map(|row| &heads[(stored_row(row) - first) * width..][..width])
-            .collect::<Vec<_>>()
-            .concat())
+        // A row may be stored anywhere in its head, so whole heads are read.
+        let first = rows.start / head_size * head_size;
+        let end = rows.end.next_multiple_of(head_size);
+        let heads = self.read_in_stored_order(first..end).await?;
+        let width = self.stored.width();
+        let mut values = Vec::with_capacity(rows.len() * width);
+        for row in rows {
+            let start = (interleaved_row(row, head_size) - first) * width;
+            values.extend_from_slice(&heads[start..start + width]);
+        }
+        Ok(values)
     }
 
     async fn read_in_stored_order(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let (mut values, width) = (
-            self.stored.read_rows(rows.clone()).await?,
-            self.stored.width(),
-        );
+        let width = self.stored.width();
+        let mut values = self.stored.read_rows(rows.clone()).await?;
         if let Some(zeros) = &self.zeros {
-            for (group, zero) in values
-                .chunks_mut(width / zeros.width())
-                .zip(zeros.read_rows(rows.clone()).await?)
-            {
-                group.iter_mut().for_each(|value| *value -= zero);
+            let groups = values.chunks_mut(width / zeros.width());
+            let zeros = zeros.read_rows(rows.clone()).await?;
+            for (group, zero) in groups.zip(zeros) {
+                for value in group {
+                    *value -= zero;
+                }
             }
         }
         if let Some(scales) = &self.scales {
-            for (group, scale) in values
-                .chunks_mut(width / scales.width())
-                .zip(scales.read_rows(rows.clone()).await?)
-            {
-                group.iter_mut().for_each(|value| *value *= scale);
+            let groups = values.chunks_mut(width / scales.width());
+            let scales = scales.read_rows(rows.clone()).await?;
+            for (group, scale) in groups.zip(scales) {
+                for value in group {
+                    *value *= scale;
+                }
             }
         }
-        if let Some(Adapter { down, up, scale }) = &self.adapter {
-            let rank = up.width();
-            let (down, up) = (down.read_rows(0..rank).await?, up.read_rows(rows).await?);
-            vectorized!({
-                for (row, up) in values.chunks_mut(width).zip(up.chunks(rank)) {
-                    for (down, up) in down.chunks(width).zip(up) {
-                        row.iter_mut()
-                            .zip(down)
-                            .for_each(|(value, down)| *value += scale * up * down);
-                    }
-                }
-            });
+        if let Some(adapter) = &self.adapter {
+            adapter.add_to(&mut values, rows).await?;
         }
         if self.mixed_inputs {
             // The transform is symmetric, so mixing the weight's rows equals mixing its inputs.
-            values.chunks_mut(width).for_each(walsh_hadamard);
+            for row in values.chunks_mut(width) {
+                walsh_hadamard(row);
+            }
         }
         Ok(values)
     }
 }
 
+/// Returns where interleaved order keeps one of Hugging Face's rows. RoPE turns rows in pairs. Interleaved order keeps a
+/// pair side by side, and Hugging Face keeps one of it in each half of the head.
+fn interleaved_row(row: usize, head_size: usize) -> usize {
+    let pairs = head_size / 2;
+    let head_start = row / head_size * head_size;
+    let pair = row % pairs;
+    let half = row % head_size / pairs;
+    head_start + 2 * pair + half
+}
+
+/// Applies the orthonormal Walsh-Hadamard transform, whose length must be a power of two.
 fn walsh_hadamard(values: &mut [f32]) {
-    for half in (0..values.len().ilog2()).map(|level| 1 << level) {
+    for level in 0..values.len().ilog2() {
+        let half = 1 << level;
         for pair in values.chunks_exact_mut(2 * half) {
             let (low, high) = pair.split_at_mut(half);
-            low.iter_mut()
-                .zip(high)
-                .for_each(|(low, high)| (*low, *high) = (*low + *high, *low - *high));
+            for (low, high) in low.iter_mut().zip(high) {
+                let sum = *low + *high;
+                *high = *low - *high;
+                *low = sum;
+            }
         }
     }
     let factor = (values.len() as f32).sqrt().recip();
-    values.iter_mut().for_each(|value| *value *= factor);
+    for value in values {
+        *value *= factor;
+    }
 }

@@ -22,36 +22,47 @@ pub struct Environment {
 impl Environment {
     pub const DEFAULT_STALL_SECONDS: u32 = 10;
 
-    /// `variable` looks one up by its name.
+    /// Reads the settings through `variable`, which looks up an environment variable by its name.
     pub fn read(user_folder: &str, variable: impl Fn(&str) -> Option<String>) -> Self {
+        // Several settings have an older name too, and a blank value counts as none.
         let first = |names: &[&str]| {
             names
                 .iter()
                 .filter_map(|name| variable(name))
                 .find(|value| !value.trim().is_empty())
         };
-        let path = |names: &[&str]| {
-            first(names).map(|path| {
-                path.strip_prefix("~/")
-                    .map_or(path.clone(), |rest| format!("{user_folder}/{rest}"))
-            })
+        let path = |names: &[&str], default: String| match first(names) {
+            Some(path) => expand_tilde(path, user_folder),
+            None => default,
         };
-        let caches = path(&["XDG_CACHE_HOME"]).unwrap_or(format!("{user_folder}/.cache"));
-        let home = path(&["HF_HOME"]).unwrap_or(format!("{caches}/huggingface"));
-        let is_true =
-            |value: String| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str());
-        let stall_seconds =
-            first(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
+        let caches = path(&["XDG_CACHE_HOME"], format!("{user_folder}/.cache"));
+        let home = path(&["HF_HOME"], format!("{caches}/huggingface"));
+        let timeout = first(&["HF_HUB_DOWNLOAD_TIMEOUT"]);
+        let stall_seconds = timeout.and_then(|seconds| seconds.parse().ok());
+        let offline = first(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]);
         Self {
             endpoint: first(&["HF_ENDPOINT"]),
             token: first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]),
-            token_path: path(&["HF_TOKEN_PATH"]).unwrap_or(format!("{home}/token")),
-            cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
-                .unwrap_or(format!("{home}/hub")),
-            offline: first(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(is_true),
+            token_path: path(&["HF_TOKEN_PATH"], format!("{home}/token")),
+            cache: path(
+                &["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"],
+                format!("{home}/hub"),
+            ),
+            offline: offline.is_some_and(|value| is_true(&value)),
             stall_seconds: stall_seconds.unwrap_or(Self::DEFAULT_STALL_SECONDS),
         }
     }
+}
+
+fn expand_tilde(path: String, user_folder: &str) -> String {
+    match path.strip_prefix("~/") {
+        Some(rest) => format!("{user_folder}/{rest}"),
+        None => path,
+    }
+}
+
+fn is_true(value: &str) -> bool {
+    ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str())
 }
 
 pub struct Cache {
@@ -61,11 +72,12 @@ pub struct Cache {
 }
 
 pub(super) fn is_commit(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    const COMMIT_DIGITS: usize = 40;
+    text.len() == COMMIT_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Cache {
-    /// The commit that the revision stood for when it was last downloaded.
+    /// Returns the commit that the revision stood for when it was last downloaded.
     pub(super) async fn commit(&self, id: &ModelId) -> Result<Option<String>> {
         if is_commit(&id.revision) {
             return Ok(Some(id.revision.clone()));
@@ -73,7 +85,9 @@ impl Cache {
         let Some(file) = self.open(id, &format!("refs/{}", id.revision)).await? else {
             return Ok(None);
         };
-        Ok(Some(read_text(&*file).await?.trim().to_owned()).filter(|commit| is_commit(commit)))
+        let text = read_text(&*file).await?;
+        let commit = text.trim();
+        Ok(is_commit(commit).then(|| commit.into()))
     }
 
     pub(super) async fn file(
@@ -86,11 +100,7 @@ impl Cache {
     }
 
     async fn open(&self, id: &ModelId, path: &str) -> Result<Option<Rc<dyn Source>>> {
-        self.folder
-            .open(&format!(
-                "models--{}/{path}",
-                id.repository.replace('/', "--")
-            ))
-            .await
+        let model = id.repository.replace('/', "--");
+        self.folder.open(&format!("models--{model}/{path}")).await
     }
 }

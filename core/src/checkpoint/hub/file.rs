@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 
-use super::client::{Client, Response};
+use super::client::{Client, Extent, Response};
 use crate::artifact::checksum;
 use crate::io::{Source, Store, Workspace};
 use crate::{Result, error};
 
-/// Small enough that a retry loses little, and large enough that the wait for a reply is no part of the time.
+/// A chunk is small enough that a retry loses little, and large enough that the wait for a reply hardly counts.
 const CHUNK_BYTES: u64 = 32 << 20;
 /// Each request counts against the rate limit, so scattered rows are read in runs of up to this much.
 const WORTHWHILE_BYTES: usize = 8 << 20;
@@ -21,16 +21,17 @@ pub(super) struct RemoteFile {
     name: String,
     size: u64,
     etag: Option<String>,
+    /// The first bytes of the file, which came with the reply that showed it to exist.
     pub head: Vec<u8>,
     downloaded: RefCell<Option<Rc<dyn Store>>>,
 }
 
 impl RemoteFile {
-    /// From the reply to a request for its first bytes.
+    /// Describes a file from the reply to a request for its first bytes.
     pub fn new(client: Rc<Client>, path: &str, response: Response) -> Self {
-        let (start, size) = response.extent().expect("the client checked it");
+        let extent = response.extent().expect("the client checked it");
         let etag = response.header("etag").map(Into::into);
-        let head = if start == 0 {
+        let head = if extent.start == 0 {
             response.body
         } else {
             Vec::new()
@@ -39,7 +40,7 @@ impl RemoteFile {
             name: client.name(path),
             client,
             path: path.into(),
-            size,
+            size: extent.file_size,
             etag,
             head,
             downloaded: RefCell::default(),
@@ -57,40 +58,51 @@ impl RemoteFile {
         workspace: &dyn Workspace,
         on_progress: &dyn Fn(u64),
     ) -> Result<()> {
-        let version = checksum(
-            format!(
-                "{} {} {} {:?}",
-                self.client.endpoint, self.name, self.size, self.etag
-            )
-            .as_bytes(),
-        );
+        let endpoint = &self.client.endpoint;
+        let identity = format!("{endpoint} {} {} {:?}", self.name, self.size, self.etag);
+        let version = checksum(identity.as_bytes());
         let copy = workspace.open(&format!("download-{version}")).await?;
         let sums = workspace.open(&format!("checksums-{version}")).await?;
-        // With no tag, what an earlier run fetched may be of another revision.
-        let earlier_len = if self.etag.is_some() { sums.size() } else { 0 };
-        let earlier = sums.read(0, earlier_len as usize).await?;
-        let mut sound_sums = Vec::new();
-        let mut done = 0;
-        let next_len = |done: u64| CHUNK_BYTES.min(self.size - done);
-        while done < self.size && done + next_len(done) <= copy.size() {
-            let sum = checksum(&copy.read(done, next_len(done) as usize).await?);
-            if !earlier[sound_sums.len()..].starts_with(sum.as_bytes()) {
-                break;
-            }
-            sound_sums.extend(sum.into_bytes());
-            done += next_len(done);
-        }
-        copy.truncate(done).await?;
-        sums.truncate(sound_sums.len() as u64).await?;
+
+        let mut done = self.keep_sound_chunks(&*copy, &*sums).await?;
         while done < self.size {
             on_progress(done);
-            let chunk = self.read(done, next_len(done) as usize).await?;
+            let chunk = self.read(done, self.chunk_len(done) as usize).await?;
             copy.append(&chunk).await?;
             sums.append(checksum(&chunk).as_bytes()).await?;
             done += chunk.len() as u64;
         }
         self.downloaded.replace(Some(copy));
         Ok(())
+    }
+
+    /// Cuts an earlier run's copy, and its checksums, at the first chunk that is missing or spoilt. Returns the length
+    /// that is left.
+    async fn keep_sound_chunks(&self, copy: &dyn Store, sums: &dyn Store) -> Result<u64> {
+        // With no tag, what an earlier run fetched may be of another revision.
+        let recorded_len = if self.etag.is_some() { sums.size() } else { 0 };
+        let recorded = sums.read(0, recorded_len as usize).await?;
+        let mut sound_bytes = 0;
+        let mut sound_sum_bytes = 0;
+        while sound_bytes < self.size {
+            let len = self.chunk_len(sound_bytes);
+            if sound_bytes + len > copy.size() {
+                break;
+            }
+            let sum = checksum(&copy.read(sound_bytes, len as usize).await?);
+            if !recorded[sound_sum_bytes..].starts_with(sum.as_bytes()) {
+                break;
+            }
+            sound_bytes += len;
+            sound_sum_bytes += sum.len();
+        }
+        copy.truncate(sound_bytes).await?;
+        sums.truncate(sound_sum_bytes as u64).await?;
+        Ok(sound_bytes)
+    }
+
+    fn chunk_len(&self, start: u64) -> u64 {
+        CHUNK_BYTES.min(self.size - start)
     }
 }
 
@@ -124,18 +136,20 @@ impl Source for RemoteFile {
         if len == 0 {
             return Ok(Vec::new());
         }
-        let response = self.client.get(&self.path, offset..end).await?;
-        let is_same = |response: &Response| {
-            response.extent() == Some((offset, self.size))
-                && response.header("etag") == self.etag.as_deref()
-                && response.body.len() == len
+        let expected = Extent {
+            start: offset,
+            file_size: self.size,
         };
-        let changed = || {
-            error!(
-                Io,
-                "{} changed on the Hub while it was being read. Try again.", self.name
-            )
-        };
-        Ok(response.filter(is_same).ok_or_else(changed)?.body)
+        if let Some(response) = self.client.get(&self.path, offset..end).await?
+            && response.extent() == Some(expected)
+            && response.header("etag") == self.etag.as_deref()
+            && response.body.len() == len
+        {
+            return Ok(response.body);
+        }
+        Err(error!(
+            Io,
+            "{} changed on the Hub while it was being read. Try again.", self.name
+        ))
     }
 }

@@ -21,7 +21,7 @@ use crate::io::{Folder, Source, Workspace};
 use crate::{Result, ensure, error};
 
 pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// What is fetched to learn that a file exists. It holds most headers and settings whole.
+/// This much is fetched to learn that a file exists. It holds most headers and settings whole.
 const HEAD_BYTES: u64 = 1 << 17;
 
 pub struct Hub {
@@ -31,7 +31,7 @@ pub struct Hub {
     is_offline: Cell<bool>,
     /// Every file asked for so far, with `None` for those that are not there.
     files: RefCell<BTreeMap<String, Option<Rc<dyn Source>>>>,
-    /// Those of them that the cache lacks.
+    /// The files that were asked for and that the cache lacks.
     remote: RefCell<Vec<Rc<RemoteFile>>>,
 }
 
@@ -56,20 +56,19 @@ impl Hub {
             Input,
             "the Hugging Face token has characters that no token has. Copy it again."
         );
-        let endpoint = endpoint
-            .unwrap_or(DEFAULT_ENDPOINT)
-            .trim_end_matches('/')
-            .into();
+        let endpoint = endpoint.unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/');
+        let client = Client {
+            http,
+            endpoint: endpoint.into(),
+            id,
+            token: token.map(Into::into),
+            commit: OnceCell::new(),
+        };
+        let is_offline = cache.as_ref().is_some_and(|cache| cache.offline);
         Ok(Self {
-            client: Rc::new(Client {
-                http,
-                endpoint,
-                id,
-                token: token.map(Into::into),
-                commit: OnceCell::new(),
-            }),
-            is_offline: Cell::new(cache.as_ref().is_some_and(|cache| cache.offline)),
+            client: Rc::new(client),
             cache,
+            is_offline: Cell::new(is_offline),
             files: RefCell::default(),
             remote: RefCell::default(),
         })
@@ -89,38 +88,42 @@ impl Hub {
             match self.client.get(path, 0..HEAD_BYTES).await {
                 Ok(None) => return Ok(None),
                 Ok(Some(response)) => return self.keep(path, response).await.map(Some),
-                // Once the Hub has answered, a file that the cache lacks can't be taken for one that the model lacks.
-                Err(Failure::Unreachable(_))
-                    if self.files.borrow().is_empty() && self.is_cached().await? =>
-                {
-                    self.is_offline.set(true);
+                Err(Failure::Unreachable(_)) if self.can_go_offline().await? => {
+                    self.is_offline.set(true)
                 }
                 Err(failure) => return Err(failure.into()),
             }
         }
         let cache = self.cache.as_ref().expect("only a cache can be offline");
         let id = &self.client.id;
-        let commit = cache.commit(id).await?.ok_or_else(|| {
-            let (model, folder) = (&id.repository, cache.folder.name());
-            error!(
+        let Some(commit) = cache.commit(id).await? else {
+            let model = &id.repository;
+            let folder = cache.folder.name();
+            return Err(error!(
                 Io,
                 "HF_HUB_OFFLINE is set, and {model} is not in the cache, {folder}. Unset it, or download the model."
-            )
-        })?;
+            ));
+        };
         cache.file(id, &commit, path).await
     }
 
-    async fn is_cached(&self) -> Result<bool> {
+    /// Tells whether the cache can stand in for a Hub that can't be reached.
+    async fn can_go_offline(&self) -> Result<bool> {
+        // Once the Hub has answered, a file that the cache lacks can't be taken for one that the model lacks.
+        if !self.files.borrow().is_empty() {
+            return Ok(false);
+        }
         let Some(cache) = &self.cache else {
             return Ok(false);
         };
         Ok(cache.commit(&self.client.id).await?.is_some())
     }
 
-    /// The cache's copy, if it has the same file from the same commit.
+    /// Returns the cache's copy if it has the same file from the same commit, and otherwise the file on the Hub.
     async fn keep(&self, path: &str, response: Response) -> Result<Rc<dyn Source>> {
         let remote = Rc::new(RemoteFile::new(self.client.clone(), path, response));
-        if let (Some(cache), Some(commit)) = (&self.cache, self.client.commit.get())
+        if let Some(cache) = &self.cache
+            && let Some(commit) = self.client.commit.get()
             && let Some(copy) = cache.file(&self.client.id, commit, path).await?
             && copy.size() == remote.size()
             && copy.read(0, remote.head.len()).await? == remote.head
@@ -156,10 +159,8 @@ impl Folder for Hub {
         let total = self.remote_bytes();
         let mut done = 0;
         for file in self.unfetched() {
-            file.download(workspace, &|bytes| {
-                on_progress((done + bytes) as f32 / total as f32)
-            })
-            .await?;
+            let on_bytes = |bytes| on_progress((done + bytes) as f32 / total as f32);
+            file.download(workspace, &on_bytes).await?;
             done += file.size();
         }
         Ok(())
