@@ -155,6 +155,16 @@ impl Network {
         graph.unwrap_or_else(|| panic!("the model has no graph called {name}"))
     }
 
+    /// The graph that reads the host's input.
+    pub fn first_graph(&self) -> &Graph {
+        &self.graphs[0]
+    }
+
+    /// How many rows a graph's first input has for each position.
+    pub fn rate_of(&self, graph: &Graph) -> usize {
+        self[graph.input().edge].rate
+    }
+
     pub fn graph_of(&self, node: NodeId) -> &Graph {
         let graph = self.graphs.iter().find(|graph| graph.nodes.contains(node));
         graph.expect("every node is in a graph")
@@ -271,6 +281,18 @@ impl Network {
             }
         }
         masks
+    }
+
+    /// The most rows that any attention looks at, if every mask sets a limit.
+    pub fn attention_window(&self) -> Option<usize> {
+        let windows: Option<Vec<usize>> = self.masks().into_iter().map(Mask::window).collect();
+        windows?.into_iter().max()
+    }
+
+    /// How many rows attention has for each position.
+    pub fn attention_rate(&self) -> usize {
+        let attention = self.nodes.iter().find(|node| matches!(node.op, Op::Attention { .. }));
+        attention.map_or(1, |node| self[node.output].rate)
     }
 
     /// The name and shape of every checkpoint tensor that the weights are made from.

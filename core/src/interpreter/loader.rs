@@ -1,252 +1,229 @@
-//! Makes a graph's float weights from a checkpoint: folds gains in, balances and rotates.
+//! Makes a network's float weights from a checkpoint. It folds gains in, applies balancing's scales, and rotates.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use async_trait::async_trait;
 use rayon::prelude::*;
 
-use super::Resident;
 use super::codebooks::Codebook;
-use super::rotation::{basis_matrix, sylvester_size};
+use super::resident::codebooks_in_use;
+use super::{Program, Resident, WeightSource};
 use crate::Result;
 use crate::backend::cpu::TASK;
-use crate::backend::cpu::simd::vectorized;
 use crate::backend::{Backend, Matrix, Update};
 use crate::checkpoint::Checkpoint;
-use crate::graph::{Balance, Basis, Form, Graph, Weight, codebook_tensors};
+use crate::graph::{Balance, Basis, CodebookTensors, Form, Network, Node, Weight, WeightId, sylvester_size};
+use crate::simd::vectorized;
 
-pub struct Loader<'a> {
-    backend: &'a dyn Backend,
-    checkpoint: &'a Checkpoint,
-    seed: u64,
-    bases: RefCell<BTreeMap<Basis, Rc<Matrix>>>,
-    /// Factors for the rows and for the columns of weights, by name.
-    row_scales: RefCell<BTreeMap<String, Vec<f32>>>,
-    column_scales: RefCell<BTreeMap<String, Vec<f32>>>,
+#[derive(Clone)]
+pub struct Loader {
+    backend: Arc<dyn Backend>,
+    checkpoint: Rc<Checkpoint>,
+    network: Arc<Network>,
+    /// The matrix of every basis that a weight is in.
+    bases: Rc<BTreeMap<Basis, Matrix>>,
+    scales: Scales,
 }
 
-impl<'a> Loader<'a> {
-    pub fn new(backend: &'a dyn Backend, checkpoint: &'a Checkpoint, seed: u64) -> Self {
-        let [row_scales, column_scales] = Default::default();
+/// Factors for the rows and the columns of some weights, which together leave the model as it was.
+#[derive(Clone, Default)]
+pub struct Scales {
+    rows: BTreeMap<WeightId, Vec<f32>>,
+    columns: BTreeMap<WeightId, Vec<f32>>,
+}
+
+impl Scales {
+    /// Multiplies the columns of a balance's readers by `factors`, and has its makers divide by them.
+    pub fn add(&mut self, network: &Network, balance: &Balance, factors: &[f32]) {
+        for &maker in &balance.makers {
+            // A gain or a bias is one row, so its channels are its columns.
+            let is_vector = network[maker].source.is_none();
+            let side = if is_vector { &mut self.columns } else { &mut self.rows };
+            side.insert(maker, factors.iter().map(|factor| factor.recip()).collect());
+        }
+        for &reader in &balance.readers {
+            self.columns.insert(reader, factors.into());
+        }
+    }
+}
+
+impl Loader {
+    /// `seed` chooses each random rotation for which the checkpoint brings no learned one.
+    pub fn new(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, network: Arc<Network>, seed: u64) -> Self {
+        let mut bases = BTreeMap::new();
+        let wanted = network.weights().iter().flat_map(|weight| [weight.input_basis, weight.output_basis]);
+        for basis in wanted.flatten() {
+            bases.entry(basis).or_insert_with(|| {
+                let learned = checkpoint.rotations.as_ref().and_then(|learned| learned.matrices.get(&basis));
+                let values = learned.cloned().unwrap_or_else(|| basis.matrix(seed));
+                backend.upload(values, basis.size())
+            });
+        }
         Self {
             backend,
-            checkpoint,
-            seed,
-            bases: RefCell::default(),
-            row_scales,
-            column_scales,
+            checkpoint: Rc::new(checkpoint.clone()),
+            network,
+            bases: Rc::new(bases),
+            scales: Scales::default(),
         }
     }
 
-    /// Has later loads multiply the columns of a balance's readers by `scales`, and its makers divide by them.
-    pub fn rescale(&self, graph: &Graph, balance: &Balance, scales: &[f32]) {
-        for maker in balance.makers.iter().map(|&id| &graph.weights[id]) {
-            let side = if maker.source.is_none() {
-                &self.column_scales
-            } else {
-                &self.row_scales
-            };
-            side.borrow_mut().insert(
-                maker.name.clone(),
-                scales.iter().map(|scale| scale.recip()).collect(),
-            );
-        }
-        let readers = balance
-            .readers
-            .iter()
-            .map(|&id| (graph.weights[id].name.clone(), scales.to_vec()));
-        self.column_scales.borrow_mut().extend(readers);
+    pub fn with_scales(&self, scales: Scales) -> Self {
+        Self { scales, ..self.clone() }
     }
 
-    pub fn forget_scales(&self) {
-        self.row_scales.take();
-        self.column_scales.take();
-    }
-
-    /// Of a table of codebooks, only the first `codebooks`.
-    pub async fn load(&self, weight: &Weight, codebooks: usize) -> Result<Resident> {
-        if let Form::Codebooks(_) = weight.form {
-            let mut loaded = Vec::new();
-            for rows in weight.slices().take(codebooks) {
-                loaded.push(Codebook::new(
-                    self.backend,
-                    self.unrotated(weight, rows).await?,
-                    weight.inputs,
-                ));
+    /// One of a weight's [`Weight::slices`], with a column for each output.
+    pub async fn slice(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
+        let weight = &self.network[id];
+        match weight.output_basis {
+            Some(basis) if !rows.len().is_multiple_of(basis.size()) => self.slice_of_all_rows(id, rows, basis).await,
+            basis => {
+                let by_output = self.with_inputs_rotated(id, rows).await?;
+                Ok(self.rotate(self.backend.copy(by_output.view().transposed()), basis))
             }
-            return Ok(Resident::Codebooks(loaded));
         }
-        let mut slices = Vec::new();
-        for rows in weight.slices() {
-            slices.push(self.slice(weight, rows).await?);
-        }
-        Ok(Resident::Float(slices))
     }
 
-    /// One of [`Weight::slices`], with a column for each output.
-    pub async fn slice(&self, weight: &Weight, rows: Range<usize>) -> Result<Matrix> {
-        let by_output = async |rows| -> Result<Matrix> {
-            let values = self
-                .backend
-                .upload(self.unrotated(weight, rows).await?, weight.inputs);
-            Ok(self.rotate(values, weight.input_basis))
-        };
-        let Some(dense) = weight
-            .output_basis
-            .filter(|basis| !rows.len().is_multiple_of(basis.size()))
-        else {
-            return Ok(self.rotate(
-                self.backend
-                    .copy(by_output(rows).await?.view().transposed()),
-                weight.output_basis,
-            ));
-        };
-        // The basis mixes every row into this slice.
-        let (square, mut slice) = (
-            self.basis(dense),
-            self.backend.zeros(weight.inputs, rows.len()),
-        );
+    /// A slice of a weight whose output basis is larger than a slice, and so mixes every row into it.
+    async fn slice_of_all_rows(&self, id: WeightId, rows: Range<usize>, basis: Basis) -> Result<Matrix> {
+        let weight = &self.network[id];
+        let mut slice = self.backend.zeros(weight.inputs, rows.len());
         for part in weight.slices() {
-            let (values, mixing) = (
-                by_output(part.clone()).await?,
-                square.view().part(part, rows.clone()),
-            );
-            self.backend.gemm(
-                slice.view_mut(),
-                Update::Add(1.0),
-                values.view().transposed(),
-                mixing,
-            );
+            let values = self.with_inputs_rotated(id, part.clone()).await?;
+            let mixing = self.bases[&basis].view().part(part, rows.clone());
+            self.backend.gemm(slice.view_mut(), Update::Add(1.0), values.view().transposed(), mixing);
         }
         Ok(slice)
     }
 
-    /// Rows of a weight in the checkpoint's bases, with its gain and scales folded in.
-    pub async fn unrotated(&self, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
-        let mut values = match &weight.source {
-            Some(tensor) => self.source_rows(weight, tensor, rows.clone()).await?,
-            None => (rows.clone())
-                .flat_map(|row| {
-                    (0..weight.inputs).map(move |col| f32::from(row == col || weight.outputs == 1))
-                })
-                .collect(),
-        };
-        let mut gain = match &weight.gain {
-            Some(tensor) => self.checkpoint.read_rows(tensor, 0..weight.inputs).await?,
-            None => vec![1.0; weight.inputs],
-        };
-        if let Some(scales) = self.column_scales.borrow().get(&weight.name) {
-            gain.iter_mut()
-                .zip(scales)
-                .for_each(|(gain, scale)| *gain *= scale);
+    async fn with_inputs_rotated(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
+        let weight = &self.network[id];
+        let values = self.backend.upload(self.unrotated(id, rows).await?, weight.inputs);
+        Ok(self.rotate(values, weight.input_basis))
+    }
+
+    /// Rows of a weight in the checkpoint's bases, with its gains and scales folded in.
+    pub async fn unrotated(&self, id: WeightId, rows: Range<usize>) -> Result<Vec<f32>> {
+        let weight = &self.network[id];
+        let mut values = self.source_rows(weight, rows.clone()).await?;
+
+        let mut column_factors = self.gain(&weight.gain, 0..weight.inputs).await?;
+        if let Some(scales) = self.scales.columns.get(&id) {
+            multiply(&mut column_factors, scales);
         }
-        let output_gain = match &weight.output_gain {
-            Some(tensor) => self.checkpoint.read_rows(tensor, rows.clone()).await?,
-            None => vec![1.0; rows.len()],
-        };
-        let row_scales = self.row_scales.borrow();
-        let row_scales = row_scales.get(&weight.name);
-        let each_row = values
-            .par_chunks_mut(weight.inputs)
-            .zip(rows)
-            .zip(output_gain);
-        each_row
-            .with_min_len(TASK.div_ceil(weight.inputs))
-            .for_each(|((values, row), output_gain)| {
-                let factor =
-                    weight.factor * output_gain * row_scales.map_or(1.0, |scales| scales[row]);
-                vectorized!(
-                    values
-                        .iter_mut()
-                        .zip(&gain)
-                        .for_each(|(value, gain)| *value *= gain * factor)
-                );
+        let mut row_factors = self.gain(&weight.output_gain, rows.clone()).await?;
+        for factor in &mut row_factors {
+            *factor *= weight.factor;
+        }
+        if let Some(scales) = self.scales.rows.get(&id) {
+            multiply(&mut row_factors, &scales[rows]);
+        }
+
+        let each_row = values.par_chunks_mut(weight.inputs).zip(row_factors);
+        each_row.with_min_len(TASK.div_ceil(weight.inputs)).for_each(|(row, row_factor)| {
+            vectorized!(for (value, column_factor) in row.iter_mut().zip(&column_factors) {
+                *value *= column_factor * row_factor;
             });
+        });
         Ok(values)
     }
 
-    async fn source_rows(
-        &self,
-        weight: &Weight,
-        tensor: &str,
-        rows: Range<usize>,
-    ) -> Result<Vec<f32>> {
-        /// The original's floor under a cluster's size.
-        const LEAST_USAGE: f32 = 1e-5;
-        let (stored, first) = match &weight.form {
-            Form::Matrix => return self.checkpoint.read_rows(tensor, rows).await,
-            Form::Codebooks(paths) => {
-                let [sums, sizes] = codebook_tensors(&paths[rows.start / rows.len()]);
-                let mut entries = self.checkpoint.read_rows(&sums, 0..rows.len()).await?;
-                let sizes = self.checkpoint.read_rows(&sizes, 0..rows.len()).await?;
-                for (entry, size) in entries.chunks_mut(weight.inputs).zip(sizes) {
-                    entry
-                        .iter_mut()
-                        .for_each(|sum| *sum /= size.max(LEAST_USAGE));
-                }
-                return Ok(entries);
-            }
-            Form::Convolution { .. } => (
-                self.checkpoint.read_rows(tensor, rows.clone()).await?,
-                rows.start * weight.inputs,
-            ),
-            Form::Transposed { .. } => (
-                self.checkpoint
-                    .read_rows(tensor, 0..weight.inputs / 2)
-                    .await?,
-                0,
-            ),
-        };
-        let element = |row, col| {
-            weight
-                .source_index(row, col)
-                .map_or(0.0, |index| stored[index - first])
-        };
-        Ok(rows
-            .flat_map(|row| (0..weight.inputs).map(move |col| element(row, col)))
-            .collect())
-    }
-
-    /// The table's rows for `tokens`.
-    pub async fn embed(&self, table: &Weight, tokens: &[u32]) -> Result<Matrix> {
-        let tensor = table
-            .source
-            .as_ref()
-            .expect("a table comes from the checkpoint");
-        let values = self.checkpoint.gather_rows(tensor, tokens).await?;
-        Ok(self.rotate(self.backend.upload(values, table.inputs), table.input_basis))
-    }
-
-    /// Moves each row into `basis`.
-    pub fn rotate(&self, matrix: Matrix, basis: Option<Basis>) -> Matrix {
-        match basis {
-            Some(basis @ Basis::Hadamard { size }) => {
-                self.backend
-                    .hadamard(matrix, &self.basis(basis), sylvester_size(size))
-            }
-            Some(basis) => self.backend.mix_runs(&matrix, self.basis(basis).view()),
-            None => matrix,
+    /// Part of a vector of the checkpoint, or ones if there is no such vector.
+    async fn gain(&self, tensor: &Option<String>, part: Range<usize>) -> Result<Vec<f32>> {
+        match tensor {
+            Some(tensor) => self.checkpoint.read_rows(tensor, part).await,
+            None => Ok(vec![1.0; part.len()]),
         }
     }
 
-    fn basis(&self, basis: Basis) -> Rc<Matrix> {
-        let make = || {
-            let learned = self
-                .checkpoint
-                .rotations
-                .as_ref()
-                .and_then(|rotations| rotations.matrices.get(&basis));
-            let values = learned
-                .cloned()
-                .unwrap_or_else(|| basis_matrix(basis, self.seed).0);
-            Rc::new(self.backend.upload(values, basis.size()))
+    async fn source_rows(&self, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
+        let Some(tensor) = &weight.source else {
+            return Ok(tabulate(weight, rows, |row, col| f32::from(row == col || weight.outputs == 1)));
         };
-        self.bases
-            .borrow_mut()
-            .entry(basis)
-            .or_insert_with(make)
-            .clone()
+        let stored_rows = match &weight.form {
+            Form::Matrix => return self.checkpoint.read_rows(tensor, rows).await,
+            Form::Codebooks(paths) => {
+                let path = &paths[rows.start / rows.len()];
+                return self.codebook_entries(path, rows.len()).await;
+            }
+            Form::Convolution { .. } => rows.clone(),
+            // Its tensor has a row for each input channel, so every output needs all of it.
+            Form::Transposed { .. } => 0..weight.source_shape()[0],
+        };
+        let first = stored_rows.start * weight.inputs;
+        let stored = self.checkpoint.read_rows(tensor, stored_rows).await?;
+        let element = |row, col| weight.source_index(row, col).map_or(0.0, |index| stored[index - first]);
+        Ok(tabulate(weight, rows, element))
     }
+
+    async fn codebook_entries(&self, path: &str, count: usize) -> Result<Vec<f32>> {
+        /// This is the original's floor under a cluster's size.
+        const LEAST_SIZE: f32 = 1e-5;
+        let tensors = CodebookTensors::at(path);
+        let mut entries = self.checkpoint.read_rows(&tensors.sums, 0..count).await?;
+        let sizes = self.checkpoint.read_rows(&tensors.sizes, 0..count).await?;
+        let width = entries.len() / count;
+        for (entry, size) in entries.chunks_mut(width).zip(sizes) {
+            for sum in entry {
+                *sum /= size.max(LEAST_SIZE);
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Moves each row into `basis`, which must be that of some weight.
+    pub fn rotate(&self, matrix: Matrix, basis: Option<Basis>) -> Matrix {
+        let Some(basis) = basis else { return matrix };
+        let square = &self.bases[&basis];
+        match basis {
+            Basis::Hadamard { size } => self.backend.hadamard(matrix, square, sylvester_size(size)),
+            Basis::Random { .. } => self.backend.mix_runs(&matrix, square.view()),
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl WeightSource for Loader {
+    async fn resident(&self, program: &Program, node: &Node) -> Result<Resident> {
+        let id = node.reads().expect("the node has a weight");
+        let weight = &self.network[id];
+        if let Form::Codebooks(_) = weight.form {
+            let mut codebooks = Vec::new();
+            for rows in codebooks_in_use(program, weight) {
+                let entries = self.unrotated(id, rows).await?;
+                codebooks.push(Codebook::new(&*self.backend, entries, weight.inputs));
+            }
+            return Ok(Resident::Codebooks(codebooks));
+        }
+        let mut slices = Vec::new();
+        for rows in weight.slices() {
+            slices.push(self.slice(id, rows).await?);
+        }
+        Ok(Resident::Float(slices))
+    }
+
+    async fn embed(&self, _program: &Program, table: WeightId, tokens: &[u32]) -> Result<Matrix> {
+        let table = &self.network[table];
+        let tensor = table.source.as_ref().expect("a table comes from the checkpoint");
+        let rows = self.checkpoint.gather_rows(tensor, tokens).await?;
+        Ok(self.rotate(self.backend.upload(rows, table.inputs), table.input_basis))
+    }
+}
+
+fn multiply(values: &mut [f32], factors: &[f32]) {
+    for (value, factor) in values.iter_mut().zip(factors) {
+        *value *= factor;
+    }
+}
+
+/// Some rows of a weight, from a function of the row and the column.
+fn tabulate(weight: &Weight, rows: Range<usize>, element: impl Fn(usize, usize) -> f32) -> Vec<f32> {
+    let mut values = Vec::with_capacity(rows.len() * weight.inputs);
+    for row in rows {
+        values.extend((0..weight.inputs).map(|col| element(row, col)));
+    }
+    values
 }

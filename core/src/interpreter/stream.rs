@@ -1,120 +1,150 @@
 //! What one step leaves for the next: keys and values, and the rows that convolutions look back on.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{Frame, Interpreter, Monitor};
-use crate::backend::Matrix;
-use crate::graph::EdgeId;
-use crate::quant::KvFormat;
+use super::Program;
+use super::operators::Execution;
+use crate::backend::{KvCache, Matrix};
+use crate::graph::{EdgeId, Mask, Padding, Phase, RopeId};
+use crate::quant::{KvFormat, Precision};
 
-impl Interpreter {
-    /// Takes a frame through a whole block, in pieces of about `elements` where the block allows it.
-    pub fn run_block(
-        &mut self,
-        frame: &mut Frame,
-        block: &Range<usize>,
-        elements: usize,
-        mut monitor: Option<&mut Monitor>,
-    ) {
-        let (backend, graph) = (self.backend.clone(), self.graph.clone());
-        let Some(len) = graph
-            .piece_len(block, elements)
-            .filter(|&len| len < frame.positions(&graph))
-        else {
-            return self.run(frame, block.end, monitor);
-        };
-        let mut pieces: Vec<Frame> = frame.pieces(&*backend, &graph, len).collect();
-        pieces
-            .iter_mut()
-            .for_each(|piece| self.run(piece, block.end, monitor.as_deref_mut()));
-        let outputs: Vec<_> = pieces
-            .iter()
-            .map(|piece| piece.output(&graph).view())
-            .collect();
-        *frame = Frame::before(
-            &graph,
-            block.end,
-            frame.first_position,
-            backend.stack(&outputs),
-        );
+/// The state of one text or one recording. A step at position zero starts afresh, so a stream can be used again.
+///
+/// The default stream keeps no keys or values. It is for windows that attention sees whole, from position zero.
+#[derive(Default)]
+pub struct Stream {
+    memory: Memory,
+    caches: HashMap<EdgeId, KvCache>,
+    /// The latest rows of each node that looks back.
+    histories: HashMap<EdgeId, Matrix>,
+    /// How many rows of the graph's input are real, once the stream is known to end inside a position.
+    real_rows: Option<u64>,
+    rotary: RotaryTables,
+}
+
+/// Which keys and values a stream keeps.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Memory {
+    #[default]
+    Nothing,
+    /// It keeps those that a mask can still see, as floats.
+    Recent,
+    /// It keeps those of this many positions, as the codes of their cache.
+    Context(usize),
+}
+
+/// All layers need the same tables for one step, and they are slow to make.
+#[derive(Default)]
+struct RotaryTables {
+    rows: Range<usize>,
+    tables: HashMap<(RopeId, Phase, Option<Precision>), Matrix>,
+}
+
+impl Stream {
+    /// A stream in which each step starts where the last one ended.
+    pub fn endless() -> Self {
+        Self { memory: Memory::Recent, ..Self::default() }
     }
 
-    /// Every position reads its keys and values back from the cache, its own included, so that how a
-    /// text is split into steps changes nothing.
-    pub(super) fn cache(
-        &mut self,
-        edge: EdgeId,
-        head_size: usize,
-        position: usize,
-        mut rows: Matrix,
-    ) -> Matrix {
-        let (backend, endless) = (self.backend.clone(), self.graph.is_codec());
-        if let Some(encoding) = self
-            .encodings
-            .as_ref()
-            .map(|encodings| encodings.cache(edge))
-        {
-            if encoding.format() == KvFormat::Int8PerToken {
-                self.round(edge, &mut rows);
+    /// A stream of at most `context` positions, in which a step may go back to any of them. Only a program that
+    /// simulates the HTP can run it.
+    pub fn with_context(context: usize) -> Self {
+        Self { memory: Memory::Context(context), ..Self::default() }
+    }
+
+    /// Says how many rows of input the whole stream has, or that its end is not in sight. The rest is padding.
+    pub fn set_real_rows(&mut self, rows: Option<u64>) {
+        self.real_rows = rows;
+    }
+
+    pub(super) fn rotary_table(&mut self, program: &Program, rope: RopeId, phase: Phase, precision: Option<Precision>, rows: Range<usize>) -> &Matrix {
+        if self.rotary.rows != rows {
+            self.rotary.tables.clear();
+            self.rotary.rows = rows.clone();
+        }
+        self.rotary.tables.entry((rope, phase, precision)).or_insert_with(|| {
+            let rope = &program.network()[rope];
+            let mut table = rope.table(phase, rows);
+            if let Some(precision) = precision {
+                precision.rotary_encoding().round_all(&mut table);
             }
-            let new = |positions| backend.new_cache(encoding, positions, rows.cols, head_size);
-            // An endless stream keeps only its window, so its rows just pass through the cache's codes.
-            let (cache, start) = match endless {
-                true => (&mut new(rows.rows), 0),
-                false => (
-                    self.caches.entry(edge).or_insert_with(|| new(self.context)),
-                    position,
-                ),
-            };
-            backend.cache_store(cache, start, &rows);
-            rows = backend.cache_load(cache, start + rows.rows);
+            program.backend().upload(table, rope.head_size())
+        })
+    }
+}
+
+impl Execution<'_> {
+    /// Adds new keys or values to the stream, and returns them after the earlier ones.
+    ///
+    /// Every position reads its own keys and values back from the cache too, so that it changes nothing how a text is
+    /// split into steps.
+    pub fn cache(&mut self, edge: EdgeId, head_size: usize, mask: Mask, mut new: Matrix) -> Matrix {
+        let backend = self.backend();
+        if let Some(encodings) = self.program.encodings() {
+            let encoding = encodings.cache(edge);
+            if encoding.format() == KvFormat::Int8PerToken {
+                self.program.round(edge, &mut new);
+            }
+            let empty = |rows| backend.new_cache(encoding, rows, new.cols, head_size);
+            if let Memory::Context(context) = self.stream.memory {
+                let position = self.activations.positions().start;
+                let cache = self.stream.caches.entry(edge).or_insert_with(|| empty(context));
+                backend.cache_store(cache, position, &new);
+                return backend.cache_load(cache, position + new.rows);
+            }
+            // No cache is kept, so the rows only pass through one to be rounded.
+            let mut cache = empty(new.rows);
+            backend.cache_store(&mut cache, 0, &new);
+            new = backend.cache_load(&cache, new.rows);
         }
-        if !endless && (self.encodings.is_some() || self.context == 0) {
-            return rows;
+        if self.stream.memory == Memory::Nothing {
+            return new;
         }
-        if let Some(past) = self.histories.remove(&edge).filter(|_| position > 0) {
-            let seen = past.rows.saturating_sub(self.graph.attention_window() - 1)..past.rows;
-            rows = backend.stack(&[past.view().rows(seen), rows.view()]);
+        let mut all = new;
+        if let Some(past) = self.take_history(edge) {
+            let first_seen = mask.window().map_or(0, |window| past.rows.saturating_sub(window - 1));
+            all = backend.stack(&[past.view().rows(first_seen..past.rows), all.view()]);
         }
-        self.histories.insert(edge, backend.copy(rows.view()));
-        rows
+        self.stream.histories.insert(edge, backend.copy(all.view()));
+        all
     }
 
-    /// [`crate::graph::Op::History`]
-    pub(super) fn padded(
-        &mut self,
-        edge: EdgeId,
-        position: usize,
-        mut new: Matrix,
-        rows: usize,
-        repeat: bool,
-    ) -> Matrix {
-        let (backend, rate) = (&*self.backend, self.graph.edges[edge].rate as u64);
-        let padding = |new: &Matrix, nearest: usize, count| match repeat {
-            true => backend.gather_rows(new.view(), &vec![nearest as u32; count]),
-            false => backend.zeros(count, new.cols),
+    /// Puts the stream's last `rows` rows before the new ones.
+    pub fn with_history(&mut self, edge: EdgeId, rows: usize, padding: Padding, mut new: Matrix) -> Matrix {
+        let backend = self.backend();
+        let pad = |new: &Matrix, nearest: usize, count| match padding {
+            Padding::NearestRow => backend.gather_rows(new.view(), &vec![nearest as u32; count]),
+            Padding::Zeros => backend.zeros(count, new.cols),
         };
         // The original pads a short last frame at every layer, which is not the same as silence.
-        let real = self.stream_len.map(|len| {
-            (len * rate).div_ceil(self.graph.input_rate() as u64) - position as u64 * rate
-        });
-        if let Some(real) = real
-            .filter(|&real| real < new.rows as u64)
-            .map(|real| real as usize)
+        if let Some(real) = self.real_rows_in_step(edge)
+            && real < new.rows as u64
         {
-            new = backend.stack(&[
-                new.view().rows(0..real),
-                padding(&new, real - 1, new.rows - real).view(),
-            ]);
+            let real = real as usize;
+            let tail = pad(&new, real - 1, new.rows - real);
+            new = backend.stack(&[new.view().rows(0..real), tail.view()]);
         }
-        let past = self
-            .histories
-            .remove(&edge)
-            .filter(|_| position > 0)
-            .unwrap_or_else(|| padding(&new, 0, rows));
+        let past = self.take_history(edge).unwrap_or_else(|| pad(&new, 0, rows));
         let all = backend.stack(&[past.view(), new.view()]);
-        self.histories
-            .insert(edge, backend.copy(all.view().rows(new.rows..all.rows)));
+        let latest = backend.copy(all.view().rows(new.rows..all.rows));
+        self.stream.histories.insert(edge, latest);
         all
+    }
+
+    /// What the last step left for an edge, unless this step starts a stream.
+    fn take_history(&mut self, edge: EdgeId) -> Option<Matrix> {
+        let past = self.stream.histories.remove(&edge);
+        if self.activations.positions().start == 0 { None } else { past }
+    }
+
+    /// How many rows an edge has from the start of this step to the stream's real end, if that is known.
+    fn real_rows_in_step(&self, edge: EdgeId) -> Option<u64> {
+        let real_inputs = self.stream.real_rows?;
+        let network = self.program.network();
+        let input_rate = network.rate_of(network.graph_of(self.activations.next_node())) as u64;
+        let rate = network[edge].rate as u64;
+        let earlier = self.activations.positions().start as u64 * rate;
+        Some((real_inputs * rate).div_ceil(input_rate) - earlier)
     }
 }

@@ -107,6 +107,15 @@ impl ModelConfig {
         }
     }
 
+    /// Checks how many codebooks a user asks for, and gives the default if they name none.
+    pub fn codebooks(&self, wanted: Option<usize>) -> Result<Option<usize>> {
+        match self {
+            Self::Decoder(_) if wanted.is_some() => Err(error!(Input, "only a codec has codebooks")),
+            Self::Decoder(_) => Ok(None),
+            Self::Mimi(mimi) => mimi.codebooks(wanted).map(Some),
+        }
+    }
+
     /// The embedding table and the head, if the configuration says that they are one tensor.
     pub fn tied_tensors(&self) -> Option<TiedTensors> {
         match self {

@@ -1,5 +1,9 @@
 //! Recipes say which part of a model gets which format. docs/recipes.md teaches the format.
 
+mod checks;
+mod choice;
+mod conversions;
+mod encodings;
 mod plan;
 mod presets;
 mod rule;
@@ -9,10 +13,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use plan::{Choice, Plan};
+pub use choice::Choice;
+pub use plan::Plan;
 pub use presets::preset_names;
 pub use rule::{Granularity, Observer, Pattern, QuantType, Rule};
-pub use summary::{Summary, TensorSummary};
+pub use summary::{LinearTotals, Summary, TensorSummary};
 
 use crate::quant::KvFormat;
 use crate::{Result, ensure, error};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::Plan;
-use crate::graph::{Op, OpKind};
+use super::{Choice, Plan};
+use crate::graph::{Op, OpKind, Signal, WeightId};
 use crate::quant::{KvFormat, Precision};
 
 /// The context length that memory on the device is stated for.
@@ -41,82 +41,87 @@ pub struct Summary {
     pub device_memory_bytes: u64,
 }
 
+/// The weights of all linear layers together.
+#[derive(Clone, Copy, Default)]
+pub struct LinearTotals {
+    pub bytes: u64,
+    pub count: u64,
+}
+
 impl Plan {
-    /// The bytes and the count of the linear layers' weights.
-    pub fn linear_totals(&self) -> (u64, u64) {
-        let linears = self
-            .weights()
-            .filter(|(_, node, _)| self.graph.kind(node) == Some(OpKind::Linear));
-        linears.fold((0, 0), |(bytes, count), (id, ..)| {
-            let weight = &self.graph.weights[id];
-            (
-                bytes + self.weight_bytes(id),
-                count + weight.outputs as u64 * weight.inputs as u64,
-            )
-        })
+    pub fn linear_totals(&self) -> LinearTotals {
+        let mut totals = LinearTotals::default();
+        for (id, node, _) in self.weights() {
+            if node.kind == Some(OpKind::Linear) {
+                totals.bytes += self.weight_bytes(id);
+                totals.count += self.network[id].elements();
+            }
+        }
+        totals
     }
 
-    pub fn weight_bytes(&self, id: usize) -> u64 {
-        self.format(id).bytes(
-            self.graph.weights[id].outputs,
-            self.graph.weights[id].inputs,
-        )
+    pub fn weight_bytes(&self, id: WeightId) -> u64 {
+        let weight = &self.network[id];
+        self.format(id).bytes(weight.outputs, weight.inputs)
     }
 
     pub fn summary(&self, file_bytes: u64) -> Summary {
-        let tensors = self.weights().map(|(id, _, choice)| {
-            let (weight, bytes) = (&self.graph.weights[id], self.weight_bytes(id));
-            TensorSummary {
-                name: weight.name.clone(),
-                shape: [weight.outputs, weight.inputs],
-                format: self.format(id).to_string(),
-                activations: choice.precision,
-                bytes,
-                bits_per_weight: 8.0 * bytes as f64
-                    / (weight.outputs as f64 * weight.inputs as f64),
-                rule: choice.origin.clone(),
-            }
-        });
-        let (mut bytes_per_token, mut kv_bytes_per_position, mut kv_formats) =
-            (0, 0, BTreeSet::new());
+        let mut bytes_per_token = 0;
+        let mut table_bytes = 0;
+        let mut kv_bytes_per_position = 0;
+        let mut kv_formats = BTreeSet::new();
         for (node, choice) in self.nodes() {
-            match (node.op, choice.kv) {
-                (
-                    Op::Linear(weight)
-                    | Op::Gain(weight)
-                    | Op::Bias(weight)
-                    | Op::Search { table: weight, .. },
-                    _,
-                ) => {
-                    bytes_per_token += self.weight_bytes(weight);
-                }
-                (Op::Cache { head_size }, Some(kv)) => {
-                    let edge = &self.graph.edges[node.output];
-                    kv_bytes_per_position +=
-                        (edge.rate * edge.width / head_size * kv.head_bytes(head_size)) as u64;
-                    kv_formats.insert(kv);
-                }
-                _ => {}
+            if let Op::Embed(table) = node.op {
+                table_bytes += self.weight_bytes(table);
+            } else if let Some(weight) = node.weight() {
+                bytes_per_token += self.weight_bytes(weight);
+            }
+            if let Op::Cache { head_size, .. } = node.op
+                && let Some(kv) = choice.kv
+            {
+                let edge = &self.network[node.output];
+                let heads = edge.rate * edge.width / head_size;
+                kv_bytes_per_position += (heads * kv.head_bytes(head_size)) as u64;
+                kv_formats.insert(kv);
             }
         }
-        let (linear_bytes, linear_count) = self.linear_totals();
-        let (table, context) = match self.config.codec() {
-            Ok(mimi) => (0, mimi.sliding_window.div_ceil(2)),
-            Err(_) => (
-                self.weight_bytes(self.graph.embedding_weight()),
-                CONTEXT.min(self.config.max_positions()),
-            ),
-        };
+        let linear = self.linear_totals();
+        let context = self.stated_context();
         Summary {
-            codec: self.graph.is_codec(),
-            tensors: tensors.collect(),
-            bits_per_weight: 8.0 * linear_bytes as f64 / linear_count as f64,
+            codec: self.network.first_graph().output.signal == Signal::Codes,
+            tensors: self.weights().map(|(id, _, choice)| self.tensor_summary(id, choice)).collect(),
+            bits_per_weight: 8.0 * linear.bytes as f64 / linear.count as f64,
             file_bytes,
             bytes_per_token,
             kv_formats: kv_formats.into_iter().collect(),
             kv_bytes_per_position,
             context,
-            device_memory_bytes: bytes_per_token + table + kv_bytes_per_position * context as u64,
+            device_memory_bytes: bytes_per_token + table_bytes + kv_bytes_per_position * context as u64,
+        }
+    }
+
+    fn tensor_summary(&self, id: WeightId, choice: &Choice) -> TensorSummary {
+        let weight = &self.network[id];
+        let bytes = self.weight_bytes(id);
+        TensorSummary {
+            name: weight.name.clone(),
+            shape: [weight.outputs, weight.inputs],
+            format: self.format(id).to_string(),
+            activations: choice.precision,
+            bytes,
+            bits_per_weight: 8.0 * bytes as f64 / weight.elements() as f64,
+            rule: choice.origin.clone(),
+        }
+    }
+
+    /// A model with no limit on its positions keeps only those that its attention sees.
+    fn stated_context(&self) -> usize {
+        match self.config.max_positions() {
+            Some(limit) => CONTEXT.min(limit),
+            None => {
+                let window = self.network.attention_window().unwrap_or(CONTEXT);
+                window.div_ceil(self.network.attention_rate())
+            }
         }
     }
 }
