@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct Quality {
     /// The mean Kullback-Leibler divergence, KL(float || quantized), in nats.
     pub kl: f64,
-    /// Its standard error over windows. One window gives none.
+    /// The standard error of `kl` over windows. One window gives none.
     pub kl_se: Option<f64>,
     /// The quantized model's perplexity.
     pub ppl: f64,
@@ -117,7 +117,7 @@ pub struct PositionError {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Diagnostics {
     /// After each layer, the error of the residual stream as a share of its size, averaged over positions.
-    /// For a codec, after each block of the encoder and then of the decoder.
+    /// A codec has one after each block of the encoder and then of the decoder.
     pub layer_errors: Vec<f32>,
     pub clipping: Clipping,
 }

@@ -7,13 +7,17 @@ use crate::models::Mimi;
 use crate::{Result, ensure, error};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
-/// Four days of 32 codebooks, as 64-bit integers.
+/// Our files are of version 1.0, in which the header's length takes two bytes.
+const VERSION: [u8; 2] = [1, 0];
+/// Our header is padded to this length, with its newline, so that the data starts at byte 128.
+const HEADER_BYTES: u16 = 118;
+/// This holds four days of 32 codebooks, as 64-bit integers.
 const MAX_BYTES: u64 = 1_200_000_000;
 
 #[derive(Debug, PartialEq)]
 pub struct Codes {
     pub codebooks: usize,
-    /// Frame by frame.
+    /// The codes lie frame by frame.
     pub values: Vec<u16>,
 }
 
@@ -24,18 +28,18 @@ impl Codes {
         codebooks: usize,
         values: impl ExactSizeIterator<Item = i64>,
     ) -> Result<Self> {
-        let (codebooks, size, len) = (
-            config.codebooks(Some(codebooks))?,
-            config.codebook_size,
-            values.len(),
-        );
+        let codebooks = config.codebooks(Some(codebooks))?;
+        let size = config.codebook_size;
+        let len = values.len();
         ensure!(
             len.is_multiple_of(codebooks),
             Input,
             "{len} codes are not whole frames of {codebooks} codebooks"
         );
-        let checked = values.enumerate().map(|(index, code)| {
-            let (frame, codebook) = (index / codebooks, index % codebooks);
+        let mut checked = Vec::with_capacity(len);
+        for (index, code) in values.enumerate() {
+            let frame = index / codebooks;
+            let codebook = index % codebooks;
             ensure!(
                 (0..size as i64).contains(&code),
                 Input,
@@ -43,11 +47,11 @@ impl Codes {
                  that this codec made.",
                 size - 1
             );
-            Ok(code as u16)
-        });
+            checked.push(code as u16);
+        }
         Ok(Self {
             codebooks,
-            values: checked.collect::<Result<_>>()?,
+            values: checked,
         })
     }
 
@@ -55,81 +59,70 @@ impl Codes {
         self.values.len() / self.codebooks
     }
 
-    /// The file, in pieces. Its integers are 32-bit, the narrowest that PyTorch takes as indices.
+    /// Returns the file, in pieces. Its integers are 32-bit, the narrowest that PyTorch takes as indices.
     pub fn to_npy(&self) -> impl Iterator<Item = Vec<u8>> {
-        let (codebooks, frames) = (self.codebooks, self.frames());
-        // NumPy ends this with a comma, which is how `is_ours` tells its files from ours.
-        let header = format!(
-            "{{'descr': '<i4', 'fortran_order': False, 'shape': (1, {codebooks}, {frames})}}"
-        );
-        let row = move |codebook| {
-            self.values
-                .iter()
-                .skip(codebook)
-                .step_by(codebooks)
-                .flat_map(|&code| i32::from(code).to_le_bytes())
-                .collect()
-        };
-        [[MAGIC, &[1, 0, 118, 0], format!("{header:117}\n").as_bytes()].concat()]
-            .into_iter()
-            .chain((0..codebooks).map(row))
+        let rows = (0..self.codebooks).map(|codebook| self.npy_row(codebook));
+        std::iter::once(self.npy_header()).chain(rows)
     }
 
-    /// Whether a file that starts with these bytes came from [`Codes::to_npy`].
-    pub fn is_ours(start: &[u8]) -> bool {
-        let header = Regex::new(
-            r"^.{4}\{'descr': '<i4', 'fortran_order': False, 'shape': \(1, \d+, \d+\)\}",
+    fn npy_header(&self) -> Vec<u8> {
+        let codebooks = self.codebooks;
+        let frames = self.frames();
+        // NumPy ends this with a comma, which is how `is_ours` tells its files from ours.
+        let fields = format!(
+            "{{'descr': '<i4', 'fortran_order': False, 'shape': (1, {codebooks}, {frames})}}"
         );
-        start.strip_prefix(MAGIC).is_some_and(|rest| {
-            header
-                .expect("valid")
-                .is_match(&String::from_utf8_lossy(rest))
-        })
+        let width = usize::from(HEADER_BYTES) - 1;
+        let padded = format!("{fields:width$}\n");
+        [
+            MAGIC,
+            &VERSION,
+            &HEADER_BYTES.to_le_bytes(),
+            padded.as_bytes(),
+        ]
+        .concat()
+    }
+
+    fn npy_row(&self, codebook: usize) -> Vec<u8> {
+        let codes = self.values.iter().skip(codebook).step_by(self.codebooks);
+        codes
+            .flat_map(|&code| i32::from(code).to_le_bytes())
+            .collect()
+    }
+
+    /// Tells whether a file that starts with these bytes came from [`Codes::to_npy`].
+    pub fn is_ours(start: &[u8]) -> bool {
+        const HEADER: &str =
+            r"^.{4}\{'descr': '<i4', 'fortran_order': False, 'shape': \(1, \d+, \d+\)\}";
+
+        let Some(rest) = start.strip_prefix(MAGIC) else {
+            return false;
+        };
+        let header = Regex::new(HEADER).expect("valid");
+        header.is_match(&String::from_utf8_lossy(rest))
     }
 
     pub async fn read(source: &dyn Source, config: &Mimi) -> Result<Self> {
-        let (name, size) = (source.name(), source.size());
+        let name = source.name();
+        let size = source.size();
         ensure!(
             size <= MAX_BYTES,
             Input,
             "{name}: {size} bytes is over the limit of {MAX_BYTES} for codes. Split it."
         );
-        Self::from_npy(&source.read(0, size as usize).await?, config)
-            .map_err(|error| error.at(name))
+        let bytes = source.read(0, size as usize).await?;
+        Self::from_npy(&bytes, config).map_err(|error| error.at(name))
     }
 
-    /// The libraries for this format need a C compiler for every target, and the header is three fields.
     fn from_npy(bytes: &[u8], config: &Mimi) -> Result<Self> {
-        let foreign = || {
+        let array = Array::parse(bytes).ok_or_else(|| {
             error!(
                 Input,
                 "this is not a NumPy array of integers. Bring what `hexquant encode` or numpy.save wrote."
             )
-        };
-        let rest = bytes.strip_prefix(MAGIC).ok_or_else(foreign)?;
-        let (header, data) = match *rest {
-            [1, _, a, b, ref rest @ ..] => rest.split_at_checked(u16::from_le_bytes([a, b]).into()),
-            [2 | 3, _, a, b, c, d, ref rest @ ..] => {
-                rest.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)
-            }
-            _ => None,
-        }
-        .ok_or_else(foreign)?;
-        let header = String::from_utf8_lossy(header);
-        let field = |pattern: &str| {
-            Some(Regex::new(pattern).expect("valid").captures(&header)?[1].to_owned())
-        };
-        let kind = field(r"'descr':\s*'([<>|][iu][1248])'")
-            .ok_or_else(foreign)?
-            .into_bytes();
-        let by_frame = field(r"'fortran_order':\s*(True)").is_some();
-        let shape = field(r"'shape':\s*\(([\d, ]*)\)").ok_or_else(foreign)?;
-        let sizes: Vec<usize> = shape
-            .split([',', ' '])
-            .filter(|size| !size.is_empty())
-            .map(|size| size.parse().unwrap_or(usize::MAX))
-            .collect();
-        let ([1, codebooks, frames] | [codebooks, frames]) = sizes[..] else {
+        })?;
+        let ([1, codebooks, frames] | [codebooks, frames]) = array.sizes()[..] else {
+            let shape = array.shape;
             return Err(error!(
                 Input,
                 "its shape is ({shape}). Bring one clip, as (1, codebooks, frames)."
@@ -138,31 +131,88 @@ impl Codes {
         config
             .codebooks(Some(codebooks))
             .map_err(|error| error!(Input, "{error}. Its shape must be (1, codebooks, frames)."))?;
-        let width = usize::from(kind[2] - b'0');
         ensure!(
-            frames.checked_mul(codebooks * width) == Some(data.len()),
+            frames.checked_mul(codebooks * array.element_bytes) == Some(array.data.len()),
             Input,
             "it is damaged or cut short. Copy it again."
         );
         ensure!(frames > 0, Input, "it holds no frames");
         let code = |index: usize| {
-            let place = if by_frame {
-                index
-            } else {
-                index % codebooks * frames + index / codebooks
-            };
-            let mut bytes = [0; 8];
-            bytes[8 - width..].copy_from_slice(&data[place * width..][..width]);
-            if kind[0] == b'>' {
-                bytes[8 - width..].reverse();
+            if array.is_column_major {
+                return array.element(index);
             }
-            let (word, shift) = (u64::from_le_bytes(bytes), 64 - 8 * width);
-            if kind[1] == b'i' {
-                word as i64 >> shift
-            } else {
-                (word >> shift).min(i64::MAX as u64) as i64
-            }
+            let frame = index / codebooks;
+            let codebook = index % codebooks;
+            array.element(codebook * frames + frame)
         };
         Self::new(config, codebooks, (0..codebooks * frames).map(code))
+    }
+}
+
+/// A NumPy array of integers. The libraries for this format need a C compiler for every target, and its header is only
+/// three fields.
+struct Array<'a> {
+    is_big_endian: bool,
+    is_signed: bool,
+    element_bytes: usize,
+    is_column_major: bool,
+    /// The sizes of the axes, as the header writes them.
+    shape: String,
+    data: &'a [u8],
+}
+
+impl<'a> Array<'a> {
+    fn parse(file: &'a [u8]) -> Option<Self> {
+        // The magic bytes are followed by the major and minor versions, and then by the header's length.
+        let (header_len, rest) = match *file.strip_prefix(MAGIC)? {
+            [1, _, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
+            [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
+            _ => return None,
+        };
+        let (header, data) = rest.split_at_checked(header_len as usize)?;
+        let header = String::from_utf8_lossy(header);
+        let field = |pattern: &str| {
+            let found = Regex::new(pattern).expect("valid").captures(&header)?;
+            Some(found[1].to_owned())
+        };
+        let kind = field(r"'descr':\s*'([<>|][iu][1248])'")?;
+        let [order, sign, digit] = *kind.as_bytes() else {
+            return None;
+        };
+        Some(Self {
+            is_big_endian: order == b'>',
+            is_signed: sign == b'i',
+            element_bytes: usize::from(digit - b'0'),
+            is_column_major: field(r"'fortran_order':\s*(True)").is_some(),
+            shape: field(r"'shape':\s*\(([\d, ]*)\)")?,
+            data,
+        })
+    }
+
+    /// A size that is too large to count saturates, and so fails whichever check it meets.
+    fn sizes(&self) -> Vec<usize> {
+        self.shape
+            .split([',', ' '])
+            .filter(|size| !size.is_empty())
+            .map(|size| size.parse().unwrap_or(usize::MAX))
+            .collect()
+    }
+
+    fn element(&self, index: usize) -> i64 {
+        let len = self.element_bytes;
+        // The element goes at the top of a word, so that shifting it down can extend its sign.
+        let mut word = [0; size_of::<u64>()];
+        let spare_bytes = word.len() - len;
+        word[spare_bytes..].copy_from_slice(&self.data[index * len..][..len]);
+        if self.is_big_endian {
+            word[spare_bytes..].reverse();
+        }
+        let shift = 8 * spare_bytes;
+        if self.is_signed {
+            i64::from_le_bytes(word) >> shift
+        } else {
+            let unsigned = u64::from_le_bytes(word) >> shift;
+            unsigned.min(i64::MAX as u64) as i64
+        }
     }
 }

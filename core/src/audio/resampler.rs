@@ -8,13 +8,21 @@ use rubato::{
 
 use crate::{Result, ensure};
 
+/// The filter takes this many samples at a time.
 const CHUNK: usize = 256;
+const CHANNELS: usize = 1;
+/// The filter spans this many samples of the lower of the two rates, so that it is as sharp whichever that is.
+const TAPS: usize = 128;
+/// The filter is tabulated at this many places between two samples.
+const OVERSAMPLING: usize = 256;
 const RATES: std::ops::RangeInclusive<usize> = 1000..=768_000;
 
 pub struct Resampler {
-    /// `None` if the rates are equal.
+    /// Equal rates need no filter.
     filter: Option<Async<f32>>,
-    rates: (u64, u64),
+    from_rate: u64,
+    to_rate: u64,
+    /// The samples that do not yet fill a chunk.
     pending: Vec<f32>,
     /// The filter's delay, as far as it has yet to be dropped.
     skip: usize,
@@ -29,27 +37,12 @@ impl Resampler {
             Input,
             "a sample rate of {from} Hz is not within {RATES:?}"
         );
-        // The filter is as sharp at the lower rate whichever that is.
-        let taps =
-            SincInterpolationParameters::new(128 * from.div_ceil(to), WindowFunction::Blackman2);
-        let taps = taps
-            .interpolation(SincInterpolationType::Linear)
-            .oversampling_factor(256);
-        let filter = (from != to).then(|| {
-            Async::new_sinc(
-                to as f64 / from as f64,
-                1.0,
-                &taps,
-                CHUNK,
-                1,
-                FixedAsync::Input,
-            )
-            .expect("rates are positive")
-        });
+        let filter = (from != to).then(|| sinc_filter(from, to));
         let skip = filter.as_ref().map_or(0, |filter| filter.output_delay());
         Ok(Self {
             filter,
-            rates: (from as u64, to as u64),
+            from_rate: from as u64,
+            to_rate: to as u64,
             pending: Vec::new(),
             skip,
             read: 0,
@@ -63,33 +56,52 @@ impl Resampler {
         };
         self.read += samples.len() as u64;
         self.pending.extend(samples);
-        let (mut output, (chunks, rest)) = (Vec::new(), self.pending.as_chunks::<CHUNK>());
+        let mut output = Vec::new();
+        let (chunks, rest) = self.pending.as_chunks::<CHUNK>();
         for chunk in chunks {
-            let input = InterleavedSlice::new(chunk, 1, CHUNK).expect("it is one chunk");
-            output.extend(
-                filter
-                    .process(&input, None)
-                    .expect("it is one chunk")
-                    .take_data(),
-            );
+            let input = InterleavedSlice::new(chunk, CHANNELS, CHUNK).expect("it is one chunk");
+            let resampled = filter.process(&input, None).expect("it is one chunk");
+            output.extend(resampled.take_data());
         }
         self.pending = rest.to_vec();
-        self.skip -= output.drain(..self.skip.min(output.len())).len();
+        let skipped = self.skip.min(output.len());
+        output.drain(..skipped);
+        self.skip -= skipped;
         self.written += output.len() as u64;
         output
     }
 
-    /// What the filter still holds.
+    /// Returns what the filter still holds, by pushing silence through it.
     pub fn finish(&mut self) -> Vec<f32> {
-        let owed = ((self.read * self.rates.1)
-            .div_ceil(self.rates.0)
-            .saturating_sub(self.written)) as usize;
+        let total = (self.read * self.to_rate).div_ceil(self.from_rate);
+        let owed = total.saturating_sub(self.written) as usize;
         let mut output = Vec::new();
         while output.len() < owed {
             output.extend(self.push(&[0.0; CHUNK]));
         }
         output.truncate(owed);
-        (self.read, self.written) = (0, 0);
+        self.read = 0;
+        self.written = 0;
         output
     }
+}
+
+fn sinc_filter(from: usize, to: usize) -> Async<f32> {
+    /// The ratio of the rates never changes, so it may vary by a factor of one.
+    const MAX_RATIO_CHANGE: f64 = 1.0;
+
+    let taps = TAPS * from.div_ceil(to);
+    let shape = SincInterpolationParameters::new(taps, WindowFunction::Blackman2)
+        .interpolation(SincInterpolationType::Linear)
+        .oversampling_factor(OVERSAMPLING);
+    let ratio = to as f64 / from as f64;
+    Async::new_sinc(
+        ratio,
+        MAX_RATIO_CHANGE,
+        &shape,
+        CHUNK,
+        CHANNELS,
+        FixedAsync::Input,
+    )
+    .expect("rates are positive")
 }

@@ -29,7 +29,7 @@ const OVERDRIVEN: usize = 1;
 const OFFSET: usize = 4;
 const MAX_OVERDRIVE: f32 = 30.0;
 const MAX_OFFSET: f32 = 0.5;
-/// How far below the speech each window's noise lies, in decibels.
+/// The windows' noise lies this many decibels below the speech, in turn.
 const NOISE: [f32; 5] = [80.0, 35.0, 50.0, 18.0, 60.0];
 /// Where there is too little speech, it is used again at these speeds, which makes other voices of it.
 const SPEEDS: [f32; 7] = [1.0, 0.88, 1.12, 0.94, 1.06, 0.8, 1.2];

@@ -24,6 +24,7 @@ pub async fn refuse_lookalike(file: &dyn Source) -> Result<()> {
         .trim_start_matches(BYTE_ORDER_MARK)
         .trim_start()
         .to_ascii_lowercase();
+    let name = file.name();
     ensure!(
         !start.starts_with("version https://git-lfs"),
         Input,
@@ -110,6 +111,13 @@ pub fn refuse_altered_weights(config: &Value, tensors: &Tensors) -> Result<()> {
     let has_codes = tensors
         .iter()
         .any(|(name, tensor)| name.ends_with(".weight") && !tensor.stored.is_float());
+    let method = match (declared.as_deref(), marked) {
+        // BitNet keeps float weights, and rounds them as it runs.
+        (Some(method @ "bitnet"), _) => method,
+        (Some(method), _) if has_codes || marked.is_some() => method,
+        (_, Some(method)) => method,
+        (_, None) => return Ok(()),
+    };
     Err(error!(
         Unsupported,
         "this checkpoint is already quantized, with {method}. {ORIGINAL}"

@@ -32,7 +32,7 @@ pub enum Encoding {
 const MIN_SPAN: f32 = 1e-6;
 
 impl Affine {
-    /// The grid that spans `low..=high` and holds zero exactly.
+    /// Returns the grid that spans `low..=high` and holds zero exactly.
     pub fn spanning(low: f32, high: f32, max_code: u16) -> Self {
         let low = low.min(0.0);
         let high = high.max(0.0);
@@ -44,7 +44,7 @@ impl Affine {
         }
     }
 
-    /// The grid with zero in its middle that reaches `magnitude` on both sides.
+    /// Returns the grid with zero in its middle that reaches `magnitude` on both sides.
     pub fn symmetric(magnitude: f32, max_code: u16) -> Self {
         Self {
             scale: magnitude.max(MIN_SPAN) / f32::from(max_code / 2),
@@ -53,7 +53,7 @@ impl Affine {
         }
     }
 
-    /// The grid from zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
+    /// Returns the grid from zero to one, with the power-of-two scale that the HTP fixes for Sigmoid and Softmax.
     pub fn unit(max_code: u16) -> Self {
         Self {
             scale: (f32::from(max_code) + 1.0).recip(),
@@ -88,12 +88,12 @@ impl Affine {
         self.zero_point == self.max_code / 2 + 1
     }
 
-    /// The lowest and highest value on the grid.
+    /// Returns the lowest and highest value on the grid.
     pub fn range(self) -> (f32, f32) {
         (self.decode(0), self.decode(self.max_code))
     }
 
-    /// The largest magnitude on the grid.
+    /// Returns the largest magnitude on the grid.
     pub fn magnitude(self) -> f32 {
         let (low, high) = self.range();
         high.max(-low)
@@ -114,7 +114,7 @@ impl Affine {
         self.steps(value) * self.scale
     }
 
-    /// The nearest code, less the zero point.
+    /// Returns the nearest code, less the zero point.
     #[inline(always)]
     pub fn steps(self, value: f32) -> f32 {
         let lowest = -f32::from(self.zero_point);
@@ -134,7 +134,7 @@ impl Precision {
         }
     }
 
-    /// The encoding of this precision that `grid` builds from the largest code.
+    /// Returns the encoding of this precision that `grid` builds from the largest code.
     pub fn encoding(self, grid: impl FnOnce(u16) -> Affine) -> Encoding {
         match self.max_code() {
             Some(max_code) => Encoding::Affine(grid(max_code)),
@@ -142,7 +142,7 @@ impl Precision {
         }
     }
 
-    /// How RoPE's cosines and sines reach a node of this precision.
+    /// Returns how RoPE's cosines and sines reach a node of this precision.
     pub fn rotary_encoding(self) -> Encoding {
         self.encoding(|max_code| Affine::symmetric(1.0, max_code))
     }
@@ -157,7 +157,7 @@ impl Encoding {
         }
     }
 
-    /// The bytes of a value at the edge of an ONNX graph, where fp16 travels as f32.
+    /// Returns the bytes of a value at the edge of an ONNX graph, where fp16 travels as f32.
     pub fn element_bytes(self) -> usize {
         match self.precision() {
             Precision::Uint8 => 1,

@@ -11,7 +11,7 @@ const HIGHEST_CODE: f32 = i8::MAX as f32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KvFormat {
-    /// One symmetric scale for each layer's keys, and one for its values.
+    /// Each layer has one symmetric scale for its keys, and one for its values.
     Int8,
     /// A scale and a zero point for each position and head.
     Int8PerToken,
@@ -19,7 +19,7 @@ pub enum KvFormat {
 }
 
 impl KvFormat {
-    /// The precision of the cache's static range. Per-token codes are made from 16-bit values.
+    /// Returns the precision of the cache's static range. Per-token codes are made from 16-bit values.
     pub fn precision(self) -> Precision {
         match self {
             Self::Int8 => Precision::Uint8,
@@ -34,7 +34,7 @@ impl KvFormat {
         }
     }
 
-    /// What one head takes at one position, with its f32 scale and int8 zero point if it has them.
+    /// Returns what one head takes at one position, with its f32 scale and int8 zero point if it has them.
     pub fn head_bytes(self, head_size: usize) -> usize {
         let code_bytes = head_size * self.code_bits() / 8;
         match self {
@@ -65,7 +65,7 @@ impl CacheEncoding {
         self.format
     }
 
-    /// The grid of the codes or, for a per-token cache, the range that its values stay within.
+    /// Returns the grid of the codes or, for a per-token cache, the range that its values stay within.
     pub fn grid(self) -> Affine {
         self.grid
     }

@@ -35,7 +35,7 @@ pub enum WeightFormat {
     Half,
 }
 
-/// The 32-bit words that hold `count` fields of `bits` bits. Rows are padded to whole words, for shaders.
+/// Counts the 32-bit words that hold `count` fields of `bits` bits. Rows are padded to whole words, for shaders.
 pub fn words_for(count: usize, bits: usize) -> usize {
     (count * bits).div_ceil(32)
 }
@@ -56,17 +56,17 @@ impl WeightFormat {
         }
     }
 
-    /// The lowest and highest code.
+    /// Returns the lowest and highest code.
     pub fn code_range(self) -> (f32, f32) {
         match self.bits() {
             4 => (-8.0, 7.0),
             8 => (-127.0, 127.0),
-            // 0x7f7f, so that a code still fits when it is split into two signed bytes.
+            // The limit is 0x7f7f, so that a code still fits when it is split into two signed bytes.
             _ => (-32639.0, 32639.0),
         }
     }
 
-    /// The words of codes, and of multipliers, in a row of `inputs` weights.
+    /// Returns the words of codes, and of multipliers, in a row of `inputs` weights.
     pub fn row_words(self, inputs: usize) -> (usize, usize) {
         (self.code_words(inputs), self.multiplier_words(inputs))
     }
@@ -82,7 +82,7 @@ impl WeightFormat {
         }
     }
 
-    /// What a matrix takes in an artifact, scales included.
+    /// Returns what a matrix takes in an artifact, scales included.
     pub fn bytes(self, outputs: usize, inputs: usize) -> u64 {
         let words = self.code_words(inputs) + self.multiplier_words(inputs);
         let row_bytes = WORD_BYTES as u64 * words as u64 + size_of::<f32>() as u64;
@@ -327,7 +327,7 @@ impl PackedWeight {
         nibble(self.multiplier_bytes(row..row + 1), block) + 1
     }
 
-    /// The weights of the given rows, one after another.
+    /// Returns the weights of the given rows, one after another.
     pub fn decode(&self, rows: impl ExactSizeIterator<Item = usize>) -> Vec<f32> {
         let mut values = vec![0.0; rows.len() * self.inputs];
         for (row, values) in rows.zip(values.chunks_mut(self.inputs)) {

@@ -135,7 +135,8 @@ impl TryFrom<String> for Pattern {
 
 impl From<Pattern> for String {
     fn from(pattern: Pattern) -> Self {
-        pattern.0.as_str().into()
+        let Pattern(regex) = pattern;
+        regex.as_str().into()
     }
 }
 

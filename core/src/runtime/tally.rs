@@ -35,10 +35,12 @@ struct Position {
 
 /// One window's positions.
 #[derive(Clone)]
-pub struct Tally(Vec<Position>);
+pub struct Tally {
+    positions: Vec<Position>,
+}
 
 impl Running {
-    /// The state before the first slice.
+    /// A softmax starts from this, before its first slice.
     const EMPTY: Self = Self {
         top: f32::MIN,
         top_token: 0,
@@ -111,7 +113,7 @@ impl Tally {
                 gap: 0.0,
             });
         }
-        Self(positions)
+        Self { positions }
     }
 
     /// Takes in both models' logits for `tokens`, one row for each of `positions`.
@@ -125,7 +127,7 @@ impl Tally {
         let width = tokens.len();
         let first = tokens.start;
         let logits = reference.par_chunks(width).zip(quantized.par_chunks(width));
-        let rows = self.0[positions].par_iter_mut().zip(logits);
+        let rows = self.positions[positions].par_iter_mut().zip(logits);
         let scratch = || (vec![0.0; width], vec![0.0; width]);
         rows.for_each_init(
             scratch,
@@ -147,28 +149,27 @@ impl Tally {
 
     /// Returns the mean KL of the scored positions.
     pub fn kl(&self) -> f64 {
-        mean(self.scored(0..self.0.len()).map(Position::kl))
+        mean(self.scored(0..self.positions.len()).map(Position::kl))
     }
 
     fn scored(&self, span: Range<usize>) -> impl Iterator<Item = &Position> {
-        self.0
+        self.positions
             .iter()
             .take(span.end)
             .skip(span.start)
             .filter(|position| position.is_scored)
     }
 
-    /// The figures over all the scored positions, each of which counts the same.
     fn error(&self) -> WindowError {
         WindowError {
             kl: self.kl(),
-            tokens: self.scored(0..self.0.len()).count(),
+            tokens: self.scored(0..self.positions.len()).count(),
         }
     }
 
     /// Returns the figures over all the scored positions, each of which counts the same.
     pub fn quality(windows: &[Self]) -> Quality {
-        let lengths = windows.iter().map(|window| window.0.len());
+        let lengths = windows.iter().map(|window| window.positions.len());
         let window_len = lengths.max().unwrap_or(0);
         let positions = || scored_within(windows, 0..window_len);
         let predicting = || positions().filter(|position| position.target.is_some());

@@ -5,10 +5,11 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::records::{Record, TextFile};
-use super::{ChatOptions, Message, Tokenizer};
+use super::records::Record;
+use super::text_file::TextFile;
+use super::{ChatOptions, Tokenizer, replies};
 use crate::io::Source;
-use crate::{Result, ensure, error};
+use crate::{Result, ensure};
 
 pub const DEFAULT_WINDOW_LEN: usize = 512;
 /// Debian's lavapipe silently ends a shader's loops after 65,535 turns, which attention reaches beyond this.
@@ -19,6 +20,10 @@ const MAX_CONVERSATION_LEN: usize = 4096;
 const MAX_TOKENS_PER_SCORED: usize = 4;
 /// A text that is too short for all that is asked of it still has one window in this many held out.
 const HELD_OUT_SHARE: usize = 5;
+/// What is left of a record after a window is dropped, if it is less than one part in this many of a window.
+const SHORT_TAIL_SHARE: usize = 4;
+/// Messages call a corpus by the names of this many of its files.
+const NAMED_FILES: usize = 3;
 
 pub struct Corpus {
     name: String,
@@ -36,7 +41,7 @@ pub struct Windows {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Passage {
     pub tokens: Vec<u32>,
-    /// In a conversation, only the positions that predict a token of a reply.
+    /// In a conversation, only the positions that predict a token of a reply are scored.
     pub scored: Vec<bool>,
 }
 
@@ -63,6 +68,17 @@ struct Shape {
     max_conversation_len: usize,
 }
 
+impl Shape {
+    /// Tells whether these passages are all that scoring needs. Unless a count was asked for, tokens are what count.
+    fn is_filled_by(self, passages: usize, scored_tokens: usize, read_tokens: usize) -> bool {
+        if self.is_exact {
+            return passages >= self.count;
+        }
+        let wanted = self.count * self.len;
+        scored_tokens >= wanted || read_tokens >= MAX_TOKENS_PER_SCORED * wanted
+    }
+}
+
 impl Windows {
     fn settle(self, default_count: usize, max_positions: usize) -> Result<Shape> {
         let limit = max_positions.min(MAX_WINDOW_LEN);
@@ -87,14 +103,14 @@ impl Windows {
 impl Corpus {
     /// Each file is plain text, or records of documents and conversations. Nothing is read yet.
     pub fn new(files: &[Rc<dyn Source>]) -> Self {
-        let names = Vec::from_iter(files.iter().map(|file| file.name()).take(3));
+        let names = Vec::from_iter(files.iter().map(|file| file.name()).take(NAMED_FILES));
         Self {
             name: names.join(", "),
             files: spread(files),
         }
     }
 
-    /// The first windows of the text, all of one length: as many as were asked for, or else up to `default_count`.
+    /// Returns the text's first windows, all of one length: as many as were asked for, or else up to `default_count`.
     pub async fn windows(
         &self,
         tokenizer: &Tokenizer,
@@ -109,8 +125,8 @@ impl Corpus {
         Ok(windows)
     }
 
-    /// The same, and up to `held_out` windows' worth of what follows them, to score. If the text is too short for both,
-    /// only a count that was asked for leaves nothing to score.
+    /// Returns the same, and up to `held_out` windows' worth of what follows them, to score. If the text is too short for
+    /// both, only a count that was asked for leaves nothing to score.
     pub async fn windows_and_held_out(
         &self,
         tokenizer: &Tokenizer,
@@ -122,10 +138,8 @@ impl Corpus {
         let shape = wanted.settle(default_count, max_positions)?;
         let mut count = shape.count;
         if !shape.is_exact {
-            let available = Reader::new(self, tokenizer, shape)
-                .windows(count + held_out)
-                .await?
-                .len();
+            let mut trial = Reader::new(self, tokenizer, shape);
+            let available = trial.windows(count + held_out).await?.len();
             let kept_back = available.div_ceil(HELD_OUT_SHARE).min(held_out);
             count = (available - kept_back).clamp(1, count);
         }
@@ -137,11 +151,12 @@ impl Corpus {
             is_exact: false,
             ..shape
         };
-        Ok((windows, reader.passages().await?))
+        let passages = reader.passages().await?;
+        Ok((windows, passages))
     }
 
-    /// What to score. Documents are cut into windows as above. A conversation is a passage of its own, so that each
-    /// reply is predicted from all that came before it.
+    /// Returns what to score. Documents are cut into windows as above. A conversation is a passage of its own, so that
+    /// each reply is predicted from all that came before it.
     pub async fn passages(
         &self,
         tokenizer: &Tokenizer,
@@ -149,31 +164,29 @@ impl Corpus {
         default_count: usize,
         max_positions: usize,
     ) -> Result<Vec<Passage>> {
-        let mut reader = Reader::new(
-            self,
-            tokenizer,
-            wanted.settle(default_count, max_positions)?,
-        );
+        let shape = wanted.settle(default_count, max_positions)?;
+        let mut reader = Reader::new(self, tokenizer, shape);
         let passages = reader.passages().await?;
         reader.require(passages.len())?;
         Ok(passages)
     }
 }
 
-/// The files in an order of which any first few are spread evenly over all: 0, 4, 2, 6, 1, 5, 3, 7.
+/// Puts the files in an order of which any first few are spread evenly over all: 0, 4, 2, 6, 1, 5, 3, 7.
 fn spread(files: &[Rc<dyn Source>]) -> Vec<Rc<dyn Source>> {
     let mut numbered = Vec::from_iter(files.iter().cloned().enumerate());
     numbered.sort_by_key(|(index, _)| index.reverse_bits());
     numbered.into_iter().map(|(_, file)| file).collect()
 }
 
+/// Takes passages from a corpus's files in turn.
 struct Reader<'a> {
     corpus: &'a Corpus,
     tokenizer: &'a Tokenizer,
     shape: Shape,
     /// How many files have had their first turn.
     opened: usize,
-    /// Those that have more to give, in the order of their next turns.
+    /// The files that have more to give, in the order of their next turns.
     open: VecDeque<Cursor>,
     /// The ends of files, and files shorter than a window, which fill windows together.
     leftovers: VecDeque<u32>,
@@ -213,43 +226,28 @@ impl<'a> Reader<'a> {
     }
 
     async fn passages(&mut self) -> Result<Vec<Passage>> {
-        let Shape {
-            count,
-            is_exact,
-            len,
-            ..
-        } = self.shape;
-        self.open
-            .iter_mut()
-            .filter(|cursor| cursor.is_amid_chat)
-            .for_each(|cursor| cursor.pending.clear());
+        for cursor in &mut self.open {
+            if cursor.is_amid_chat {
+                cursor.pending.clear();
+            }
+        }
         let mut passages = Vec::new();
         let mut scored = 0;
         let mut read = 0;
-        loop {
-            let has_enough = match is_exact {
-                true => passages.len() >= count,
-                false => scored >= count * len || read >= MAX_TOKENS_PER_SCORED * count * len,
-            };
-            if has_enough {
-                return Ok(passages);
-            }
-            let Some(passage) = self.next(Purpose::Scoring).await? else {
-                return Ok(passages);
-            };
+        while !self.shape.is_filled_by(passages.len(), scored, read)
+            && let Some(passage) = self.next(Purpose::Scoring).await?
+        {
             scored += passage.scored_count();
             read += passage.tokens.len();
             passages.push(passage);
         }
+        Ok(passages)
     }
 
+    /// Fails if no window was found, or fewer than the user asked for.
     fn require(&self, found: usize) -> Result<()> {
-        let Shape {
-            count,
-            is_exact,
-            len,
-            ..
-        } = self.shape;
+        let count = self.shape.count;
+        let len = self.shape.len;
         let name = &self.corpus.name;
         ensure!(
             found > 0,
@@ -258,7 +256,7 @@ impl<'a> Reader<'a> {
             self.leftovers.len()
         );
         ensure!(
-            !is_exact || found == count,
+            !self.shape.is_exact || found == count,
             Input,
             "{name}: the text fills only {found} windows of {len} tokens, not {count}. Bring more text, or ask for fewer."
         );
@@ -276,11 +274,11 @@ impl<'a> Reader<'a> {
             }
             self.leftovers.extend(cursor.pending);
         }
-        Ok(Some(Passage::whole(
-            self.leftovers.drain(..self.shape.len).collect(),
-        )))
+        let window = self.leftovers.drain(..self.shape.len).collect();
+        Ok(Some(Passage::whole(window)))
     }
 
+    /// Returns the file whose turn it is. Every file has a first turn before any has a second.
     async fn next_turn(&mut self) -> Result<Option<Cursor>> {
         while let Some(source) = self.corpus.files.get(self.opened) {
             self.opened += 1;
@@ -307,7 +305,7 @@ enum Purpose {
 }
 
 impl Cursor {
-    /// `None` at the file's end, where what did not fill a window is left in `pending`.
+    /// Returns the file's next passage, or `None` at its end, where what did not fill a window is left in `pending`.
     async fn next(
         &mut self,
         tokenizer: &Tokenizer,
@@ -318,53 +316,66 @@ impl Cursor {
             self.tokenize_plain(tokenizer, shape.len).await?;
         }
         while self.pending.len() < shape.len {
-            let record = if self.is_plain {
-                None
-            } else {
-                self.file.next_record().await?
-            };
-            let Some(record) = record else {
+            if self.is_plain {
+                return Ok(None);
+            }
+            let Some(record) = self.file.next_record().await? else {
                 return Ok(None);
             };
-            let at_record = |error: crate::Error| error.at(self.file.place());
-            self.is_amid_chat = matches!(record, Record::Chat { .. });
-            match record {
-                Record::Document(text) => self
-                    .pending
-                    .extend(tokenizer.encode_document(&text).map_err(at_record)?),
-                Record::Chat { messages, tools } => {
-                    let options = ChatOptions {
-                        tools,
-                        ..ChatOptions::transcript()
-                    };
-                    let tokens = tokenizer
-                        .encode_chat(&messages, &options)
-                        .map_err(at_record)?;
-                    if purpose == Purpose::Scoring
-                        && messages.iter().any(|message| message.role == "assistant")
-                    {
-                        let passage =
-                            replies(tokenizer, &messages, &options, tokens).map_err(at_record)?;
-                        return Ok(Some(shortened(passage, shape.max_conversation_len)));
-                    }
-                    self.pending.extend(tokens);
-                }
+            let conversation = self
+                .take_record(record, tokenizer, purpose)
+                .map_err(|error| error.at(self.file.place()))?;
+            if let Some(passage) = conversation {
+                return Ok(Some(replies::shortened(
+                    passage,
+                    shape.max_conversation_len,
+                )));
             }
         }
         let window = self.pending.drain(..shape.len).collect();
         // A short tail is dropped, so that most windows begin where a record does, as real prompts do.
-        if !self.is_plain && self.pending.len() < shape.len / 4 {
+        if !self.is_plain && self.pending.len() < shape.len / SHORT_TAIL_SHARE {
             self.pending.clear();
         }
         Ok(Some(Passage::whole(window)))
+    }
+
+    /// Adds a record's tokens to `pending`, unless it is a conversation to score, which is returned as a passage.
+    fn take_record(
+        &mut self,
+        record: Record,
+        tokenizer: &Tokenizer,
+        purpose: Purpose,
+    ) -> Result<Option<Passage>> {
+        self.is_amid_chat = matches!(record, Record::Chat { .. });
+        let tokens = match record {
+            Record::Document(text) => tokenizer.encode_document(&text)?,
+            Record::Chat { messages, tools } => {
+                let options = ChatOptions {
+                    tools,
+                    ..ChatOptions::transcript()
+                };
+                let tokens = tokenizer.encode_chat(&messages, &options)?;
+                if purpose == Purpose::Scoring && messages.iter().any(replies::is_reply) {
+                    return replies::marked(tokenizer, &messages, &options, tokens).map(Some);
+                }
+                tokens
+            }
+        };
+        self.pending.extend(tokens);
+        Ok(None)
     }
 
     /// Brings `pending` up to `wanted` tokens, if the text has them. They are those that the whole file would give.
     async fn tokenize_plain(&mut self, tokenizer: &Tokenizer, wanted: usize) -> Result<()> {
         /// Cutting a text can change the tokens just before the cut, but not this many.
         const MARGIN: usize = 1024;
-        while self.pending.len() < wanted && !(self.file.is_whole() && self.tokenized > 0) {
+
+        while self.pending.len() < wanted {
             if self.tokenized > 0 {
+                if self.file.is_whole() {
+                    break;
+                }
                 self.file.read_more().await?;
             }
             let tokens = tokenizer
@@ -375,90 +386,17 @@ impl Cursor {
             } else {
                 tokens.len().saturating_sub(MARGIN)
             };
-            self.pending
-                .extend(tokens.get(self.tokenized..settled).unwrap_or_default());
-            self.tokenized = self.tokenized.max(settled);
-            match (self.tokenized, self.file.is_whole()) {
-                (0, true) => break,
-                (0, false) => self.file.read_more().await?,
-                _ => {}
+            if let Some(fresh) = tokens.get(self.tokenized..settled) {
+                self.pending.extend(fresh);
+                self.tokenized = settled;
+            }
+            if self.tokenized == 0 {
+                if self.file.is_whole() {
+                    break;
+                }
+                self.file.read_more().await?;
             }
         }
         Ok(())
     }
-}
-
-/// Finds the replies among a conversation's tokens, with the token that ends each.
-///
-/// A template may write a turn in another way once later ones follow it, so prefixes can't be compared. Instead each
-/// reply is swapped for other text, and what then differs is the reply.
-fn replies(
-    tokenizer: &Tokenizer,
-    messages: &[Message],
-    options: &ChatOptions,
-    tokens: Vec<u32>,
-) -> Result<Passage> {
-    let mut scored = vec![false; tokens.len()];
-    for (index, _) in messages
-        .iter()
-        .enumerate()
-        .filter(|(_, message)| message.role == "assistant")
-    {
-        let mut start = tokens.len();
-        let mut end = 0;
-        // A reply may begin or end as one stand-in does, but not as both do.
-        for stand_in in ["x", "?"] {
-            let mut swapped = messages.to_vec();
-            swapped[index] = Message::new("assistant", stand_in);
-            let other = tokenizer.encode_chat(&swapped, options)?;
-            let before = tokens
-                .iter()
-                .zip(&other)
-                .take_while(|(a, b)| a == b)
-                .count();
-            let after = tokens[before..]
-                .iter()
-                .rev()
-                .zip(other[before..].iter().rev())
-                .take_while(|(a, b)| a == b);
-            start = start.min(before);
-            end = end.max(tokens.len() - after.count());
-        }
-        // A position predicts the token after it.
-        scored[start.saturating_sub(1)..end.max(start).min(tokens.len().saturating_sub(1))]
-            .fill(true);
-        if start > MAX_WINDOW_LEN {
-            break;
-        }
-    }
-    let last = scored.iter().rposition(|&scored| scored);
-    let last = last.ok_or_else(|| {
-        error!(
-            Input,
-            "the model's chat template leaves out every reply of this conversation"
-        )
-    })?;
-    let mut passage = Passage { tokens, scored };
-    passage.tokens.truncate(last + 2);
-    passage.scored.truncate(last + 2);
-    Ok(passage)
-}
-
-/// Cuts a conversation's end off. If its prompt alone fills the window, the prompt's middle goes first.
-fn shortened(mut passage: Passage, max_len: usize) -> Passage {
-    let prompt_len = passage
-        .scored
-        .iter()
-        .position(|&scored| scored)
-        .unwrap_or(0);
-    let reply_room = (passage.tokens.len() - prompt_len).min(max_len / 2).max(2);
-    if prompt_len + reply_room > max_len {
-        let kept = max_len - reply_room;
-        let middle = kept / 2..prompt_len - (kept - kept / 2);
-        passage.tokens.drain(middle.clone());
-        passage.scored.drain(middle);
-    }
-    passage.tokens.truncate(max_len);
-    passage.scored.truncate(max_len);
-    passage
 }

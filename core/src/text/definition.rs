@@ -45,6 +45,18 @@ impl AddedToken {
             ..Self::default()
         }
     }
+
+    /// Takes in a later declaration of the same token, which can't change its id.
+    fn redeclare(&mut self, later: Self) {
+        if later.is_bare {
+            self.special |= later.special;
+        } else {
+            *self = Self {
+                id: self.id,
+                ..later
+            };
+        }
+    }
 }
 
 /// How text is cut into words: as the file says, or as a class of `transformers` does whatever the file says.
@@ -64,7 +76,7 @@ pub(super) enum Pipeline {
 }
 
 impl Pipeline {
-    /// The class that `AutoTokenizer` chooses, from `tokenizer_config.json` and `config.json`.
+    /// Finds the class that `AutoTokenizer` chooses, from `tokenizer_config.json` and `config.json`.
     pub fn of(config: &Value, model: &Value, is_byte_level: bool) -> Self {
         let declared = config["tokenizer_class"]
             .as_str()
@@ -76,14 +88,8 @@ impl Pipeline {
         };
         let add_prefix_space = config["add_prefix_space"] == true;
         match (class, is_byte_level) {
-            ("LlamaTokenizer", false) if config["add_prefix_space"] == false => Self::Llama {
-                prepend_scheme: "never",
-            },
-            ("LlamaTokenizer", false) if config["legacy"] == true => Self::Llama {
-                prepend_scheme: "always",
-            },
             ("LlamaTokenizer", false) => Self::Llama {
-                prepend_scheme: "first",
+                prepend_scheme: prepend_scheme(config),
             },
             ("Qwen2Tokenizer", true) => Self::Qwen2 { add_prefix_space },
             ("GPT2Tokenizer", true) => Self::Gpt2 { add_prefix_space },
@@ -91,7 +97,7 @@ impl Pipeline {
         }
     }
 
-    /// The special tokens that the class has where the settings name none.
+    /// Returns the special tokens that the class has where the settings name none, each after its name.
     pub fn default_tokens(self) -> Vec<(&'static str, &'static str)> {
         const END: &str = "<|endoftext|>";
         match self {
@@ -107,6 +113,70 @@ impl Pipeline {
     }
 }
 
+fn prepend_scheme(config: &Value) -> &'static str {
+    if config["add_prefix_space"] == false {
+        "never"
+    } else if config["legacy"] == true {
+        "always"
+    } else {
+        "first"
+    }
+}
+
+/// The parts of a definition that a class of `transformers` builds anew.
+struct Stages {
+    normalizer: Value,
+    pre_tokenizer: Value,
+    decoder: Value,
+}
+
+impl Stages {
+    fn llama(prepend_scheme: &str) -> Self {
+        let pre_tokenizer = json!({
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": prepend_scheme,
+            "split": false,
+        });
+        let mut decoders = vec![
+            replace("▁", " "),
+            json!({ "type": "ByteFallback" }),
+            json!({ "type": "Fuse" }),
+        ];
+        if prepend_scheme != "never" {
+            decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
+        }
+        Self {
+            normalizer: Value::Null,
+            pre_tokenizer,
+            decoder: json!({ "type": "Sequence", "decoders": decoders }),
+        }
+    }
+
+    fn qwen2(add_prefix_space: bool) -> Self {
+        let words = json!({
+            "type": "Split",
+            "pattern": { "Regex": QWEN_WORDS },
+            "behavior": "Isolated",
+            "invert": false,
+        });
+        let bytes = byte_level(add_prefix_space, false);
+        Self {
+            normalizer: json!({ "type": "NFC" }),
+            pre_tokenizer: json!({ "type": "Sequence", "pretokenizers": [words, bytes] }),
+            decoder: byte_level(true, true),
+        }
+    }
+
+    fn gpt2(add_prefix_space: bool) -> Self {
+        Self {
+            normalizer: Value::Null,
+            pre_tokenizer: byte_level(add_prefix_space, true),
+            decoder: byte_level(true, true),
+        }
+    }
+}
+
 pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
     error!(
         Input,
@@ -115,7 +185,12 @@ pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
 }
 
 fn byte_level(add_prefix_space: bool, use_regex: bool) -> Value {
-    json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex })
+    json!({
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": true,
+        "use_regex": use_regex,
+    })
 }
 
 fn replace(pattern: &str, content: &str) -> Value {
@@ -132,16 +207,15 @@ impl Definition {
     }
 
     pub fn is_byte_level(&self) -> bool {
-        let parts = ["pre_tokenizer", "decoder"]
+        ["pre_tokenizer", "decoder"]
             .into_iter()
-            .filter_map(|key| self.0.get(key));
-        parts
-            .into_iter()
+            .filter_map(|key| self.0.get(key))
             .any(|part| part.get().contains("\"ByteLevel\""))
     }
 
     pub fn added_tokens(&self) -> Result<Vec<AddedToken>> {
-        Ok(self.get::<Option<_>>("added_tokens")?.unwrap_or_default())
+        let tokens: Option<Vec<AddedToken>> = self.get("added_tokens")?;
+        Ok(tokens.unwrap_or_default())
     }
 
     /// Applies all that the folder's other files say. The model has embeddings for `vocabulary_size` tokens.
@@ -154,52 +228,27 @@ impl Definition {
     /// mark inside it is then read as the ordinary text that it is without.
     pub fn ignore_mark(&mut self, mark: char) -> Result<()> {
         let mut tokens = self.added_tokens()?;
-        tokens
-            .iter_mut()
-            .for_each(|token| token.normalized = Some(false));
+        for token in &mut tokens {
+            token.normalized = Some(false);
+        }
         self.set("added_tokens", tokens);
         let mut steps = vec![replace(&mark.to_string(), "")];
         steps.extend(self.get::<Option<Value>>("normalizer")?);
-        self.set(
-            "normalizer",
-            json!({ "type": "Sequence", "normalizers": steps }),
-        );
+        let normalizer = json!({ "type": "Sequence", "normalizers": steps });
+        self.set("normalizer", normalizer);
         Ok(())
     }
 
     fn rebuild(&mut self, pipeline: Pipeline) -> Result<()> {
-        let (normalizer, pre_tokenizer, decoder) = match pipeline {
+        let stages = match pipeline {
             Pipeline::AsSaved => return Ok(()),
-            Pipeline::Llama { prepend_scheme } => {
-                let spaces = json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false });
-                let mut steps = vec![
-                    replace("▁", " "),
-                    json!({ "type": "ByteFallback" }),
-                    json!({ "type": "Fuse" }),
-                ];
-                if prepend_scheme != "never" {
-                    steps.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
-                }
-                (
-                    Value::Null,
-                    spaces,
-                    json!({ "type": "Sequence", "decoders": steps }),
-                )
-            }
-            Pipeline::Qwen2 { add_prefix_space } => {
-                let words = json!({ "type": "Split", "pattern": { "Regex": QWEN_WORDS }, "behavior": "Isolated", "invert": false });
-                let steps = json!({ "type": "Sequence", "pretokenizers": [words, byte_level(add_prefix_space, false)] });
-                (json!({ "type": "NFC" }), steps, byte_level(true, true))
-            }
-            Pipeline::Gpt2 { add_prefix_space } => (
-                Value::Null,
-                byte_level(add_prefix_space, true),
-                byte_level(true, true),
-            ),
+            Pipeline::Llama { prepend_scheme } => Stages::llama(prepend_scheme),
+            Pipeline::Qwen2 { add_prefix_space } => Stages::qwen2(add_prefix_space),
+            Pipeline::Gpt2 { add_prefix_space } => Stages::gpt2(add_prefix_space),
         };
-        self.set("normalizer", normalizer);
-        self.set("pre_tokenizer", pre_tokenizer);
-        self.set("decoder", decoder);
+        self.set("normalizer", stages.normalizer);
+        self.set("pre_tokenizer", stages.pre_tokenizer);
+        self.set("decoder", stages.decoder);
         let mut model: Self = self.get("model")?;
         model.set("ignore_merges", false);
         model.set("byte_fallback", matches!(pipeline, Pipeline::Llama { .. }));
@@ -209,11 +258,11 @@ impl Definition {
 
     fn add_tokens(&mut self, settings: &Settings, vocabulary_size: usize) -> Result<()> {
         let mut tokens = self.added_tokens()?;
-        let mut places: HashMap<_, _> = tokens
-            .iter()
-            .map(|token| token.content.clone())
-            .zip(0..)
-            .collect();
+        let mut places = HashMap::new();
+        for (place, token) in tokens.iter().enumerate() {
+            places.insert(token.content.clone(), place);
+        }
+        // The vocabulary is large, so it is parsed only if some token needs an id.
         let mut vocabulary = None;
         let special = settings
             .special
@@ -221,27 +270,15 @@ impl Definition {
             .map(|content| AddedToken::bare(content, true));
         for token in settings.added.iter().cloned().chain(special) {
             if let Some(&place) = places.get(&token.content) {
-                let known: &mut AddedToken = &mut tokens[place];
-                match token.is_bare {
-                    true => known.special |= token.special,
-                    false => {
-                        *known = AddedToken {
-                            id: known.id,
-                            ..token
-                        }
-                    }
-                }
+                tokens[place].redeclare(token);
                 continue;
             }
             let vocabulary = match &mut vocabulary {
                 Some(vocabulary) => vocabulary,
                 unread => unread.insert(self.vocabulary(&tokens)?),
             };
-            let id = vocabulary
-                .ids
-                .get(&token.content)
-                .copied()
-                .unwrap_or(vocabulary.next_id);
+            let known_id = vocabulary.ids.get(&token.content).copied();
+            let id = known_id.unwrap_or(vocabulary.next_id);
             // A padding token is often added with no embedding for it. Unless a prompt needs it, it is just text.
             if id as usize >= vocabulary_size && !settings.is_in_prompts(&token.content) {
                 continue;
@@ -259,37 +296,35 @@ impl Definition {
 
     fn vocabulary(&self, added: &[AddedToken]) -> Result<Vocabulary> {
         let model: Self = self.get("model")?;
-        // A Unigram model lists its tokens with their scores.
-        let listed = |_| model.get::<Vec<(String, f64)>>("vocab");
-        let by_place =
-            |list: Vec<(String, f64)>| list.into_iter().map(|(token, _)| token).zip(0..).collect();
-        let ids: HashMap<String, u32> = model
-            .get("vocab")
-            .or_else(|error| listed(error).map(by_place))?;
-        let highest = ids
-            .values()
-            .copied()
-            .chain(added.iter().map(|token| token.id))
-            .max();
-        Ok(Vocabulary {
-            ids,
-            next_id: highest.map_or(0, |id| id.saturating_add(1)),
-        })
+        let ids: HashMap<String, u32> = match model.get("vocab") {
+            Ok(ids) => ids,
+            // A Unigram model lists its tokens with their scores, and a token's place is its id.
+            Err(_) => {
+                let scored: Vec<(String, f64)> = model.get("vocab")?;
+                let tokens = scored.into_iter().map(|(token, _)| token);
+                tokens.zip(0..).collect()
+            }
+        };
+        let added_ids = added.iter().map(|token| token.id);
+        let highest = ids.values().copied().chain(added_ids).max();
+        let next_id = highest.map_or(0, |id| id.saturating_add(1));
+        Ok(Vocabulary { ids, next_id })
     }
 
+    /// Parses the value of a key. A key that is not there reads as `null`.
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        serde_json::from_str(self.0.get(key).map_or("null", |value| value.get()))
-            .map_err(unreadable)
+        let json = self.0.get(key).map_or("null", |value| value.get());
+        serde_json::from_str(json).map_err(unreadable)
     }
 
     fn set(&mut self, key: &str, value: impl Serialize) {
-        self.0
-            .insert(key.into(), to_raw_value(&value).expect("it is plain data"));
+        let json = to_raw_value(&value).expect("it is plain data");
+        self.0.insert(key.into(), json);
     }
 }
 
 struct Vocabulary {
     ids: HashMap<String, u32>,
-    /// What a token that is new to it gets.
+    /// The id that the next new token gets.
     next_id: u32,
 }

@@ -4,14 +4,16 @@ mod corpus;
 mod definition;
 mod python_json;
 mod records;
+mod replies;
 mod sampling;
 mod settings;
 mod template;
+mod text_file;
 mod tiktoken;
 mod tokenizer;
 
 pub use corpus::{Corpus, DEFAULT_WINDOW_LEN, MAX_WINDOW_LEN, Passage, Windows};
-pub use records::has_text_extension;
 pub use sampling::Sampling;
 pub use template::{ChatConfig, ChatOptions, Message};
+pub use text_file::has_text_extension;
 pub use tokenizer::Tokenizer;

@@ -14,7 +14,7 @@ const MAX_INDENT: usize = 16;
 struct Style {
     between_items: String,
     after_key: String,
-    /// With none, all is on one line.
+    /// With no indent, everything is on one line.
     indent: Option<usize>,
     only_ascii: bool,
     depth: usize,
@@ -23,43 +23,43 @@ struct Style {
 }
 
 pub(super) fn to_json(value: &Value, arguments: Kwargs) -> Result<String, Error> {
-    let indent = arguments
-        .get::<Option<usize>>("indent")?
-        .map(|width| width.min(MAX_INDENT));
-    let separators = arguments
-        .get::<Option<Vec<String>>>("separators")?
-        .unwrap_or_default();
-    let [between_items, after_key] = match <[String; 2]>::try_from(separators) {
-        Ok(given) => given,
-        Err(_) if indent.is_some() => [",".into(), ": ".into()],
-        Err(_) => [", ".into(), ": ".into()],
-    };
-    let only_ascii = arguments
-        .get::<Option<bool>>("ensure_ascii")?
-        .unwrap_or(false);
-    let sorted = arguments.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
+    let style = Style::from_arguments(&arguments)?;
+    let sort_keys: Option<bool> = arguments.get("sort_keys")?;
     arguments.assert_all_used()?;
 
     let mut bytes = Vec::new();
-    let style = Style {
-        between_items,
-        after_key,
-        indent,
-        only_ascii,
-        depth: 0,
-        has_items: false,
-    };
     let mut serializer = Serializer::with_formatter(&mut bytes, style);
-    let written = match sorted {
+    let written = if sort_keys == Some(true) {
         // A `serde_json::Value` keeps its keys in order.
-        true => serde_json::to_value(value).and_then(|sorted| sorted.serialize(&mut serializer)),
-        false => value.serialize(&mut serializer),
+        serde_json::to_value(value).and_then(|sorted| sorted.serialize(&mut serializer))
+    } else {
+        value.serialize(&mut serializer)
     };
     written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
     Ok(String::from_utf8(bytes).expect("JSON is text"))
 }
 
 impl Style {
+    /// Reads the arguments of Python's `json.dumps`, with its defaults for the separators.
+    fn from_arguments(arguments: &Kwargs) -> Result<Self, Error> {
+        let indent: Option<usize> = arguments.get("indent")?;
+        let separators: Option<Vec<String>> = arguments.get("separators")?;
+        let ensure_ascii: Option<bool> = arguments.get("ensure_ascii")?;
+        let [between_items, after_key] = match separators.map(<[String; 2]>::try_from) {
+            Some(Ok(given)) => given,
+            _ if indent.is_some() => [",".into(), ": ".into()],
+            _ => [", ".into(), ": ".into()],
+        };
+        Ok(Self {
+            between_items,
+            after_key,
+            indent: indent.map(|width| width.min(MAX_INDENT)),
+            only_ascii: ensure_ascii == Some(true),
+            depth: 0,
+            has_items: false,
+        })
+    }
+
     fn new_line(&self, writer: &mut (impl Write + ?Sized)) -> IoResult<()> {
         match self.indent {
             Some(width) => write!(writer, "\n{}", " ".repeat(width * self.depth)),
@@ -78,7 +78,7 @@ impl Style {
         if self.has_items {
             self.new_line(writer)?;
         }
-        // What holds this one has at least this one in it.
+        // The list or dictionary around the closed one has at least that one in it.
         self.has_items = true;
         writer.write_all(bracket)
     }
@@ -129,11 +129,12 @@ impl Formatter for Style {
         if !self.only_ascii {
             return writer.write_all(fragment.as_bytes());
         }
-        fragment
-            .encode_utf16()
-            .try_for_each(|unit| match u8::try_from(unit) {
-                Ok(byte) if byte.is_ascii() => writer.write_all(&[byte]),
-                _ => write!(writer, "\\u{unit:04x}"),
-            })
+        for unit in fragment.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte) if byte.is_ascii() => writer.write_all(&[byte])?,
+                _ => write!(writer, "\\u{unit:04x}")?,
+            }
+        }
+        Ok(())
     }
 }

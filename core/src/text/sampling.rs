@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{Result, ensure, error};
 
-/// What `transformers` keeps of the likeliest tokens when a model asks for sampling and names no number.
+/// `transformers` keeps this many of the likeliest tokens when a model asks for sampling and names no number.
 const DEFAULT_TOP_K: usize = 50;
 
 /// The default always takes the likeliest token.
@@ -63,7 +63,7 @@ impl Sampling {
         Ok(sampling)
     }
 
-    /// The `generation_config.json` that asks `transformers` for the same.
+    /// Returns the `generation_config.json` that asks `transformers` for the same.
     pub fn to_generation_config(&self) -> Value {
         let mut config = json!(self);
         config["do_sample"] = json!(self.temperature > 0.0);
@@ -101,7 +101,7 @@ impl Sampling {
 
 /// Refuses each setting that would make `transformers` choose other tokens than we do.
 fn refuse_other_methods(config: &Value) -> Result<()> {
-    // Each comes with the number that turns it off, if it has one.
+    // Each key comes with the number that turns it off, if it has one.
     let always = [
         ("num_beams", Some(1.0)),
         ("guidance_scale", Some(1.0)),
@@ -118,20 +118,26 @@ fn refuse_other_methods(config: &Value) -> Result<()> {
         ("eta_cutoff", Some(0.0)),
         ("top_h", None),
     ];
-    let in_force = if config["do_sample"] == true {
-        &when_sampling[..]
-    } else {
-        &[]
-    };
-    for (key, off) in always.iter().chain(in_force) {
-        let value = &config[key];
-        let is_off =
-            value.is_null() || *value == json!([]) || (off.is_some() && value.as_f64() == *off);
-        ensure!(
-            is_off,
-            Unsupported,
-            "{key} = {value} is not supported. Remove that key from a copy of the model."
-        );
+    for (key, off) in always {
+        require_off(config, key, off)?;
     }
+    if config["do_sample"] == true {
+        for (key, off) in when_sampling {
+            require_off(config, key, off)?;
+        }
+    }
+    Ok(())
+}
+
+/// A setting is off if it is missing, is an empty list, or is the number `off`.
+fn require_off(config: &Value, key: &str, off: Option<f64>) -> Result<()> {
+    let value = &config[key];
+    let is_unset = value.is_null() || *value == json!([]);
+    let is_neutral = off.is_some() && value.as_f64() == off;
+    ensure!(
+        is_unset || is_neutral,
+        Unsupported,
+        "{key} = {value} is not supported. Remove that key from a copy of the model."
+    );
     Ok(())
 }

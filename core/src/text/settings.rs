@@ -12,6 +12,12 @@ use crate::{Result, ensure, error};
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+/// Each template may have a file of its own. Of two files for one name, the later overrules the earlier.
+const TEMPLATE_FILES: [(&str, &str); 3] = [
+    ("default", "chat_template.jinja"),
+    ("default", "additional_chat_templates/default.jinja"),
+    ("tool_use", "additional_chat_templates/tool_use.jinja"),
+];
 
 pub(super) struct Settings {
     pub chat: ChatConfig,
@@ -62,13 +68,11 @@ impl Settings {
         })
     }
 
-    /// Whether a template writes this token, by its text or by its name.
+    /// Tells whether a template writes this token, by its text or by its name.
     pub fn is_in_prompts(&self, token: &str) -> bool {
         let chat = &self.chat;
-        chat.mentions(token)
-            || chat
-                .tokens_by_name()
-                .any(|(name, own)| own == token && chat.mentions(name))
+        let writes_by_name = |(name, own)| own == token && chat.mentions(name);
+        chat.mentions(token) || chat.tokens_by_name().any(writes_by_name)
     }
 }
 
@@ -77,7 +81,8 @@ async fn read_object(folder: &dyn Folder, file: &str) -> Result<Value> {
     let Some(source) = optional(folder, file).await? else {
         return Ok(json!({}));
     };
-    Ok(read_json::<serde_json::Map<_, _>>(&*source).await?.into())
+    let object: serde_json::Map<_, _> = read_json(&*source).await?;
+    Ok(object.into())
 }
 
 fn refuse_unsupported(config: &Value, model: &Value) -> Result<()> {
@@ -90,8 +95,10 @@ fn refuse_unsupported(config: &Value, model: &Value) -> Result<()> {
     let is_older = model["transformers_version"]
         .as_str()
         .is_none_or(|version| version.starts_with("4."));
+    let needs_mending =
+        config["fix_mistral_regex"] == true && model["model_type"] == "mistral" && is_older;
     ensure!(
-        !(config["fix_mistral_regex"] == true && model["model_type"] == "mistral" && is_older),
+        !needs_mending,
         Unsupported,
         "fix_mistral_regex is not supported. Save the model again with transformers 5."
     );
@@ -104,30 +111,32 @@ fn content(token: &Value) -> Option<String> {
 }
 
 fn contents(list: &Value) -> Vec<String> {
-    list.as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(content)
-        .collect()
+    match list.as_array() {
+        Some(tokens) => tokens.iter().filter_map(content).collect(),
+        None => Vec::new(),
+    }
 }
 
+/// Returns the keys and values of an object. Any other value has none.
+fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
+
+/// Returns the special tokens that have names, at the top of the settings or in a group of their own.
 fn named_tokens(config: &Value) -> BTreeMap<String, String> {
-    let at_top = config
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(name, _)| name.ends_with("_token"));
-    let groups = ["extra_special_tokens", "model_specific_special_tokens"];
-    let grouped = groups
-        .into_iter()
-        .filter_map(|group| config[group].as_object())
-        .flatten();
-    at_top
-        .chain(grouped)
-        .filter_map(|(name, token)| Some((name.clone(), content(token)?)))
-        .collect()
+    let at_top = entries(config).filter(|(name, _)| name.ends_with("_token"));
+    let extra = entries(&config["extra_special_tokens"]);
+    let specific = entries(&config["model_specific_special_tokens"]);
+    let mut named = BTreeMap::new();
+    for (name, token) in at_top.chain(extra).chain(specific) {
+        if let Some(text) = content(token) {
+            named.insert(name.clone(), text);
+        }
+    }
+    named
 }
 
+/// Lists the special tokens in the order in which `transformers` gives them ids. A token may come more than once.
 fn special_tokens(config: &Value, named: &BTreeMap<String, String>) -> Vec<String> {
     const FIRST: [&str; 7] = [
         "bos_token",
@@ -138,18 +147,16 @@ fn special_tokens(config: &Value, named: &BTreeMap<String, String>) -> Vec<Strin
         "cls_token",
         "mask_token",
     ];
-    let named = FIRST
-        .into_iter()
-        .filter_map(|name| named.get(name))
-        .chain(named.values())
-        .cloned();
-    let listed = ["extra_special_tokens", "additional_special_tokens"]
-        .into_iter()
-        .flat_map(|key| contents(&config[key]));
-    named
-        .chain(listed)
-        .filter(|token| !token.is_empty())
-        .collect()
+
+    let mut tokens = Vec::new();
+    for name in FIRST {
+        tokens.extend(named.get(name).cloned());
+    }
+    tokens.extend(named.values().cloned());
+    tokens.extend(contents(&config["extra_special_tokens"]));
+    tokens.extend(contents(&config["additional_special_tokens"]));
+    tokens.retain(|token| !token.is_empty());
+    tokens
 }
 
 fn declared_tokens(by_id: &Value) -> Result<Vec<AddedToken>> {
@@ -161,7 +168,7 @@ fn declared_tokens(by_id: &Value) -> Result<Vec<AddedToken>> {
 /// Before `added_tokens_decoder`, two files of their own held what it does. The first overrules `config`.
 async fn read_older_files(folder: &dyn Folder, config: &mut Value) -> Result<Vec<AddedToken>> {
     let map = read_object(folder, "special_tokens_map.json").await?;
-    for (key, value) in map.as_object().into_iter().flatten() {
+    for (key, value) in entries(&map) {
         match (&mut config[key], value) {
             (Value::Array(listed), Value::Array(more)) => listed.extend(more.iter().cloned()),
             (setting, _) => *setting = value.clone(),
@@ -173,20 +180,14 @@ async fn read_older_files(folder: &dyn Folder, config: &mut Value) -> Result<Vec
     let ids: BTreeMap<String, u32> = read_json(&*file).await?;
     let by_id = BTreeMap::from_iter(ids.into_iter().map(|(token, id)| (id, token)));
     let special = special_tokens(config, &named_tokens(config));
-    Ok(by_id
-        .into_values()
-        .map(|token| AddedToken::bare(&token, special.contains(&token)))
-        .collect())
+    let declared = |token: String| AddedToken::bare(&token, special.contains(&token));
+    Ok(by_id.into_values().map(declared).collect())
 }
 
-/// The templates by name. Files of their own overrule those in the settings.
+/// Reads the templates, by name. Files of their own overrule those in the settings.
 async fn read_templates(folder: &dyn Folder, config: &Value) -> Result<BTreeMap<String, String>> {
     let mut templates = BTreeMap::new();
-    for (name, file) in [
-        ("default", "chat_template.jinja"),
-        ("default", "additional_chat_templates/default.jinja"),
-        ("tool_use", "additional_chat_templates/tool_use.jinja"),
-    ] {
+    for (name, file) in TEMPLATE_FILES {
         if let Some(file) = optional(folder, file).await? {
             templates.insert(name.to_owned(), read_text(&*file).await?);
         }
@@ -216,10 +217,9 @@ async fn read_templates(folder: &dyn Folder, config: &Value) -> Result<BTreeMap<
 
 fn templates_in(setting: Value) -> Option<BTreeMap<String, String>> {
     let named = |entry: &Value| {
-        Some((
-            entry["name"].as_str()?.into(),
-            entry["template"].as_str()?.into(),
-        ))
+        let name = entry["name"].as_str()?;
+        let template = entry["template"].as_str()?;
+        Some((name.into(), template.into()))
     };
     match setting {
         Value::Null => Some(BTreeMap::new()),
@@ -229,7 +229,7 @@ fn templates_in(setting: Value) -> Option<BTreeMap<String, String>> {
     }
 }
 
-/// The tokens that end a reply, and how the others are chosen. Older models keep both in `config.json`.
+/// Reads the tokens that end a reply, and how the others are chosen. Older models keep both in `config.json`.
 async fn read_generation(folder: &dyn Folder, model: &Value) -> Result<(Vec<u32>, Sampling)> {
     let file = if folder.open(GENERATION_CONFIG).await?.is_some() {
         GENERATION_CONFIG
@@ -239,12 +239,17 @@ async fn read_generation(folder: &dyn Folder, model: &Value) -> Result<(Vec<u32>
     let generation = read_object(folder, file).await?;
     let sampling = Sampling::from_generation_config(&generation);
     let sampling = sampling.map_err(|error| error.at(format!("{}: {file}", folder.name())))?;
-    let mut stop_tokens = Vec::new();
-    for ends in [&model["eos_token_id"], &generation["eos_token_id"]] {
-        let ids = ends
-            .as_array()
-            .map_or(std::slice::from_ref(ends), Vec::as_slice);
-        stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-    }
+    let mut stop_tokens = token_ids(&model["eos_token_id"]);
+    stop_tokens.extend(token_ids(&generation["eos_token_id"]));
     Ok((stop_tokens, sampling))
+}
+
+/// Reads a setting that is one id or a list of them, and leaves out whatever is no id.
+fn token_ids(setting: &Value) -> Vec<u32> {
+    let values = match setting {
+        Value::Array(list) => list.as_slice(),
+        single => std::slice::from_ref(single),
+    };
+    let numbers = values.iter().filter_map(Value::as_u64);
+    numbers.filter_map(|id| u32::try_from(id).ok()).collect()
 }

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::{Sampling, python_json};
 use crate::{Result, error};
 
-/// Template instructions for each message: a thousand times what real templates use, yet an end to endless loops.
+/// A template may run this many instructions for each message. Real ones use a thousandth of it, and endless loops end.
 const FUEL_PER_MESSAGE: u64 = 200_000;
-/// What a template takes for today in calibration and evaluation, so that they give the same result on any day.
+/// A template takes this for today in calibration and evaluation, so that they give the same result on any day.
 const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26)
     .expect("valid")
     .and_time(NaiveTime::MIN);
-/// A Unicode noncharacter, which no real text holds. It shows whether a message reached the rendered text.
+/// This is a Unicode noncharacter, which no real text holds. It shows whether a message reached the rendered text.
 const TRACER: char = '\u{fdd1}';
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -64,7 +64,7 @@ pub struct ChatOptions {
 }
 
 impl ChatOptions {
-    /// For a prompt that the model is to answer now.
+    /// Returns the options for a prompt that the model is to answer now.
     pub fn prompt() -> Self {
         Self {
             opens_reply: true,
@@ -73,7 +73,7 @@ impl ChatOptions {
         }
     }
 
-    /// For a conversation that is over, whose text must be the same on any day.
+    /// Returns the options for a conversation that is over, whose text must be the same on any day.
     pub fn transcript() -> Self {
         Self {
             opens_reply: false,
@@ -89,7 +89,7 @@ impl ChatOptions {
 pub struct ChatConfig {
     /// A base model has none.
     pub template: Option<String>,
-    /// The one for a conversation with tools, if the model has a second for that.
+    /// The template for a conversation with tools, if the model has a second for that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_template: Option<String>,
     pub bos_token: Option<String>,
@@ -105,7 +105,7 @@ pub struct ChatConfig {
 }
 
 impl ChatConfig {
-    /// Every special token that has a name, by that name.
+    /// Returns every special token that has a name, by that name.
     pub fn tokens_by_name(&self) -> impl Iterator<Item = (&str, &str)> {
         let ends = [
             ("bos_token", &self.bos_token),
@@ -114,14 +114,11 @@ impl ChatConfig {
         let ends = ends
             .into_iter()
             .filter_map(|(name, token)| Some((name, token.as_deref()?)));
-        ends.chain(
-            self.named_tokens
-                .iter()
-                .map(|(name, token)| (name.as_str(), token.as_str())),
-        )
+        let others = self.named_tokens.iter();
+        ends.chain(others.map(|(name, token)| (name.as_str(), token.as_str())))
     }
 
-    /// Whether either template spells this text out.
+    /// Tells whether either template spells this text out.
     pub(super) fn mentions(&self, text: &str) -> bool {
         self.template
             .iter()
@@ -129,28 +126,33 @@ impl ChatConfig {
             .any(|template| template.contains(text))
     }
 
-    /// `None` for a model with no template.
+    /// Returns the text of a conversation, or `None` for a model with no template.
     pub(super) fn render(
         &self,
         messages: &[Message],
         options: &ChatOptions,
     ) -> Result<Option<String>> {
-        let for_tools = self
-            .tool_template
-            .as_ref()
-            .filter(|_| options.tools.is_some());
-        let Some(template) = for_tools.or(self.template.as_ref()) else {
+        let Some(template) = self.template_for(options) else {
             return Ok(None);
         };
-        let mut text = match self.keeps_system_messages(template, messages, options) {
-            true => self.run(template, messages, options)?,
-            false => self.run(template, &without_system_role(messages), options)?,
+        let mut text = if self.keeps_system_messages(template, messages, options) {
+            self.run(template, messages, options)?
+        } else {
+            self.run(template, &without_system_role(messages), options)?
         };
         // Some templates have no switch, and open the model's thoughts whatever they are told.
         if options.no_think && options.opens_reply && text.trim_end().ends_with("<think>") {
             text += "\n</think>\n\n";
         }
         Ok(Some(text))
+    }
+
+    fn template_for(&self, options: &ChatOptions) -> Option<&str> {
+        if options.tools.is_some() && self.tool_template.is_some() {
+            self.tool_template.as_deref()
+        } else {
+            self.template.as_deref()
+        }
     }
 
     /// A template with no system role may refuse such a message, or may drop it without a word.
@@ -172,32 +174,10 @@ impl ChatConfig {
     }
 
     fn run(&self, template: &str, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        let mut variables = Vec::from_iter(
-            self.tokens_by_name()
-                .map(|(name, token)| (name, Value::from(token))),
-        );
-        variables.extend([
-            (
-                "messages",
-                Value::from_iter(messages.iter().map(Message::to_value)),
-            ),
-            ("add_generation_prompt", options.opens_reply.into()),
-            ("tools", options.tools.clone().into()),
-            ("documents", ().into()),
-        ]);
-        if options.no_think {
-            // Qwen and SmolLM read the first name, and DeepSeek and Granite the second.
-            variables.extend([
-                ("enable_thinking", false.into()),
-                ("thinking", false.into()),
-            ]);
-        }
         let mut environment = environment(options.now);
         environment.set_fuel(Some(FUEL_PER_MESSAGE * (messages.len() as u64 + 1)));
-        let text = environment.render_str(
-            &without_training_marks(template),
-            Value::from_pairs(variables),
-        );
+        let template = without_training_marks(template);
+        let text = environment.render_str(&template, self.variables(messages, options));
         text.map_err(|cause| {
             error!(
                 Input,
@@ -205,47 +185,63 @@ impl ChatConfig {
             )
         })
     }
+
+    /// Returns all that a template can read, by name.
+    fn variables(&self, messages: &[Message], options: &ChatOptions) -> Value {
+        let mut variables = Vec::new();
+        for (name, token) in self.tokens_by_name() {
+            variables.push((name, Value::from(token)));
+        }
+        let messages = Value::from_iter(messages.iter().map(Message::to_value));
+        variables.extend([
+            ("messages", messages),
+            ("add_generation_prompt", options.opens_reply.into()),
+            ("tools", options.tools.clone().into()),
+            ("documents", ().into()),
+        ]);
+        if options.no_think {
+            // Qwen and SmolLM read the first name, and DeepSeek and Granite the second.
+            variables.push(("enable_thinking", false.into()));
+            variables.push(("thinking", false.into()));
+        }
+        Value::from_pairs(variables)
+    }
 }
 
 fn environment(now: NaiveDateTime) -> Environment<'static> {
+    let syntax = SyntaxConfig::builder()
+        .trim_blocks(true)
+        .lstrip_blocks(true)
+        .build()
+        .expect("valid");
     let mut environment = Environment::new();
-    environment.set_syntax(
-        SyntaxConfig::builder()
-            .trim_blocks(true)
-            .lstrip_blocks(true)
-            .build()
-            .expect("valid"),
-    );
+    environment.set_syntax(syntax);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", python_json::to_json);
-    environment.add_function(
-        "raise_exception",
-        |message: String| -> std::result::Result<(), _> {
-            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        },
-    );
-    environment.add_function("strftime_now", move |format: &str| {
-        let mut text = String::new();
-        write!(text, "{}", now.format(format))
-            .map(|()| text)
-            .map_err(minijinja::Error::from)
-    });
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", move |format: &str| strftime(now, format));
     environment
+}
+
+fn raise_exception(message: String) -> std::result::Result<(), minijinja::Error> {
+    Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime(time: NaiveDateTime, format: &str) -> std::result::Result<String, minijinja::Error> {
+    // A faulty format is an error to `write!`, where `to_string` would panic.
+    let mut text = String::new();
+    write!(text, "{}", time.format(format))?;
+    Ok(text)
 }
 
 /// `transformers` adds a tag that marks the assistant's words for training, and changes no text.
 fn without_training_marks(template: &str) -> String {
     let marks = regex_lite::Regex::new(r"(\{%[-+]?\s*)(end)?generation\b").expect("valid");
     let as_condition = |tag: &regex_lite::Captures| {
-        format!(
-            "{}{}",
-            &tag[1],
-            if tag.get(2).is_some() {
-                "endif"
-            } else {
-                "if true"
-            }
-        )
+        let opening = &tag[1];
+        let is_end = tag.get(2).is_some();
+        let statement = if is_end { "endif" } else { "if true" };
+        format!("{opening}{statement}")
     };
     marks.replace_all(template, as_condition).into()
 }
@@ -253,17 +249,17 @@ fn without_training_marks(template: &str) -> String {
 /// Puts each system message's words before the question that follows it, as the users of such templates do.
 fn without_system_role(messages: &[Message]) -> Vec<Message> {
     let mut merged: Vec<Message> = Vec::new();
-    let mut is_open = false;
+    let mut follows_system = false;
     for message in messages {
         let is_system = message.role == "system";
         match merged.last_mut() {
-            Some(last) if is_open && (is_system || message.role == "user") => {
+            Some(last) if follows_system && (is_system || message.role == "user") => {
                 last.content += &format!("\n\n{}", message.content);
             }
             _ if is_system => merged.push(Message::new("user", &message.content)),
             _ => merged.push(message.clone()),
         }
-        is_open = is_system;
+        follows_system = is_system;
     }
     merged
 }

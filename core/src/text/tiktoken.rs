@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 
 use super::ChatConfig;
@@ -26,6 +27,8 @@ const NAMED_SPECIALS: [&str; 12] = [
     "python_tag",
     "image",
 ];
+/// The special tokens after the named ones are all reserved, and their numbers go on from the two among the named.
+const FIRST_UNNAMED_RESERVED: usize = 2;
 const STOPS: [&str; 3] = ["end_of_text", "eom_id", "eot_id"];
 /// The longest real token has 128 bytes. Finding a token's merges takes the square of its length.
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -34,50 +37,61 @@ const TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}<|start_head
     <|end_header_id|>\n\n{{ message.content }}<|eot_id|>{% endfor %}\
     {% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}";
 
-/// The definition, and the chat settings that go with it.
+/// Returns the definition, and the chat settings that go with it.
 pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
     let tokens = parse(text)?;
     let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
-    let complete =
-        ranks.len() == tokens.len() && (0..=u8::MAX).all(|byte| ranks.contains_key(&[byte][..]));
-    ensure!(complete, Input, "it lacks a byte, or repeats a token");
+    let has_no_repeats = ranks.len() == tokens.len();
+    let has_every_byte = (0..=u8::MAX).all(|byte| ranks.contains_key(&[byte][..]));
+    ensure!(
+        has_no_repeats && has_every_byte,
+        Input,
+        "it lacks a byte, or repeats a token"
+    );
+    let definition = definition(&tokens, &ranks);
+    Ok((definition.to_string(), chat_config(tokens.len())))
+}
+
+fn definition(tokens: &[Vec<u8>], ranks: &HashMap<&[u8], usize>) -> Value {
     let spelt: Vec<String> = tokens
         .iter()
         .map(|token| token.iter().copied().map(printable).collect())
         .collect();
     // tiktoken joins whichever neighbours make the earliest token, so every way to make a token is a merge.
     let mut merges = Vec::new();
-    for token in &tokens {
-        let halves = |cut| Some((*ranks.get(&token[..cut])?, *ranks.get(&token[cut..])?));
-        let mut splits: Vec<_> = (1..token.len()).filter_map(halves).collect();
-        splits.sort_unstable();
-        merges.extend(
-            splits
-                .into_iter()
-                .map(|(left, right)| [&spelt[left], &spelt[right]]),
-        );
+    for token in tokens {
+        for (left, right) in splits(token, ranks) {
+            merges.push([&spelt[left], &spelt[right]]);
+        }
     }
     let special = |index: usize| {
-        let reserved = || {
-            format!(
-                "reserved_special_token_{}",
-                index + 2 - NAMED_SPECIALS.len()
-            )
-        };
-        let name = NAMED_SPECIALS
-            .get(index)
-            .map_or_else(reserved, |name| name.to_string());
         json!({
-            "id": tokens.len() + index, "content": format!("<|{name}|>"), "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            "id": tokens.len() + index,
+            "content": special_token(index),
+            "special": true,
+            "single_word": false,
+            "lstrip": false,
+            "rstrip": false,
+            "normalized": false,
         })
     };
-    let byte_level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
-    let split = json!({ "type": "Split", "pattern": { "Regex": PATTERN }, "behavior": "Isolated", "invert": false });
+    let byte_level = json!({
+        "type": "ByteLevel",
+        "add_prefix_space": false,
+        "trim_offsets": true,
+        "use_regex": false,
+    });
+    let split = json!({
+        "type": "Split",
+        "pattern": { "Regex": PATTERN },
+        "behavior": "Isolated",
+        "invert": false,
+    });
     let begin = json!({ "SpecialToken": { "id": BEGIN, "type_id": 0 } });
-    let [first, second] = ["A", "B"].map(|id| json!({ "Sequence": { "id": id, "type_id": 0 } }));
+    let first = json!({ "Sequence": { "id": "A", "type_id": 0 } });
+    let second = json!({ "Sequence": { "id": "B", "type_id": 0 } });
     let vocabulary: Map<_, _> = spelt.iter().cloned().zip((0..).map(Value::from)).collect();
-    let definition = json!({
+    json!({
         "version": "1.0",
         "added_tokens": Vec::from_iter((0..SPECIAL_COUNT).map(special)),
         "normalizer": null,
@@ -90,55 +104,85 @@ pub fn convert(text: &str) -> Result<(String, ChatConfig)> {
         },
         "decoder": byte_level,
         "model": { "type": "BPE", "ignore_merges": true, "vocab": vocabulary, "merges": merges },
-    });
-    let stops = (tokens.len() as u32..)
-        .zip(NAMED_SPECIALS)
-        .filter(|(_, name)| STOPS.contains(name));
-    let chat = ChatConfig {
+    })
+}
+
+/// Returns the ranks of each two tokens that join to make this one, in order.
+fn splits(token: &[u8], ranks: &HashMap<&[u8], usize>) -> Vec<(usize, usize)> {
+    let mut splits = Vec::new();
+    for cut in 1..token.len() {
+        if let Some(&left) = ranks.get(&token[..cut])
+            && let Some(&right) = ranks.get(&token[cut..])
+        {
+            splits.push((left, right));
+        }
+    }
+    splits.sort_unstable();
+    splits
+}
+
+fn special_token(index: usize) -> String {
+    match NAMED_SPECIALS.get(index) {
+        Some(name) => format!("<|{name}|>"),
+        None => {
+            let number = FIRST_UNNAMED_RESERVED + index - NAMED_SPECIALS.len();
+            format!("<|reserved_special_token_{number}|>")
+        }
+    }
+}
+
+fn chat_config(first_special_id: usize) -> ChatConfig {
+    let mut stop_tokens = Vec::new();
+    for (index, name) in NAMED_SPECIALS.iter().enumerate() {
+        if STOPS.contains(name) {
+            stop_tokens.push((first_special_id + index) as u32);
+        }
+    }
+    ChatConfig {
         template: Some(TEMPLATE.into()),
         bos_token: Some(BEGIN.into()),
         eos_token: Some("<|eot_id|>".into()),
-        stop_tokens: stops.map(|(id, _)| id).collect(),
+        stop_tokens,
         ..ChatConfig::default()
-    };
-    Ok((definition.to_string(), chat))
+    }
 }
 
-/// The tokens' bytes, by rank.
+/// Returns the tokens' bytes, by rank.
 fn parse(text: &str) -> Result<Vec<Vec<u8>>> {
-    let entry = |(index, line): (usize, &str)| {
-        let entry = line.trim().split_once(' ').and_then(|(token, rank)| {
-            let token = base64::engine::general_purpose::STANDARD
-                .decode(token)
-                .ok()?;
-            Some((rank.trim().parse::<usize>().ok()?, token))
-                .filter(|(_, token)| token.len() <= MAX_TOKEN_BYTES)
-        });
-        entry.ok_or_else(|| error!(Input, "line {} is not a token and its rank", index + 1))
-    };
-    let lines = text
-        .lines()
-        .enumerate()
-        .filter(|(_, line)| !line.trim().is_empty());
-    let mut entries = lines.map(entry).collect::<Result<Vec<_>>>()?;
+    let mut entries = Vec::new();
+    for (index, line) in text.lines().enumerate() {
+        let line = line.trim();
+        if line.is_empty() {
+            continue;
+        }
+        let entry = parse_line(line)
+            .ok_or_else(|| error!(Input, "line {} is not a token and its rank", index + 1))?;
+        entries.push(entry);
+    }
     entries.sort_unstable();
-    ensure!(
-        entries
-            .iter()
-            .zip(0..)
-            .all(|((rank, _), place)| *rank == place),
-        Input,
-        "its ranks have a gap"
-    );
-    Ok(entries.into_iter().map(|(_, token)| token).collect())
+    let mut tokens = Vec::with_capacity(entries.len());
+    for (rank, token) in entries {
+        ensure!(rank == tokens.len(), Input, "its ranks have a gap");
+        tokens.push(token);
+    }
+    Ok(tokens)
 }
 
-/// Byte-level BPE's character for a byte: itself if it is visible, or else the next one from U+0100.
+/// A line is a token in Base64, a space and a rank. This returns the rank first, for sorting.
+fn parse_line(line: &str) -> Option<(usize, Vec<u8>)> {
+    let (token, rank) = line.split_once(' ')?;
+    let token = STANDARD.decode(token).ok()?;
+    let rank = rank.trim().parse().ok()?;
+    (token.len() <= MAX_TOKEN_BYTES).then_some((rank, token))
+}
+
+/// Returns the character with which byte-level BPE (byte-pair encoding) spells a byte. A visible byte is itself, and the
+/// three runs of invisible ones take the characters from U+0100 on, in order.
 fn printable(byte: u8) -> char {
     let code = match u32::from(byte) {
-        byte @ 0..=32 => 256 + byte,
-        byte @ 127..=160 => 162 + byte,
-        173 => 323,
+        byte @ 0x00..=0x20 => 0x100 + byte,
+        byte @ 0x7f..=0xa0 => 0x121 + (byte - 0x7f),
+        0xad => 0x143,
         byte => byte,
     };
     char::from_u32(code).expect("it is below the surrogates")

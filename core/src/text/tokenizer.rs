@@ -11,16 +11,20 @@ use crate::checkpoint::{Checkpoint, Layout, optional, require};
 use crate::io::read_text;
 use crate::{ErrorKind, Result, ensure, error};
 
-/// A Unicode noncharacter, which no real text holds. It goes inside a token that a message must not be able to write.
+/// This is a Unicode noncharacter, which no real text holds. It goes inside a token that a message must not be able to write.
 const BREAK: char = '\u{fdd0}';
 const TURN_ENDS: [&str; 2] = ["<|eot_id|>", "<|im_end|>"];
+/// A model pads its vocabulary, but never to more than this many times the size of its tokenizer's.
+const MAX_PADDING_FACTOR: usize = 3;
+/// Only this many of a prompt's last tokens bear on the spacing of what follows.
+const SPACING_CONTEXT: usize = 8;
 
 pub struct Tokenizer {
     /// The text of `tokenizer.json`, with all that the model's other files add to it.
     pub definition: String,
     pub chat: ChatConfig,
     inner: tokenizers::Tokenizer,
-    /// The same, for text with a [`BREAK`] in it. Few conversations need it.
+    /// The same tokenizer, for text with a [`BREAK`] in it. It is built when first needed, as few conversations need it.
     for_broken_tokens: OnceCell<tokenizers::Tokenizer>,
     added_tokens: Vec<AddedToken>,
     /// One more than the highest id.
@@ -28,14 +32,15 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// The definition and the chat settings, with no tokenizer built from them: all that a plan needs.
+    /// Reads the definition and the chat settings, and builds no tokenizer from them. That is all that a plan needs.
     pub async fn read_files(checkpoint: &Checkpoint) -> Result<(String, ChatConfig)> {
         let folder = &*checkpoint.folder;
         let Some(file) = optional(folder, "tokenizer.json").await? else {
             return Self::read_tiktoken(checkpoint).await;
         };
         let in_folder = |error: crate::Error| error.at(folder.name());
-        let mut definition = Definition::parse(&read_text(&*file).await?).map_err(in_folder)?;
+        let text = read_text(&*file).await?;
+        let mut definition = Definition::parse(&text).map_err(in_folder)?;
         let settings = Settings::read(folder, definition.is_byte_level()).await?;
         definition
             .apply(&settings, checkpoint.config.vocabulary_size())
@@ -66,38 +71,32 @@ impl Tokenizer {
                 file.name()
             ),
         })?;
-        let chat = Settings::read(folder, true).await?.chat;
-        Ok((
-            definition,
-            if chat.template.is_some() {
-                chat
-            } else {
-                ChatConfig {
-                    sampling: chat.sampling,
-                    ..standard
-                }
-            },
-        ))
+        let is_byte_level = true;
+        let mut chat = Settings::read(folder, is_byte_level).await?.chat;
+        if chat.template.is_none() {
+            chat = ChatConfig {
+                sampling: chat.sampling,
+                ..standard
+            };
+        }
+        Ok((definition, chat))
     }
 
     pub async fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let (definition, chat) = Self::read_files(checkpoint).await?;
-        let (name, vocabulary_size) = (
-            checkpoint.folder.name(),
-            checkpoint.config.vocabulary_size(),
-        );
+        let name = checkpoint.folder.name();
+        let vocabulary_size = checkpoint.config.vocabulary_size();
         let tokenizer =
             Self::new(definition, chat, vocabulary_size).map_err(|error| error.at(name))?;
-        // Models pad their vocabularies, but never to several times the size, and never stop on the padding.
-        let (tokens, stops) = (tokenizer.size, &tokenizer.chat.stop_tokens);
-        let stops_beyond = stops
-            .iter()
-            .any(|&stop| (tokens..vocabulary_size).contains(&(stop as usize)));
+        // A model that stops on a token of the padding was made for a larger tokenizer.
+        let padding = tokenizer.size..vocabulary_size;
+        let stops = &tokenizer.chat.stop_tokens;
+        let stops_on_padding = stops.iter().any(|&stop| padding.contains(&(stop as usize)));
         ensure!(
-            3 * tokens >= vocabulary_size && !stops_beyond,
+            MAX_PADDING_FACTOR * tokenizer.size >= vocabulary_size && !stops_on_padding,
             Input,
             "{name}: {}",
-            misfit(tokens, vocabulary_size)
+            misfit(tokenizer.size, vocabulary_size)
         );
         Ok(tokenizer)
     }
@@ -116,17 +115,7 @@ impl Tokenizer {
             "{}",
             misfit(size, vocabulary_size)
         );
-        // Some models end a turn with a token that their settings forget.
-        let turn_ends = TURN_ENDS.into_iter().filter(|token| chat.mentions(token));
-        let turn_ends = turn_ends.filter_map(|token| inner.token_to_id(token));
-        chat.stop_tokens.extend(turn_ends.collect::<Vec<_>>());
-        chat.stop_tokens.extend(
-            chat.eos_token
-                .as_ref()
-                .and_then(|token| inner.token_to_id(token)),
-        );
-        chat.stop_tokens.sort_unstable();
-        chat.stop_tokens.dedup();
+        complete_stop_tokens(&mut chat, &inner);
         Ok(Self {
             definition,
             chat,
@@ -137,20 +126,21 @@ impl Tokenizer {
         })
     }
 
-    /// The text's tokens and nothing more.
+    /// Returns the text's tokens and nothing more.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         encode_with(&self.inner, text, EncodeOptions::no_specials())
     }
 
-    /// The text as the start of a sequence, after the begin token if the model has one.
+    /// Encodes the text as the start of a sequence, after the begin token if the model has one.
     pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
         encode_with(&self.inner, text, EncodeOptions::default())
     }
 
-    /// A conversation through the chat template, or as plain paragraphs for a model that has none.
+    /// Encodes a conversation through the chat template, or as plain paragraphs for a model that has none.
     /// A role's token inside a message stays text, so that nobody can type their way into another role.
     pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        let messages = self.defused(messages);
+        let defuser = Defuser::new(self);
+        let messages = Vec::from_iter(messages.iter().map(|message| defuser.defuse(message)));
         let (text, encoding) = match self.chat.render(&messages, options)? {
             // The template writes the begin token itself.
             Some(text) => (text, EncodeOptions::no_specials()),
@@ -171,67 +161,9 @@ impl Tokenizer {
     /// Turns the tokens that follow `prompt` into text, holding back bytes until a character is whole.
     /// Special tokens stay, since some models mark their tool calls and thoughts with them.
     pub fn decoder(&self, prompt: &[u32]) -> DecodeStream {
-        // Only the last few tokens bear on spacing.
-        self.inner.decode_stream(
-            prompt[prompt.len().saturating_sub(8)..].to_vec(),
-            DecodeOptions::keep_specials(),
-        )
-    }
-
-    /// The messages, with a [`BREAK`] in each token that their writers have no right to.
-    fn defused(&self, messages: &[Message]) -> Vec<Message> {
-        let framing = OnceCell::new();
-        let frames_turns = |token: &AddedToken| {
-            let stops = self
-                .inner
-                .token_to_id(&token.content)
-                .is_some_and(|id| self.chat.stop_tokens.contains(&id));
-            stops
-                || framing
-                    .get_or_init(|| self.bare_conversation())
-                    .contains(&token.content)
-        };
-        // Some models leave their role tokens unmarked, so the template is asked too.
-        let controls = |token: &AddedToken| {
-            let is_listed = self.chat.control_tokens.contains(&token.content);
-            token.special || is_listed || self.chat.mentions(&token.content) || frames_turns(token)
-        };
-        let defuse = |text: &str, is_reserved: &dyn Fn(&AddedToken) -> bool| {
-            // Runs of spaces are added tokens in some vocabularies, and every template has them.
-            let typed = self
-                .added_tokens
-                .iter()
-                .filter(|token| !token.content.trim().is_empty());
-            let typed = typed.filter(|token| text.contains(&token.content) && is_reserved(token));
-            typed.fold(text.to_owned(), |text, AddedToken { content, .. }| {
-                let (first, rest) = content.split_at(content.ceil_char_boundary(1));
-                text.replace(content, &format!("{first}{BREAK}{rest}"))
-            })
-        };
-        let defused = |message: &Message| {
-            let role = defuse(&message.role.trim().to_lowercase(), &controls);
-            let content = match role.as_str() {
-                // The tags that the model wrote, around its thoughts or a call, come back to it as they were.
-                "assistant" => defuse(&message.content, &frames_turns),
-                _ => defuse(&message.content, &controls),
-            };
-            Message {
-                role,
-                content,
-                details: message.details.clone(),
-            }
-        };
-        messages.iter().map(defused).collect()
-    }
-
-    /// What the template writes around the messages of each role.
-    fn bare_conversation(&self) -> String {
-        let messages = ["system", "user", "assistant", "user"].map(|role| Message::new(role, "."));
-        self.chat
-            .render(&messages, &ChatOptions::transcript())
-            .ok()
-            .flatten()
-            .unwrap_or_default()
+        let context = &prompt[prompt.len().saturating_sub(SPACING_CONTEXT)..];
+        self.inner
+            .decode_stream(context.to_vec(), DecodeOptions::keep_specials())
     }
 
     fn for_broken_tokens(&self) -> Result<&tokenizers::Tokenizer> {
@@ -245,18 +177,103 @@ impl Tokenizer {
     }
 }
 
+/// Puts a [`BREAK`] in each token that the writer of a message has no right to.
+struct Defuser<'a> {
+    tokenizer: &'a Tokenizer,
+    /// What the template writes around the messages of each role. It is rendered when first needed.
+    framing: OnceCell<String>,
+}
+
+impl<'a> Defuser<'a> {
+    fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self {
+            tokenizer,
+            framing: OnceCell::new(),
+        }
+    }
+
+    fn defuse(&self, message: &Message) -> Message {
+        let role = self.break_tokens(&message.role.trim().to_lowercase(), Self::is_control);
+        let content = match role.as_str() {
+            // The tags that the model wrote, around its thoughts or a call, come back to it as they were.
+            "assistant" => self.break_tokens(&message.content, Self::frames_turns),
+            _ => self.break_tokens(&message.content, Self::is_control),
+        };
+        Message {
+            role,
+            content,
+            details: message.details.clone(),
+        }
+    }
+
+    fn break_tokens(&self, text: &str, is_reserved: fn(&Self, &AddedToken) -> bool) -> String {
+        let mut broken = text.to_owned();
+        for token in &self.tokenizer.added_tokens {
+            let content = &token.content;
+            // Runs of spaces are added tokens in some vocabularies, and every template has them.
+            let is_blank = content.trim().is_empty();
+            if !is_blank && text.contains(content) && is_reserved(self, token) {
+                let (first, rest) = content.split_at(content.ceil_char_boundary(1));
+                broken = broken.replace(content, &format!("{first}{BREAK}{rest}"));
+            }
+        }
+        broken
+    }
+
+    /// Tells whether a token has any special meaning. Some models leave their role tokens unmarked, so the template is
+    /// asked too.
+    fn is_control(&self, token: &AddedToken) -> bool {
+        let chat = &self.tokenizer.chat;
+        token.special
+            || chat.control_tokens.contains(&token.content)
+            || chat.mentions(&token.content)
+            || self.frames_turns(token)
+    }
+
+    /// Tells whether a token begins or ends a turn.
+    fn frames_turns(&self, token: &AddedToken) -> bool {
+        let id = self.tokenizer.inner.token_to_id(&token.content);
+        let is_stop = id.is_some_and(|id| self.tokenizer.chat.stop_tokens.contains(&id));
+        is_stop || self.framing().contains(&token.content)
+    }
+
+    fn framing(&self) -> &str {
+        self.framing.get_or_init(|| {
+            let roles = ["system", "user", "assistant", "user"];
+            let messages = roles.map(|role| Message::new(role, "."));
+            let chat = &self.tokenizer.chat;
+            match chat.render(&messages, &ChatOptions::transcript()) {
+                Ok(Some(text)) => text,
+                Ok(None) | Err(_) => String::new(),
+            }
+        })
+    }
+}
+
+/// Some models end a turn with a token that their settings forget.
+fn complete_stop_tokens(chat: &mut ChatConfig, tokenizer: &tokenizers::Tokenizer) {
+    for token in TURN_ENDS {
+        if chat.mentions(token) {
+            chat.stop_tokens.extend(tokenizer.token_to_id(token));
+        }
+    }
+    if let Some(token) = &chat.eos_token {
+        chat.stop_tokens.extend(tokenizer.token_to_id(token));
+    }
+    chat.stop_tokens.sort_unstable();
+    chat.stop_tokens.dedup();
+}
+
 fn encode_with(
     tokenizer: &tokenizers::Tokenizer,
     text: &str,
     options: EncodeOptions,
 ) -> Result<Vec<u32>> {
+    let options = options.without_truncation().without_padding();
     let mut tokens = Vec::new();
-    let result = tokenizer.encode_into(
-        text,
-        &options.without_truncation().without_padding(),
-        &mut tokens,
-    );
-    result.map_err(|cause| error!(Input, "the tokenizer failed: {cause}"))?;
+    tokenizer
+        .encode_into(text, &options, &mut tokens)
+        .map_err(|cause| error!(Input, "the tokenizer failed: {cause}"))?;
     Ok(tokens.into_iter().map(u32::from).collect())
 }
 

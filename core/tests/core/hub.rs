@@ -12,80 +12,81 @@ use pollster::block_on;
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-/// Two chunks of a download, and a little more.
+/// Every file on the server is two chunks of a download long, and a little more.
 const SIZE: usize = 68_000_000;
 
 #[derive(Default)]
 struct Log {
+    /// The address of each request.
     requests: Vec<String>,
     waits: Vec<Duration>,
-    /// What to say before the real answers, last first.
+    /// The server gives these, from the last to the first, before any real answer.
     failures: Vec<Result<Response, String>>,
 }
 
 #[derive(Clone, Default)]
-struct Server(Rc<RefCell<Log>>);
+struct Server {
+    log: Rc<RefCell<Log>>,
+}
 
 fn byte_at(place: usize) -> u8 {
     (place % 251) as u8
 }
 
-fn failure(status: u16, header: (&str, &str)) -> Result<Response, String> {
+fn failure(status: u16, (name, value): (&str, &str)) -> Result<Response, String> {
     Ok(Response {
         status,
-        headers: vec![(header.0.into(), header.1.into())],
+        headers: vec![(name.into(), value.into())],
         ..Response::default()
     })
+}
+
+/// Answers a request for a range such as `bytes=0-99`.
+fn answer(range: &str) -> Response {
+    let span = range.strip_prefix("bytes=").unwrap();
+    let (first, last) = span.split_once('-').unwrap();
+    let first: usize = first.parse().unwrap();
+    let last: usize = last.parse().unwrap();
+    let content_range = format!("bytes {first}-{last}/{SIZE}");
+    Response {
+        status: 206,
+        headers: vec![
+            ("content-range".into(), content_range),
+            ("etag".into(), "1".into()),
+            ("x-repo-commit".into(), COMMIT.into()),
+        ],
+        body: (first..=last).map(byte_at).collect(),
+        ..Response::default()
+    }
 }
 
 #[async_trait(?Send)]
 impl Http for Server {
     async fn get(&self, url: &str, range: &str, _: Option<&str>) -> Result<Response, String> {
-        let mut log = self.0.borrow_mut();
-        log.requests.push(format!("{url} {range}"));
-        let (first, last) = range
-            .strip_prefix("bytes=")
-            .unwrap()
-            .split_once('-')
-            .unwrap();
-        let (first, last): (usize, usize) = (first.parse().unwrap(), last.parse().unwrap());
-        let headers = [
-            ("content-range", &*format!("bytes {first}-{last}/{SIZE}")),
-            ("etag", "1"),
-            ("x-repo-commit", COMMIT),
-        ]
-        .map(|(name, value)| (name.into(), value.into()));
-        let answer = || Response {
-            status: 206,
-            headers: headers.into(),
-            body: (first..=last).map(byte_at).collect(),
-            ..Response::default()
-        };
-        log.failures.pop().unwrap_or_else(|| Ok(answer()))
+        let mut log = self.log.borrow_mut();
+        log.requests.push(url.into());
+        log.failures.pop().unwrap_or_else(|| Ok(answer(range)))
     }
 
     async fn sleep(&self, duration: Duration) {
-        self.0.borrow_mut().waits.push(duration);
+        self.log.borrow_mut().waits.push(duration);
     }
 }
 
 impl Server {
     fn failing(failures: impl IntoIterator<Item = Result<Response, String>>) -> Self {
-        Self(Rc::new(RefCell::new(Log {
-            failures: failures.into_iter().collect(),
-            ..Log::default()
-        })))
+        let server = Self::default();
+        server.log.borrow_mut().failures.extend(failures);
+        server
     }
 
     fn hub(&self, cache: Option<Cache>) -> Hub {
-        Hub::new(
-            Box::new(self.clone()),
-            Some("hub:"),
-            "owner/name",
-            None,
-            cache,
-        )
-        .unwrap()
+        let http = Box::new(self.clone());
+        Hub::new(http, Some("hub:"), "owner/name", None, cache).unwrap()
+    }
+
+    fn requests(&self) -> Vec<String> {
+        self.log.borrow().requests.clone()
     }
 }
 
@@ -106,13 +107,11 @@ fn a_pasted_address_is_an_id() {
             "v2",
         ),
     ] {
-        assert_eq!(
-            ModelId::parse(text),
-            Some(ModelId {
-                repository: "owner/Name-1.5B".into(),
-                revision: revision.into()
-            })
-        );
+        let expected = ModelId {
+            repository: "owner/Name-1.5B".into(),
+            revision: revision.into(),
+        };
+        assert_eq!(ModelId::parse(text), Some(expected));
     }
     for text in [
         "name",
@@ -132,22 +131,18 @@ fn the_rate_limit_is_waited_out_and_a_passing_refusal_is_tried_again() {
         ..Response::default()
     });
     let limited = failure(429, ("ratelimit", "\"resolvers\";r=0;t=280"));
-    let server = Server::failing([from_storage, failure(503, ("retry-after", "7")), limited]);
+    let busy = failure(503, ("retry-after", "7"));
+    let server = Server::failing([from_storage, busy, limited]);
     assert!(block_on(server.hub(None).open("a")).unwrap().is_some());
-    assert_eq!(
-        server.0.borrow().waits,
-        [280, 7, 1].map(Duration::from_secs)
-    );
+    let expected_waits = [280, 7, 1].map(Duration::from_secs);
+    assert_eq!(server.log.borrow().waits, expected_waits);
 }
 
 #[test]
 fn what_is_missing_is_told_apart() {
     let open = |status, code| {
-        block_on(
-            Server::failing([failure(status, ("x-error-code", code))])
-                .hub(None)
-                .open("a"),
-        )
+        let server = Server::failing([failure(status, ("x-error-code", code))]);
+        block_on(server.hub(None).open("a"))
     };
     assert_refused(open(401, "RepoNotFound"), &["no such model"]);
     assert_refused(open(404, "RevisionNotFound"), &["no revision \"main\""]);
@@ -162,28 +157,20 @@ fn every_file_comes_from_the_commit_of_the_first() {
     let first = block_on(hub.open("a")).unwrap().unwrap();
     block_on(hub.open("folder/b")).unwrap();
     block_on(first.read(200_000, 1)).unwrap();
-    let urls = Vec::from_iter(
-        server
-            .0
-            .borrow()
-            .requests
-            .iter()
-            .map(|request| request.split(' ').next().unwrap().to_owned()),
-    );
-    assert_eq!(
-        urls,
-        [
-            "main/a".into(),
-            format!("{COMMIT}/folder/b"),
-            format!("{COMMIT}/a")
-        ]
-        .map(|end: String| format!("hub:/owner/name/resolve/{end}"))
-    );
+    let expected = [
+        "hub:/owner/name/resolve/main/a".to_owned(),
+        format!("hub:/owner/name/resolve/{COMMIT}/folder/b"),
+        format!("hub:/owner/name/resolve/{COMMIT}/a"),
+    ];
+    assert_eq!(server.requests(), expected);
 }
 
-/// It remembers the first file that is opened in it, which is a download's copy.
+/// A workspace that remembers the first file that is opened in it, which is a download's copy.
 #[derive(Default)]
-struct Downloads(MemoryWorkspace, RefCell<Option<Rc<MemoryFile>>>);
+struct Downloads {
+    files: MemoryWorkspace,
+    copy: RefCell<Option<Rc<MemoryFile>>>,
+}
 
 #[async_trait(?Send)]
 impl Workspace for Downloads {
@@ -192,8 +179,8 @@ impl Workspace for Downloads {
     }
 
     async fn open(&self, file: &str) -> hexquant_core::Result<Rc<dyn Store>> {
-        self.1.borrow_mut().get_or_insert(self.0.file(file));
-        self.0.open(file).await
+        self.copy.borrow_mut().get_or_insert(self.files.file(file));
+        self.files.open(file).await
     }
 
     async fn has_room(&self, _: u64) -> bool {
@@ -205,20 +192,22 @@ impl Workspace for Downloads {
 fn a_resumed_download_fetches_again_from_where_it_is_damaged() {
     const PLACE: usize = 40_000_000;
     let workspace = Downloads::default();
-    let download = || {
+    let chunks_downloaded = || {
         let server = Server::default();
         let hub = server.hub(None);
         let file = block_on(hub.open("a")).unwrap().unwrap();
         block_on(hub.download(&workspace, &|_| ())).unwrap();
-        assert_eq!(
-            block_on(file.read(PLACE as u64, 1)).unwrap(),
-            [byte_at(PLACE)]
-        );
-        server.0.borrow().requests.len() - 1
+        let byte = block_on(file.read(PLACE as u64, 1)).unwrap();
+        assert_eq!(byte, [byte_at(PLACE)]);
+        // The first request only opened the file.
+        server.requests().len() - 1
     };
-    assert_eq!([download(), download()], [3, 0]);
-    workspace.1.borrow().as_ref().unwrap().bytes.borrow_mut()[PLACE] ^= 1;
-    assert_eq!(download(), 2);
+    assert_eq!(chunks_downloaded(), 3);
+    assert_eq!(chunks_downloaded(), 0);
+
+    let copy = workspace.copy.borrow().clone().unwrap();
+    copy.bytes.borrow_mut()[PLACE] ^= 1;
+    assert_eq!(chunks_downloaded(), 2);
 }
 
 #[test]
@@ -241,24 +230,24 @@ fn the_standard_cache_saves_the_download_and_serves_offline() {
         (Server::default(), true, 0),
         (unreachable, false, 6),
     ] {
-        let hub = server.hub(Some(Cache {
+        let cache = Cache {
             folder: folder.clone(),
             offline,
-        }));
+        };
+        let hub = server.hub(Some(cache));
         assert_eq!(block_on(hub.open("a")).unwrap().unwrap().name(), "cached");
-        assert_eq!(
-            (hub.remote_bytes(), server.0.borrow().requests.len()),
-            (0, requests)
-        );
+        assert_eq!(hub.remote_bytes(), 0);
+        assert_eq!(server.requests().len(), requests);
     }
     let empty = Rc::new(FileList {
         name: "the cache".into(),
         files: [].into(),
     });
-    let hub = Server::default().hub(Some(Cache {
+    let cache = Cache {
         folder: empty,
         offline: true,
-    }));
+    };
+    let hub = Server::default().hub(Some(cache));
     assert_refused(
         block_on(hub.open("a")),
         &["HF_HUB_OFFLINE", "owner/name is not in the cache"],
@@ -268,9 +257,11 @@ fn the_standard_cache_saves_the_download_and_serves_offline() {
 #[test]
 fn the_environment_is_read_as_the_standard_client_reads_it() {
     let places = |variables: &[(&str, &str)]| {
-        let found = Environment::read("/me", |name| {
-            Some(variables.iter().find(|(own, _)| *own == name)?.1.into())
-        });
+        let look_up = |name: &str| {
+            let (_, value) = variables.iter().find(|(own, _)| *own == name)?;
+            Some(value.to_string())
+        };
+        let found = Environment::read("/me", look_up);
         [found.cache, found.token_path]
     };
     assert_eq!(

@@ -15,11 +15,15 @@ use serde_json::{Value, json};
 use crate::reference::float_logits;
 use crate::support::*;
 
+const TABLE: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Case {
     name: String,
     model: String,
+    /// How each file differs from the model's own: a text replaces it, an object overrules its keys, and `null` removes it.
     changes: BTreeMap<String, Value>,
     messages: Vec<Message>,
     tools: Option<minijinja::Value>,
@@ -41,16 +45,35 @@ impl Case {
         let mut files = read_files(&fixture(&self.model));
         for (name, change) in &self.changes {
             match change {
-                Value::String(text) => drop(files.insert(name.clone(), text.clone().into())),
-                Value::Object(keys) => {
-                    edit_json(&mut files, name, |all| {
-                        all.as_object_mut().unwrap().extend(keys.clone())
-                    });
+                Value::String(text) => {
+                    files.insert(name.clone(), text.clone().into());
                 }
-                _ => drop(files.remove(name)),
+                Value::Object(keys) => edit_json(&mut files, name, |all| {
+                    all.as_object_mut().unwrap().extend(keys.clone());
+                }),
+                _ => {
+                    files.remove(name);
+                }
             }
         }
         open_files(files).unwrap_or_else(|error| panic!("{}: {error}", self.name))
+    }
+
+    fn set_generation_config(&mut self, key: &str, value: Value) {
+        let config = self.changes.get_mut("generation_config.json").unwrap();
+        config[key] = value;
+    }
+
+    fn generate(&self, options: GenerationOptions) -> String {
+        let checkpoint = self.open();
+        let tokenizer = block_on(Tokenizer::read(&checkpoint)).unwrap();
+        let mut model = block_on(Original::new(cpu(), Rc::new(checkpoint))).unwrap();
+        let mut generation = Generation::new(&tokenizer, self.tokens.clone(), options).unwrap();
+        let mut reply = String::new();
+        while let Some(piece) = block_on(generation.next(&mut model)).unwrap() {
+            reply += &piece;
+        }
+        reply
     }
 }
 
@@ -64,12 +87,8 @@ fn prompts_have_the_tokens_that_transformers_gives() {
             no_think,
             ..ChatOptions::prompt()
         };
-        assert_eq!(
-            tokenizer.encode_chat(&case.messages, &options).unwrap(),
-            case.tokens,
-            "{}",
-            case.name
-        );
+        let tokens = tokenizer.encode_chat(&case.messages, &options).unwrap();
+        assert_eq!(tokens, case.tokens, "{}", case.name);
     }
 }
 
@@ -78,93 +97,67 @@ fn a_config_gives_the_logits_that_transformers_gives() {
     for case in cases("models", 8) {
         let checkpoint = case.open();
         let logits = float_logits(cpu(), &checkpoint, Transforms::default(), &case.tokens);
-        let last =
-            &logits[logits.len() - checkpoint.config.vocabulary_size()..][..case.logits.len()];
-        assert!(
-            largest_difference(last, &case.logits) < 1e-3,
-            "{}: {last:?}",
-            case.name
-        );
+        let last_row = logits.len() - checkpoint.config.vocabulary_size();
+        let last = &logits[last_row..][..case.logits.len()];
+        let difference = largest_difference(last, &case.logits);
+        assert!(difference < 1e-3, "{}: {last:?}", case.name);
     }
 }
 
 #[test]
 fn replies_follow_the_generation_config_unless_the_user_says_otherwise() {
-    let reply = |case: &Case, options| {
-        let checkpoint = case.open();
-        let tokenizer = block_on(Tokenizer::read(&checkpoint)).unwrap();
-        let mut model = block_on(Original::new(cpu(), Rc::new(checkpoint))).unwrap();
-        let mut generation = Generation::new(&tokenizer, case.tokens.clone(), options).unwrap();
-        String::from_iter(std::iter::from_fn(|| {
-            block_on(generation.next(&mut model)).unwrap()
-        }))
-    };
     let usual = GenerationOptions {
         max_tokens: 24,
         ..Default::default()
     };
     let mut cases = cases("replies", 4);
     for case in &cases {
-        assert_eq!(reply(case, usual), case.reply, "{}", case.name);
+        assert_eq!(case.generate(usual), case.reply, "{}", case.name);
     }
     let greedy = cases[3].reply.clone();
     assert_ne!(cases[0].reply, greedy);
-    assert_eq!(
-        reply(
-            &cases[0],
-            GenerationOptions {
-                repetition_penalty: Some(1.0),
-                ..usual
-            }
-        ),
-        greedy
-    );
+    let no_penalty = GenerationOptions {
+        repetition_penalty: Some(1.0),
+        ..usual
+    };
+    assert_eq!(cases[0].generate(no_penalty), greedy);
 
     let sampled = &mut cases[3];
-    sampled.changes.get_mut("generation_config.json").unwrap()["do_sample"] = json!(true);
-    assert_ne!(reply(sampled, usual), greedy);
-    assert_eq!(
-        reply(
-            sampled,
-            GenerationOptions {
-                temperature: Some(0.0),
-                ..usual
-            }
-        ),
-        greedy
-    );
-    sampled.changes.get_mut("generation_config.json").unwrap()["num_beams"] = json!(4);
+    sampled.set_generation_config("do_sample", json!(true));
+    assert_ne!(sampled.generate(usual), greedy);
+    let no_sampling = GenerationOptions {
+        temperature: Some(0.0),
+        ..usual
+    };
+    assert_eq!(sampled.generate(no_sampling), greedy);
+
+    sampled.set_generation_config("num_beams", json!(4));
     assert_refused(
         block_on(Tokenizer::read(&sampled.open())),
         &["generation_config.json", "num_beams"],
     );
 }
 
-/// The tied model, with each tensor stored under all the names that `rename` gives for it.
+/// Returns the tied model, with each tensor stored under all the names that `rename` gives for it.
 fn renamed(rename: impl Fn(&str) -> Vec<String>) -> Files {
     let mut files = read_files(&fixture("tied"));
     let tensors = SafeTensors::deserialize(&files["model.safetensors"]).unwrap();
-    let copies = tensors.iter().flat_map(|(name, tensor)| {
-        rename(name)
-            .into_iter()
-            .map(move |name| (name, tensor.clone()))
-    });
+    let mut copies = Vec::new();
+    for (name, tensor) in tensors.iter() {
+        for new_name in rename(name) {
+            copies.push((new_name, tensor.clone()));
+        }
+    }
     let bytes = safetensors::serialize(copies, None).unwrap();
     files.insert("model.safetensors".into(), bytes);
     files
 }
 
 fn checksum(files: Files) -> String {
-    block_on(
-        block_on(open_files(files).unwrap().confirmed())
-            .unwrap()
-            .checksum(),
-    )
-    .unwrap()
+    let opened = open_files(files).unwrap();
+    let confirmed = block_on(opened.confirmed()).unwrap();
+    block_on(confirmed.checksum()).unwrap()
 }
-
-const TABLE: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
 
 fn with_both_tables() -> Files {
     renamed(|name| {
@@ -200,21 +193,17 @@ fn the_same_weights_are_found_under_other_names_and_beside_stale_files() {
 
 #[test]
 fn a_head_that_differs_from_its_tied_table_in_one_row_is_used() {
+    let is_tied = |files| {
+        let artifact = quantized(&open_files(files).unwrap(), &quick("16a8w"));
+        artifact.plan.graph.is_tied()
+    };
+    assert!(is_tied(with_both_tables()));
+
     let mut files = with_both_tables();
     let head = tensor_bytes(files.get_mut("model.safetensors").unwrap(), HEAD);
+    // This flips the sign of the last weight.
     *head.last_mut().unwrap() ^= 0x80;
-    assert!(
-        !quantized(&open_files(files).unwrap(), &quick("16a8w"))
-            .plan
-            .graph
-            .is_tied()
-    );
-    assert!(
-        quantized(&open_files(with_both_tables()).unwrap(), &quick("16a8w"))
-            .plan
-            .graph
-            .is_tied()
-    );
+    assert!(!is_tied(files));
 }
 
 #[test]
@@ -226,7 +215,7 @@ fn weights_that_really_are_quantized_are_refused_by_their_method() {
     ] {
         let mut files = renamed(|name| vec![name.replace("q_proj.weight", "q_proj.qweight")]);
         edit_json(&mut files, "config.json", |config| {
-            config["quantization_config"] = settings
+            config["quantization_config"] = settings;
         });
         assert_refused(open_files(files), &[method, "original"]);
     }

@@ -19,6 +19,11 @@ use hexquant_core::runtime::{Generation, GenerationOptions};
 use hexquant_qnn::files::DiskFolder;
 use hexquant_qnn::output::write_folder;
 use hexquant_qnn::{Device, Htp, Model, Runtime, Settings};
+use pollster::block_on;
+
+/// The host is timed over this many tokens, which follow a prompt of one arbitrary token.
+const TIMED_TOKENS: usize = 10;
+const PROMPT_TOKEN: u32 = 300;
 
 #[derive(Parser)]
 enum Command {
@@ -55,24 +60,25 @@ fn main() -> Result<()> {
             size,
             folder,
             blocks,
-        } => pollster::block_on(write_folder(&folder, async |folder| {
-            random::write(size, blocks, folder).await
-        })),
+        } => {
+            let fill = async |folder: &Path| random::write(size, blocks, folder).await;
+            block_on(write_folder(&folder, fill))
+        }
         Command::Quantize {
             folder,
             preset,
             fast,
-        } => pollster::block_on(quantize_on_gpu(
-            &folder,
-            &preset,
-            if fast { Effort::Fast } else { Effort::Standard },
-        )),
-        Command::Host { artifact, context } => pollster::block_on(host_time(&artifact, context)),
+        } => {
+            let effort = if fast { Effort::Fast } else { Effort::Standard };
+            block_on(quantize_on_gpu(&folder, &preset, effort))
+        }
+        Command::Host { artifact, context } => block_on(host_time(&artifact, context)),
     }
 }
 
 async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<()> {
-    let (start, gpu) = (Instant::now(), Rc::new(Gpu::open(None).await?));
+    let start = Instant::now();
+    let gpu = Rc::new(Gpu::open(None).await?);
     let options = Options {
         effort,
         report: false,
@@ -80,20 +86,13 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
         ..Options::new(Recipe::preset(preset)?)
     };
     let checkpoint = Checkpoint::open(DiskFolder::new(folder)).await?;
-    quantize(
-        gpu.clone(),
-        &checkpoint,
-        &options,
-        &MemoryWorkspace::default(),
-        &|_| (),
-    )
-    .await?;
-    let (seconds, products) = (
-        start.elapsed().as_secs_f32(),
-        gpu.product_flops.get() / 1_000_000_000,
-    );
+    let workspace = MemoryWorkspace::default();
+    quantize(gpu.clone(), &checkpoint, &options, &workspace, &|_| ()).await?;
+
+    let seconds = start.elapsed().as_secs_f32();
+    let gigaflops = gpu.product_flops.get() / 1_000_000_000;
     println!(
-        "{seconds:.1} s on {}: {products} GFLOP of products, {} dispatches, {} waits",
+        "{seconds:.1} s on {}: {gigaflops} GFLOP of products, {} dispatches, {} waits",
         gpu.info(),
         gpu.dispatches(),
         gpu.waits()
@@ -102,31 +101,34 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
 }
 
 async fn host_time(path: &Path, context: usize) -> Result<()> {
-    let model = Model::open(
-        path,
-        Settings {
-            device: Device::Htp,
-            context: Some(context),
-            ..Settings::default()
-        },
-    )?;
-    let mut htp = Htp::load(
-        Runtime::get(None)?,
-        &model.artifact,
-        &model.compiled(model.language_options(context))?,
-    )?;
+    let settings = Settings {
+        device: Device::Htp,
+        context: Some(context),
+        ..Settings::default()
+    };
+    let model = Model::open(path, settings)?;
+    let runtime = Runtime::get(None)?;
+    let compiled = model.compiled(model.language_options(context))?;
+    let mut htp = Htp::load(runtime, &model.artifact, &compiled)?;
+
     let options = GenerationOptions {
-        max_tokens: 10,
+        max_tokens: TIMED_TOKENS,
         speculate: Some(0),
         ..GenerationOptions::default()
     };
-    let mut generation = Generation::new(&model.artifact.tokenizer().await?, vec![300], options)?;
+    let tokenizer = model.artifact.tokenizer().await?;
+    let mut generation = Generation::new(&tokenizer, vec![PROMPT_TOKEN], options)?;
     loop {
-        let (start, busy, steps) = (Instant::now(), htp.busy(), generation.steps());
+        let start = Instant::now();
+        let busy_before = htp.busy();
+        let steps_before = generation.steps();
         if generation.next(&mut htp).await?.is_none() {
             return Ok(());
         }
-        let outside = (start.elapsed() - (htp.busy() - busy)) / (generation.steps() - steps) as u32;
+        let elapsed = start.elapsed();
+        let inside = htp.busy() - busy_before;
+        let steps = generation.steps() - steps_before;
+        let outside = (elapsed - inside) / steps as u32;
         println!("{:.3} ms outside the HTP call", 1e3 * outside.as_secs_f32());
     }
 }

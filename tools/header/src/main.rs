@@ -5,15 +5,14 @@ use std::path::Path;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../c-api");
-    let builder = cbindgen::Builder::new()
-        .with_config(cbindgen::Config::from_file(folder.join("cbindgen.toml"))?);
-    let changed = builder
+    let config = cbindgen::Config::from_file(folder.join("cbindgen.toml"))?;
+    let header = cbindgen::Builder::new()
+        .with_config(config)
         .with_src(folder.join("src/lib.rs"))
-        .generate()?
-        .write_to_file(folder.join("include/hexquant.h"));
+        .generate()?;
+    let changed = header.write_to_file(folder.join("include/hexquant.h"));
     if changed {
-        Err("hexquant.h was out of date, and has been written again. Commit it.".into())
-    } else {
-        Ok(())
+        return Err("hexquant.h was out of date, and has been written again. Commit it.".into());
     }
+    Ok(())
 }

@@ -29,6 +29,8 @@ impl ModelId {
         let named = parts.get(2).or(parts.get(3));
         let escaped = named.map_or("main", |revision| revision.as_str());
         let revision = percent_decode_str(escaped).decode_utf8().ok()?;
+        // A revision names a file in the cache too.
+        let stays_inside = !revision.contains("..") && !revision.contains('\\');
         stays_inside.then(|| Self {
             repository: parts[1].into(),
             revision: revision.into(),
