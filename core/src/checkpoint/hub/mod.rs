@@ -89,7 +89,7 @@ impl Hub {
                 Ok(None) => return Ok(None),
                 Ok(Some(response)) => return self.keep(path, response).await.map(Some),
                 Err(Failure::Unreachable(_)) if self.can_go_offline().await? => {
-                    self.is_offline.set(true)
+                    self.is_offline.set(true);
                 }
                 Err(failure) => return Err(failure.into()),
             }
