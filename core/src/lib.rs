@@ -26,6 +26,7 @@ pub mod recipe;
 pub mod report;
 pub mod runtime;
 pub mod safetensors;
+mod simd;
 pub mod text;
 
 pub use error::{Error, ErrorKind, Result};

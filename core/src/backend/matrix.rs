@@ -26,6 +26,7 @@ pub struct Layout {
     pub col_stride: usize,
 }
 
+/// A readable rectangle, which may be transposed or have rows that overlap.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub(super) buffer: &'a Buffer,
@@ -72,6 +73,12 @@ impl Layout {
         }
     }
 
+    /// Whether the rows follow one another with no gaps.
+    pub(super) fn is_dense(self) -> bool {
+        self.col_stride == 1 && self.row_stride == self.cols
+    }
+
+    /// Where an element lies in the buffer.
     #[inline(always)]
     pub fn index(self, row: usize, col: usize) -> usize {
         self.offset + row * self.row_stride + col * self.col_stride
@@ -95,11 +102,12 @@ impl Matrix {
         }
     }
 
-    /// Each run of `len` elements that starts a multiple of `step` in, as a row. Rows may overlap.
+    /// A view whose rows are `len` elements long and start `step` elements apart. Rows may overlap.
     pub fn runs(&self, len: usize, step: usize) -> View<'_> {
+        let rows = (self.elements() - len) / step + 1;
         let layout = Layout {
             row_stride: step,
-            ..Layout::dense((self.elements() - len) / step + 1, len)
+            ..Layout::dense(rows, len)
         };
         View {
             buffer: &self.buffer,
@@ -152,14 +160,11 @@ impl View<'_> {
 
     /// The diagonal of a square view, as one row.
     pub fn diagonal(self) -> Self {
-        let col_stride = self.layout.row_stride + self.layout.col_stride;
-        Self {
-            layout: Layout {
-                rows: 1,
-                col_stride,
-                ..self.layout
-            },
-            ..self
-        }
+        let layout = Layout {
+            rows: 1,
+            col_stride: self.layout.row_stride + self.layout.col_stride,
+            ..self.layout
+        };
+        Self { layout, ..self }
     }
 }

@@ -8,9 +8,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::Result;
-use crate::backend::cpu::simd::{dot, vectorized};
 use crate::graph::{Balance, Graph};
 use crate::interpreter::{Frame, Interpreter, Loader};
+use crate::simd::{dot, vectorized};
 
 /// A quarter each is the optimum for plain rounding. The solver hides part of the error that meets large
 /// activations, so they count for less.

@@ -9,7 +9,7 @@ use super::panels::Panels;
 use super::solver::{Factor, Scaling};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Attention, Backend, Combine, DeviceInfo, HISTOGRAM_BINS, Matrix};
-use crate::graph::Function;
+use crate::graph::{Function, Mask};
 use crate::quant::{Affine, BlockSize, CacheEncoding, Encoding, KvFormat, WeightFormat};
 use crate::runtime::decibels;
 use crate::{Result, ensure};
@@ -118,7 +118,7 @@ async fn results(backend: &dyn Backend) -> Result<Vec<(&'static str, f64, Vec<f3
         keys: &keys,
         values: &keys,
         head_size: 16,
-        window: 50,
+        mask: Mask::Sliding(50),
         encodings: None,
     };
 

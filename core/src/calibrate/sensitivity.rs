@@ -15,13 +15,13 @@ use super::group::groups;
 use super::job::Input;
 use super::options::Method;
 use crate::Result;
-use crate::backend::cpu::simd::{Lanes, lanes, max, min, vectorized};
 use crate::backend::{Backend, Matrix};
 use crate::graph::WeightId;
 use crate::interpreter::{Frame, Interpreter, Loader, Resident};
 use crate::quant::WeightFormat;
 use crate::recipe::Plan;
 use crate::runtime::Tally;
+use crate::simd::{Lanes, lanes, max, min, vectorized};
 use crate::text::Passage;
 
 const PROBE_LEN: usize = 128;

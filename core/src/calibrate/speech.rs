@@ -7,10 +7,10 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::audio::{AudioReader, Resampler};
-use crate::backend::cpu::simd::dot;
 use crate::graph::Form;
 use crate::io::Source;
 use crate::models::Mimi;
+use crate::simd::dot;
 use crate::text::Windows;
 use crate::{Result, ensure};
 

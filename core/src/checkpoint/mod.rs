@@ -27,9 +27,9 @@ pub use rotations::LearnedRotations;
 
 use self::names::{HEAD, TABLE};
 use self::tensor::Tensor;
-use crate::backend::cpu::simd::vectorized;
 use crate::io::{Folder, Source};
 use crate::models::{Llama, ModelConfig};
+use crate::simd::vectorized;
 use crate::{Result, ensure, error};
 
 type Tensors = BTreeMap<String, Tensor>;

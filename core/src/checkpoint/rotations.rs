@@ -6,10 +6,10 @@ use std::rc::Rc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{refuse_lookalike, torch};
-use crate::backend::cpu::simd::dot;
 use crate::graph::Basis;
 use crate::io::Source;
 use crate::models::ModelConfig;
+use crate::simd::dot;
 use crate::{Result, ensure, error};
 
 /// Training in f32 leaves errors a hundred times smaller. Any more would change what the model computes.

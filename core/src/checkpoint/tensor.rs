@@ -6,10 +6,10 @@ use std::rc::Rc;
 use bytemuck::pod_collect_to_vec;
 use half::slice::HalfFloatSliceExt;
 
-use crate::backend::cpu::simd::vectorized;
 use crate::backend::cpu::{TASK, in_parts};
 use crate::io::Source;
 use crate::safetensors::element_bytes;
+use crate::simd::vectorized;
 use crate::{Result, ensure};
 
 #[derive(Clone)]

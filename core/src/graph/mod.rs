@@ -3,12 +3,14 @@
 //! Every edge is a matrix whose rows are time, and has an encoding on the HTP. A position is a token, or a
 //! frame of audio.
 
+mod mask;
 mod node;
 mod weight;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub use mask::Mask;
 pub use node::{Function, Node, Op, OpKind, Phase};
 pub use weight::{Basis, Form, Weight, codebook_tensors};
 

@@ -1,9 +1,9 @@
 //! Residual vector quantization: from latents to codes, and back.
 
 use super::{Frame, Interpreter, Monitor, Resident};
-use crate::backend::cpu::simd::dot;
 use crate::backend::{Backend, Combine, Matrix};
 use crate::graph::{Node, Op, WeightId};
+use crate::simd::dot;
 
 pub struct Codebook {
     /// One entry a row.

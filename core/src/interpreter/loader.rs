@@ -12,10 +12,10 @@ use super::codebooks::Codebook;
 use super::rotation::{basis_matrix, sylvester_size};
 use crate::Result;
 use crate::backend::cpu::TASK;
-use crate::backend::cpu::simd::vectorized;
 use crate::backend::{Backend, Matrix, Update};
 use crate::checkpoint::Checkpoint;
 use crate::graph::{Balance, Basis, Form, Graph, Weight, codebook_tensors};
+use crate::simd::vectorized;
 
 pub struct Loader<'a> {
     backend: &'a dyn Backend,

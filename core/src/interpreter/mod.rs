@@ -321,7 +321,7 @@ impl Interpreter {
                         keys,
                         values,
                         head_size,
-                        window,
+                        mask: crate::graph::Mask::Sliding(window),
                         encodings,
                     },
                     extremes,

@@ -3,7 +3,7 @@
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use crate::backend::cpu::simd::{exp, largest, sum, vectorized};
+use crate::simd::{exp, largest, sum, vectorized};
 use crate::text::Sampling;
 
 /// Tokens are passed over in runs of this many, by the run's largest logit or its total weight.

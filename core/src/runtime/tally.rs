@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::backend::cpu::simd::{dot, exp, largest, sum, vectorized};
 use crate::report::{PositionError, Quality, WindowError};
+use crate::simd::{dot, exp, largest, sum, vectorized};
 use crate::text::Passage;
 
 /// A softmax over the slices seen so far.

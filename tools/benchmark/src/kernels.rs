@@ -6,13 +6,19 @@ use hexquant_core::backend::cpu::Cpu;
 use hexquant_core::backend::gpu::{Gpu, Tiling};
 use hexquant_core::backend::{Attention, Backend, Matrix, Sweep};
 use hexquant_core::calibrate::check_device;
+use hexquant_core::graph::Mask;
 use hexquant_core::quant::{BlockSize, WeightFormat};
 use hexquant_core::{Result, ensure};
 use pollster::block_on;
 
+// These are the sizes of SmolLM2-135M, on one window.
 const TOKENS: usize = 512;
 const NARROW: usize = 576;
 const WIDE: usize = 1536;
+const KEY_WIDTH: usize = 192;
+const HEAD_SIZE: usize = 64;
+const FORMAT: WeightFormat = WeightFormat::Lpbq(BlockSize::B32);
+const BLOCK: usize = 32;
 
 pub fn all() -> Result<()> {
     measure("CPU", &Cpu)?;
@@ -32,96 +38,103 @@ fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
         failed.join(", ")
     );
     // Hardware needs a large product to reach its rate.
-    let side = if backend.info().backend == "cpu" || backend.info().software {
-        1024
-    } else {
-        4096
+    let info = backend.info();
+    let is_hardware = info.backend == "gpu" && !info.software;
+    let side = if is_hardware { 4096 } else { 1024 };
+    let square = matrix(backend, side, side);
+    let inputs = matrix(backend, TOKENS, NARROW);
+    let weights = matrix(backend, NARROW, WIDE);
+    let keys = matrix(backend, TOKENS, KEY_WIDTH);
+    let factor = backend.upload(vec![1.0; NARROW * NARROW], NARROW);
+
+    println!("{title}");
+    time(backend, "square", Some(2 * side * side * side), &|| {
+        backend.product(square.view(), square.view())
+    })?;
+    time(backend, "linear", Some(2 * TOKENS * NARROW * WIDE), &|| {
+        backend.product(inputs.view(), weights.view())
+    })?;
+    time(
+        backend,
+        "Hessian",
+        Some(2 * TOKENS * NARROW * NARROW),
+        &|| backend.product(inputs.view().transposed(), inputs.view()),
+    )?;
+    time(
+        backend,
+        "attention",
+        Some(2 * TOKENS * TOKENS * NARROW),
+        &|| attend(backend, &inputs, &keys),
+    )?;
+    time(backend, "norm", None, &|| {
+        backend.normalize(&inputs, &inputs, 1e-5)
+    })?;
+    time(backend, "transpose", None, &|| {
+        backend.copy(weights.view().transposed())
+    })?;
+    time(backend, "scale search", None, &|| {
+        let pivots = backend.copy(factor.view().diagonal());
+        backend.search_scales(&weights, &pivots, FORMAT)
+    })?;
+    time(backend, "sweep", None, &|| {
+        sweep(backend, &weights, &factor)
+    })
+}
+
+/// Prints the faster of two runs of a kernel, with its rate if its arithmetic is counted.
+fn time(
+    backend: &dyn Backend,
+    name: &str,
+    flops: Option<usize>,
+    kernel: &dyn Fn() -> Matrix,
+) -> Result<()> {
+    let small = matrix(backend, 1, 1);
+    let run = || -> Result<f64> {
+        let start = Instant::now();
+        kernel();
+        // Reading anything waits for all the work before it.
+        block_on(backend.read(&small))?;
+        Ok(start.elapsed().as_secs_f64())
     };
-    let matrix = |rows: usize, cols| {
-        backend.upload(
-            (0..rows * cols).map(|index| (index as f32).sin()).collect(),
-            cols,
-        )
+    // The first run compiles the shader, and is not counted.
+    run()?;
+    let seconds = run()?.min(run()?);
+    let rate = match flops {
+        Some(flops) => format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9),
+        None => String::new(),
     };
-    let (inputs, weights, keys, small) = (
-        matrix(TOKENS, NARROW),
-        matrix(NARROW, WIDE),
-        matrix(TOKENS, 192),
-        matrix(1, 1),
-    );
-    let square = matrix(side, side);
-    let (factor, format) = (
-        backend.upload(vec![1.0; NARROW * NARROW], NARROW),
-        WeightFormat::Lpbq(BlockSize::B32),
-    );
-    let sweep = || {
-        let (weights, carry, multipliers) = (
-            backend.copy(weights.view()),
-            backend.zeros(NARROW, WIDE),
-            backend.zeros(NARROW / 32, WIDE),
-        );
-        let mut sweep = Sweep {
-            format,
-            weights,
-            carry,
-            scales: backend.upload(vec![0.01; 3 * WIDE], WIDE),
-            multipliers,
-        };
-        (0..NARROW).step_by(32).for_each(|start| {
-            backend.sweep_panel(
-                &mut sweep,
-                factor.view().part(0..32, 0..32),
-                start..start + 32,
-            )
-        });
-        sweep.carry
-    };
-    let attention = || Attention {
-        queries: &inputs,
-        keys: &keys,
-        values: &keys,
-        head_size: 64,
-        window: usize::MAX,
+    println!("  {name:13}{:9.2} ms {rate}", 1e3 * seconds);
+    Ok(())
+}
+
+fn matrix(backend: &dyn Backend, rows: usize, cols: usize) -> Matrix {
+    let values = (0..rows * cols).map(|index| (index as f32).sin());
+    backend.upload(values.collect(), cols)
+}
+
+fn attend(backend: &dyn Backend, queries: &Matrix, keys: &Matrix) -> Matrix {
+    let attention = Attention {
+        queries,
+        keys,
+        values: keys,
+        head_size: HEAD_SIZE,
+        mask: Mask::Causal,
         encodings: None,
     };
-    let kernels: [(&str, usize, &dyn Fn() -> Matrix); 8] = [
-        ("square", 2 * side * side * side, &|| {
-            backend.product(square.view(), square.view())
-        }),
-        ("linear", 2 * TOKENS * NARROW * WIDE, &|| {
-            backend.product(inputs.view(), weights.view())
-        }),
-        ("Hessian", 2 * TOKENS * NARROW * NARROW, &|| {
-            backend.product(inputs.view().transposed(), inputs.view())
-        }),
-        ("attention", 2 * TOKENS * TOKENS * NARROW, &|| {
-            backend.attention(attention(), None)
-        }),
-        ("norm", 0, &|| backend.normalize(&inputs, &inputs, 1e-5)),
-        ("transpose", 0, &|| {
-            backend.copy(weights.view().transposed())
-        }),
-        ("scale search", 0, &|| {
-            backend.search_scales(&weights, &backend.copy(factor.view().diagonal()), format)
-        }),
-        ("sweep", 0, &sweep),
-    ];
-    println!("{title}");
-    for (name, flops, kernel) in kernels {
-        let once = || {
-            let start = Instant::now();
-            kernel();
-            // Reading anything waits for all the work before it.
-            block_on(backend.read(&small)).map(|_| start.elapsed().as_secs_f64())
-        };
-        // The first run compiles the shader.
-        let seconds = once().and_then(|_| Ok(once()?.min(once()?)))?;
-        let rate = if flops > 0 {
-            format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9)
-        } else {
-            String::new()
-        };
-        println!("  {name:13}{:9.2} ms {rate}", 1e3 * seconds);
+    backend.attention(attention, None)
+}
+
+fn sweep(backend: &dyn Backend, weights: &Matrix, factor: &Matrix) -> Matrix {
+    let mut sweep = Sweep {
+        format: FORMAT,
+        weights: backend.copy(weights.view()),
+        carry: backend.zeros(NARROW, WIDE),
+        scales: backend.upload(vec![0.01; 3 * WIDE], WIDE),
+        multipliers: backend.zeros(NARROW / BLOCK, WIDE),
+    };
+    let tile = factor.view().part(0..BLOCK, 0..BLOCK);
+    for start in (0..NARROW).step_by(BLOCK) {
+        backend.sweep_panel(&mut sweep, tile, start..start + BLOCK);
     }
-    Ok(())
+    sweep.carry
 }

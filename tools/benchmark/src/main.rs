@@ -90,7 +90,7 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
     .await?;
     let (seconds, products) = (
         start.elapsed().as_secs_f32(),
-        gpu.product_flops.get() / 1_000_000_000,
+        gpu.product_flops() / 1_000_000_000,
     );
     println!(
         "{seconds:.1} s on {}: {products} GFLOP of products, {} dispatches, {} waits",

@@ -1,325 +1,296 @@
-//! Everything that touches wgpu: opening an adapter, pooling buffers, recording dispatches and reading back.
+//! Records commands for the GPU, submits them in batches, and reads results back.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::rc::Rc;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use wgpu::BufferUsages as Usage;
 
-use super::shaders::Shader;
+use super::adapter;
+use super::pool::{DeviceBuffer, Pool};
+use super::shaders::Call;
 use crate::backend::DeviceInfo;
 use crate::{Result, error};
 
-/// Dispatches in one submission. Short submissions keep a GPU's watchdog and the desktop content.
-const BATCH: usize = 64;
+/// A submission has at most this many dispatches, so that it neither trips a GPU's watchdog nor stalls the desktop.
+const SUBMISSION_DISPATCHES: usize = 64;
 /// The bytes of one dispatch's parameters, which is also the alignment that a uniform binding may need.
 const PARAMS_BYTES: usize = 256;
-/// Idle buffers beyond this are freed.
-const POOL_BYTES: u64 = 256 << 20;
-
-/// A buffer that goes back to the pool when dropped. Commands run in order, so it is safe to reuse at once.
-pub struct DeviceBuffer {
-    buffer: wgpu::Buffer,
-    pool: Rc<RefCell<Vec<wgpu::Buffer>>>,
-}
-
-impl Drop for DeviceBuffer {
-    fn drop(&mut self) {
-        self.pool.borrow_mut().push(self.buffer.clone());
-    }
-}
+const SUBMISSION_PARAMS_BYTES: usize = SUBMISSION_DISPATCHES * PARAMS_BYTES;
+const WORD_BYTES: usize = size_of::<u32>();
 
 pub struct Device {
     pub info: DeviceInfo,
-    pub dispatches: Cell<u64>,
-    pub waits: Cell<u64>,
     device: wgpu::Device,
     queue: wgpu::Queue,
-    pipelines: RefCell<HashMap<&'static str, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>>,
-    /// Idle buffers, oldest first.
-    pool: Rc<RefCell<Vec<wgpu::Buffer>>>,
-    encoder: RefCell<Option<wgpu::CommandEncoder>>,
-    /// The parameters of the dispatches recorded since the last submission.
-    params: RefCell<Vec<u8>>,
-    params_buffer: wgpu::Buffer,
     /// The first failure. Later ones only follow from it.
     failure: Arc<OnceLock<String>>,
+    pool: Pool,
+    /// Every thread records into this one stream, so a reused buffer's commands run in the order of its owners.
+    recorder: Mutex<Recorder>,
+    params_buffer: wgpu::Buffer,
+    dispatches: AtomicU64,
+    waits: AtomicU64,
+}
+
+#[derive(Default)]
+struct Recorder {
+    /// Each shader is compiled when it is first dispatched.
+    pipelines: HashMap<&'static str, Pipeline>,
+    /// The commands recorded since the last submission, if there are any.
+    encoder: Option<wgpu::CommandEncoder>,
+    /// The parameters of the dispatches among those commands.
+    params: Vec<u8>,
+}
+
+struct Pipeline {
+    compiled: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
+}
+
+/// The start of a buffer, to be read back.
+pub struct Prefix<'a> {
+    pub buffer: &'a DeviceBuffer,
+    pub words: usize,
+}
+
+impl Prefix<'_> {
+    fn bytes(&self) -> usize {
+        self.words * WORD_BYTES
+    }
 }
 
 impl Device {
     pub async fn open() -> Result<Self> {
-        let unavailable = |cause: String| {
-            error!(
-                Device,
-                "WebGPU is not available ({cause}). Choose the CPU instead."
-            )
-        };
-        // Outside a browser, wgpu panics rather than fails.
-        #[cfg(target_arch = "wasm32")]
-        if !["Window", "WorkerGlobalScope"]
-            .iter()
-            .any(|name| js_sys::Reflect::has(&js_sys::global(), &(*name).into()) == Ok(true))
-        {
-            return Err(unavailable("this is not a browser".into()));
-        }
-        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
-        let options = wgpu::RequestAdapterOptions {
-            power_preference: wgpu::PowerPreference::HighPerformance,
-            ..Default::default()
-        };
-        let adapter = instance
-            .request_adapter(&options)
-            .await
-            .map_err(|cause| unavailable(cause.to_string()))?;
-        // The shaders need only the default limits, but wide models gain from larger buffers where they are offered.
-        let wgpu::Limits {
-            max_buffer_size,
-            max_storage_buffer_binding_size,
-            ..
-        } = adapter.limits();
-        let required_limits = wgpu::Limits {
-            max_buffer_size,
-            max_storage_buffer_binding_size,
-            ..Default::default()
-        };
-        let required_limits = required_limits.or_worse_values_from(&adapter.limits());
-        let descriptor = wgpu::DeviceDescriptor {
-            required_limits,
-            ..Default::default()
-        };
-        let (device, queue) = adapter
-            .request_device(&descriptor)
-            .await
-            .map_err(|cause| unavailable(cause.to_string()))?;
-
-        let failure = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
-        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            _ = on_error.set(error.to_string())
-        }));
-        device.set_device_lost_callback(move |_, message| {
-            _ = on_loss.set(format!("the device was lost: {message}"))
-        });
-        let wgpu::AdapterInfo {
-            name, device_type, ..
-        } = adapter.get_info();
-        let name = if name.is_empty() {
-            "WebGPU".into()
-        } else {
-            name
-        };
+        let connection = adapter::connect().await?;
+        let params_buffer = create_buffer(
+            &connection.device,
+            SUBMISSION_PARAMS_BYTES as u64,
+            Usage::UNIFORM | Usage::COPY_DST,
+        );
         Ok(Self {
-            info: DeviceInfo {
-                backend: "gpu".into(),
-                name,
-                software: device_type == wgpu::DeviceType::Cpu,
-            },
-            dispatches: Cell::new(0),
-            waits: Cell::new(0),
-            params_buffer: create_buffer(
-                &device,
-                (BATCH * PARAMS_BYTES) as u64,
-                Usage::UNIFORM | Usage::COPY_DST,
-            ),
-            device,
-            queue,
-            pipelines: RefCell::default(),
-            pool: Rc::default(),
-            encoder: RefCell::default(),
-            params: RefCell::default(),
-            failure,
+            info: connection.info,
+            device: connection.device,
+            queue: connection.queue,
+            failure: connection.failure,
+            pool: Pool::default(),
+            recorder: Mutex::default(),
+            params_buffer,
+            dispatches: AtomicU64::new(0),
+            waits: AtomicU64::new(0),
         })
     }
 
-    /// A buffer of `words` words, holding anything.
+    pub fn dispatches(&self) -> u64 {
+        self.dispatches.load(Ordering::Relaxed)
+    }
+
+    pub fn waits(&self) -> u64 {
+        self.waits.load(Ordering::Relaxed)
+    }
+
+    /// A buffer of `words` words, which may hold anything.
     pub fn allocate(&self, words: usize) -> DeviceBuffer {
-        let size = 4 * words.max(1) as u64;
-        let mut pool = self.pool.borrow_mut();
-        let buffer = match pool.iter().rposition(|buffer| buffer.size() == size) {
-            Some(index) => pool.remove(index),
-            None => {
-                let limit = self.device.limits().max_storage_buffer_binding_size;
-                if size > limit {
-                    _ = self.failure.set(format!(
-                        "this model needs a buffer of {size} bytes, and its limit is {limit}"
-                    ));
-                }
-                create_buffer(
-                    &self.device,
-                    size,
-                    Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST,
-                )
-            }
+        let size = words.max(1) as u64 * WORD_BYTES as u64;
+        let buffer = match self.pool.take(size) {
+            Some(idle) => idle,
+            None => self.create_storage(size),
         };
-        DeviceBuffer {
-            buffer,
-            pool: self.pool.clone(),
+        self.pool.lend(buffer)
+    }
+
+    fn create_storage(&self, size: u64) -> wgpu::Buffer {
+        let limit = self.device.limits().max_storage_buffer_binding_size;
+        if size > limit {
+            let cause =
+                format!("this model needs a buffer of {size} bytes, and its limit is {limit}");
+            _ = self.failure.set(cause);
         }
+        let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
+        create_buffer(&self.device, size, usage)
     }
 
     pub fn zeros(&self, words: usize) -> DeviceBuffer {
         let zeros = self.allocate(words);
-        self.record(|encoder| encoder.clear_buffer(&zeros.buffer, 0, None));
+        let mut recorder = self.recorder();
+        let encoder = self.encoder(&mut recorder.encoder);
+        encoder.clear_buffer(&zeros.buffer, 0, None);
         zeros
     }
 
     pub fn upload(&self, bytes: &[u8]) -> DeviceBuffer {
-        // A queue's writes run before the next submission, which may still read this buffer's former contents.
-        self.submit();
-        let uploaded = self.allocate(bytes.len() / 4);
+        // A queue's writes run ahead of the next submission, whose commands may still use a pooled buffer's former
+        // contents. So those commands go first, and the lock keeps other threads from recording more of them.
+        let mut recorder = self.recorder();
+        self.submit(&mut recorder);
+        let uploaded = self.allocate(bytes.len() / WORD_BYTES);
         self.queue.write_buffer(&uploaded.buffer, 0, bytes);
         uploaded
     }
 
-    pub fn dispatch(
-        &self,
-        shader: Shader,
-        params: &[u32],
-        buffers: &[&DeviceBuffer],
-        groups: [usize; 3],
-    ) {
+    /// Records a run of a shader, with a count of workgroups in each of three dimensions.
+    pub fn dispatch(&self, call: Call, buffers: &[&DeviceBuffer], groups: [usize; 3]) {
         if self.failure.get().is_some() || groups.contains(&0) {
             return;
         }
-        let mut pipelines = self.pipelines.borrow_mut();
-        let (pipeline, layout) = pipelines
-            .entry(shader.name)
-            .or_insert_with(|| self.compile(shader));
-        let offset = self.params.borrow().len();
-        self.params
-            .borrow_mut()
-            .extend(bytemuck::cast_slice::<u32, u8>(params));
-        self.params.borrow_mut().resize(offset + PARAMS_BYTES, 0);
-        let size = wgpu::BufferSize::new(PARAMS_BYTES as u64);
-        let uniform = wgpu::BufferBinding {
-            buffer: &self.params_buffer,
-            offset: offset as u64,
-            size,
-        };
-        let storage = buffers
-            .iter()
-            .map(|storage| storage.buffer.as_entire_binding());
-        let resources = [wgpu::BindingResource::Buffer(uniform)]
-            .into_iter()
-            .chain(storage);
-        let entries: Vec<_> = (0..)
-            .zip(resources)
-            .map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource })
-            .collect();
-        let label = Some(shader.name);
+        let recorder = &mut *self.recorder();
+        let pipeline = recorder
+            .pipelines
+            .entry(call.name())
+            .or_insert_with(|| self.compile(&call));
+
+        let params_offset = recorder.params.len();
+        recorder.params.extend_from_slice(call.params());
+        recorder.params.resize(params_offset + PARAMS_BYTES, 0);
         let bindings = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label,
-            layout,
-            entries: &entries,
+            label: Some(call.name()),
+            layout: &pipeline.layout,
+            entries: &self.bindings(params_offset, buffers),
         });
-        self.record(|encoder| {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            pass.set_pipeline(pipeline);
-            pass.set_bind_group(0, &bindings, &[]);
-            pass.dispatch_workgroups(groups[0] as u32, groups[1] as u32, groups[2] as u32);
-        });
-        self.dispatches.set(self.dispatches.get() + 1);
-        if offset + PARAMS_BYTES == BATCH * PARAMS_BYTES {
-            self.submit();
+
+        let [x, y, z] = groups;
+        let encoder = self.encoder(&mut recorder.encoder);
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(&pipeline.compiled);
+        pass.set_bind_group(0, &bindings, &[]);
+        pass.dispatch_workgroups(x as u32, y as u32, z as u32);
+        drop(pass);
+
+        self.dispatches.fetch_add(1, Ordering::Relaxed);
+        if recorder.params.len() == SUBMISSION_PARAMS_BYTES {
+            self.submit(recorder);
         }
     }
 
-    /// Reads the first words of each buffer.
-    pub async fn read(&self, sources: &[(&DeviceBuffer, usize)]) -> Result<Vec<Vec<f32>>> {
-        let size = sources.iter().map(|(_, words)| 4 * *words as u64).sum();
-        let (staging, mut start) = (
-            create_buffer(&self.device, size, Usage::MAP_READ | Usage::COPY_DST),
-            0,
-        );
-        for (source, words) in sources {
-            self.record(|encoder| {
-                encoder.copy_buffer_to_buffer(&source.buffer, 0, &staging, start, 4 * *words as u64)
-            });
-            start += 4 * *words as u64;
+    /// Binding 0 is a dispatch's parameters, and its buffers follow in order.
+    fn bindings<'a>(
+        &'a self,
+        params_offset: usize,
+        buffers: &[&'a DeviceBuffer],
+    ) -> Vec<wgpu::BindGroupEntry<'a>> {
+        let params = wgpu::BufferBinding {
+            buffer: &self.params_buffer,
+            offset: params_offset as u64,
+            size: wgpu::BufferSize::new(PARAMS_BYTES as u64),
+        };
+        let mut entries = vec![wgpu::BindGroupEntry {
+            binding: 0,
+            resource: wgpu::BindingResource::Buffer(params),
+        }];
+        for (binding, storage) in (1..).zip(buffers) {
+            let resource = storage.buffer.as_entire_binding();
+            entries.push(wgpu::BindGroupEntry { binding, resource });
         }
-        self.waits.update(|waits| waits + 1);
-        self.submit();
+        entries
+    }
+
+    /// Waits for all the work so far, and reads `sources`.
+    pub async fn read(&self, sources: &[Prefix<'_>]) -> Result<Vec<Vec<f32>>> {
+        let staging = self.stage(sources);
+        let values = if self.map(&staging).await {
+            unstage(&staging, sources)
+        } else {
+            None
+        };
+        staging.destroy();
+        let cause = match (self.failure.get(), values) {
+            (None, Some(values)) => return Ok(values),
+            (None, None) => "a result could not be read back",
+            (Some(failure), _) => failure.trim(),
+        };
+        Err(error!(
+            Device,
+            "the GPU ({}) failed: {cause}. Try again, or choose the CPU.", self.info.name
+        ))
+    }
+
+    /// Submits copies of `sources`, one after another, into a buffer that the host can map.
+    fn stage(&self, sources: &[Prefix]) -> wgpu::Buffer {
+        let size = sources.iter().map(|source| source.bytes() as u64).sum();
+        let staging = create_buffer(&self.device, size, Usage::MAP_READ | Usage::COPY_DST);
+        let mut recorder = self.recorder();
+        let mut start = 0;
+        for source in sources {
+            let bytes = source.bytes() as u64;
+            let encoder = self.encoder(&mut recorder.encoder);
+            encoder.copy_buffer_to_buffer(&source.buffer.buffer, 0, &staging, start, bytes);
+            start += bytes;
+        }
+        self.submit(&mut recorder);
+        staging
+    }
+
+    /// Waits until the host may read `staging`, and returns whether that succeeded.
+    async fn map(&self, staging: &wgpu::Buffer) -> bool {
+        self.waits.fetch_add(1, Ordering::Relaxed);
         let (sender, receiver) = futures_channel::oneshot::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| {
-            _ = sender.send(result)
+            _ = sender.send(result);
         });
         // A browser can't block, and its event loop completes the mapping.
-        let waited = cfg!(target_arch = "wasm32")
-            || self
-                .device
-                .poll(wgpu::PollType::wait_indefinitely())
-                .is_ok();
-        let mapped = waited && receiver.await == Ok(Ok(()));
-        let values = mapped.then(|| staging.get_mapped_range(..).ok()).flatten();
-        let values = values.map(|bytes| {
-            let mut rest = &bytes[..];
-            let mut take = |words| {
-                bytemuck::pod_collect_to_vec(rest.split_off(..4 * words).expect("it was copied"))
-            };
-            sources
-                .iter()
-                .map(|&(_, words): &(_, usize)| take(words))
-                .collect()
-        });
-        staging.destroy();
-        match (values, self.failure.get()) {
-            (Some(values), None) => Ok(values),
-            (_, failure) => {
-                let cause =
-                    failure.map_or("a result could not be read back", |failure| failure.trim());
-                Err(error!(
-                    Device,
-                    "the GPU ({}) failed: {cause}. Try again, or choose the CPU.", self.info.name
-                ))
+        if cfg!(not(target_arch = "wasm32")) {
+            let polled = self.device.poll(wgpu::PollType::wait_indefinitely());
+            if polled.is_err() {
+                return false;
             }
         }
+        receiver.await == Ok(Ok(()))
     }
 
-    fn compile(&self, shader: Shader) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
-        let (label, source) = (
-            Some(shader.name),
-            wgpu::ShaderSource::Wgsl(shader.source().into()),
-        );
-        let pipeline = self
+    fn compile(&self, call: &Call) -> Pipeline {
+        let label = Some(call.name());
+        let source = wgpu::ShaderSource::Wgsl(call.source().into());
+        let module = self
             .device
-            .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label,
-                layout: None,
-                module: &self
-                    .device
-                    .create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
-                entry_point: Some("main"),
-                compilation_options: Default::default(),
-                cache: None,
-            });
-        let layout = pipeline.get_bind_group_layout(0);
-        (pipeline, layout)
+            .create_shader_module(wgpu::ShaderModuleDescriptor { label, source });
+        let descriptor = wgpu::ComputePipelineDescriptor {
+            label,
+            layout: None,
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: Default::default(),
+            cache: None,
+        };
+        let compiled = self.device.create_compute_pipeline(&descriptor);
+        let layout = compiled.get_bind_group_layout(0);
+        Pipeline { compiled, layout }
     }
 
-    fn record(&self, command: impl FnOnce(&mut wgpu::CommandEncoder)) {
-        let mut encoder = self.encoder.borrow_mut();
-        command(
-            encoder.get_or_insert_with(|| self.device.create_command_encoder(&Default::default())),
-        );
+    fn recorder(&self) -> MutexGuard<'_, Recorder> {
+        self.recorder.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn submit(&self) {
-        let Some(encoder) = self.encoder.take() else {
+    /// The encoder in `slot`, which is started if this is the first command of a submission.
+    fn encoder<'a>(
+        &self,
+        slot: &'a mut Option<wgpu::CommandEncoder>,
+    ) -> &'a mut wgpu::CommandEncoder {
+        slot.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()))
+    }
+
+    fn submit(&self, recorder: &mut Recorder) {
+        let Some(encoder) = recorder.encoder.take() else {
             return;
         };
         self.queue
-            .write_buffer(&self.params_buffer, 0, &self.params.take());
+            .write_buffer(&self.params_buffer, 0, &recorder.params);
+        recorder.params.clear();
         self.queue.submit([encoder.finish()]);
-        // A browser would free these only when its garbage collector happened to run.
-        let mut pool = self.pool.borrow_mut();
-        let mut idle: u64 = pool.iter().map(wgpu::Buffer::size).sum();
-        while idle > POOL_BYTES {
-            let oldest = pool.remove(0);
-            idle -= oldest.size();
-            oldest.destroy();
-        }
+        self.pool.trim();
     }
+}
+
+/// Splits a mapped staging buffer into the values of each source.
+fn unstage(staging: &wgpu::Buffer, sources: &[Prefix]) -> Option<Vec<Vec<f32>>> {
+    let bytes = staging.get_mapped_range(..).ok()?;
+    let mut values = Vec::new();
+    let mut start = 0;
+    for source in sources {
+        let end = start + source.bytes();
+        values.push(bytemuck::pod_collect_to_vec(&bytes[start..end]));
+        start = end;
+    }
+    Some(values)
 }
 
 fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer {

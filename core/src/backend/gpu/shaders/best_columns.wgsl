@@ -1,12 +1,19 @@
-// Finds each row's largest score, an invocation for each row, and writes its column as a code.
-struct Params { rows: u32, cols: u32, code_cols: u32, column: u32 }
-@group(0) @binding(0) var<uniform> params: Params;
+// Writes the column of each row's largest score as a code. An invocation takes one row.
+
+struct BestColumnsParams {
+    rows: u32,
+    cols: u32,
+    code_cols: u32,
+    column: u32,
+}
+
+@group(0) @binding(0) var<uniform> params: BestColumnsParams;
 @group(0) @binding(1) var<storage, read> scores: array<f32>;
 @group(0) @binding(2) var<storage, read_write> codes: array<f32>;
 
 @compute @workgroup_size(GROUP)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
-    let row = flat(id, groups);
+    let row = invocation_index(id, groups);
     if row >= params.rows {
         return;
     }

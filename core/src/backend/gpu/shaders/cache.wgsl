@@ -1,11 +1,14 @@
-// What writing and reading a cache share. Heads are counted across positions.
-struct Params { encoding: Encoding, first_head: u32, end_head: u32, head_size: u32, bits: u32, per_token: u32 }
-@group(0) @binding(0) var<uniform> params: Params;
+// Storing and loading share this layout of a per-token cache's scales. Heads are counted across positions.
+
+// A row holds the scales of four heads, and then a word of their zero points.
+const SCALE_ROW_HEADS = 4u;
+const SCALE_ROW_WORDS = SCALE_ROW_HEADS + 1u;
+const ZERO_POINT_BITS = 8u;
 
 fn scale_word(head: u32) -> u32 {
-    return head / 4u * 5u + head % 4u;
+    return head / SCALE_ROW_HEADS * SCALE_ROW_WORDS + head % SCALE_ROW_HEADS;
 }
 
 fn zero_point_word(head: u32) -> u32 {
-    return head / 4u * 5u + 4u;
+    return head / SCALE_ROW_HEADS * SCALE_ROW_WORDS + SCALE_ROW_HEADS;
 }

@@ -1,6 +1,11 @@
-// The upper Cholesky factor of one diagonal tile, in place. One workgroup; an invocation owns a column.
-struct Params { tile: View, damping: f32 }
-@group(0) @binding(0) var<uniform> params: Params;
+// Replaces one diagonal tile with its upper Cholesky factor. One workgroup runs, and an invocation owns a column.
+
+struct FactorTileParams {
+    tile: ViewParams,
+    damping: f32,
+}
+
+@group(0) @binding(0) var<uniform> params: FactorTileParams;
 @group(0) @binding(1) var<storage, read_write> values: array<f32>;
 
 var<workgroup> tile: array<array<f32, TILE>, TILE>;

@@ -1,49 +1,75 @@
-// The product for hardware, which shares each operand's tile through workgroup memory.
+// This tiling is for hardware, and shares a tile of each operand through workgroup memory.
 
+// A tile has DEPTH steps. Each step has 64 rows of the left operand or columns of the right, in quads of four.
 const DEPTH = 16u;
-// For each step of the depth, 64 rows of the left operand and 64 columns of the right.
-var<workgroup> left_tile: array<vec4f, 256>;
-var<workgroup> right_tile: array<vec4f, 256>;
+const SIDE = INVOCATIONS_A_SIDE * RESULTS_A_SIDE;
+const QUADS = SIDE / 4u;
+const SLOTS = DEPTH * QUADS;
 
-// The step and the group of four that a slot loads, chosen so that neighbours read neighbouring addresses.
-fn assignment(slot: u32, steps_are_adjacent: bool) -> vec2u {
-    return select(vec2u(slot / 16u, slot % 16u), vec2u(slot % DEPTH, slot / DEPTH), steps_are_adjacent);
+var<workgroup> left_tile: array<vec4f, SLOTS>;
+var<workgroup> right_tile: array<vec4f, SLOTS>;
+
+struct Place {
+    step: u32,
+    quad: u32,
 }
 
-@compute @workgroup_size(8, 8)
+// Chooses what a slot loads, so that neighbouring invocations read neighbouring addresses.
+fn place_of(slot: u32, steps_are_adjacent: bool) -> Place {
+    return Place(
+        select(slot / QUADS, slot % DEPTH, steps_are_adjacent),
+        select(slot % QUADS, slot / DEPTH, steps_are_adjacent),
+    );
+}
+
+// Places past an operand's edge repeat its last row or column, and never reach the output.
+fn load_left(slot: u32, base: u32, first_row: u32, first_step: u32) {
+    let view = params.left;
+    let place = place_of(slot, view.col_stride == 1u);
+    let rows = min(first_row + 4u * place.quad + NEXT_FOUR, vec4u(view.rows - 1u));
+    let col = min(first_step + place.step, view.cols - 1u);
+    left_tile[place.step * QUADS + place.quad] = left_at(base + rows * view.row_stride + col * view.col_stride);
+}
+
+fn load_right(slot: u32, base: u32, first_col: u32, first_step: u32) {
+    let view = params.right;
+    let place = place_of(slot, view.row_stride == 1u);
+    let cols = min(first_col + 4u * place.quad + NEXT_FOUR, vec4u(view.cols - 1u));
+    let row = min(first_step + place.step, view.rows - 1u);
+    right_tile[place.step * QUADS + place.quad] = right_at(base + cols * view.col_stride + row * view.row_stride);
+}
+
+@compute @workgroup_size(INVOCATIONS_A_SIDE, INVOCATIONS_A_SIDE)
 fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(local_invocation_id) local: vec3u,
     @builtin(local_invocation_index) thread: u32,
 ) {
-    if params.upper != 0u && group.x < group.y {
+    if params.update == ADD_UPPER && group.x < group.y {
         return;
     }
-    let origin = group.xy * 64u;
+    let batch = group.z;
+    let origin = group.xy * SIDE;
     let depth = params.left.cols;
-    let left_base = batch_offset(params.left, group.z);
-    let right_base = batch_offset(params.right, group.z);
+    let left_base = batch_offset(params.left, batch);
+    let right_base = batch_offset(params.right, batch);
     var top_low = mat4x4f();
     var top_high = mat4x4f();
     var bottom_low = mat4x4f();
     var bottom_high = mat4x4f();
     for (var start = 0u; start < depth; start += DEPTH) {
-        for (var slot = thread; slot < 256u; slot += 64u) {
-            let l = assignment(slot, params.left.col_stride == 1u);
-            let rows = min(origin.y + 4u * l.y + vec4u(0u, 1u, 2u, 3u), vec4u(params.left.rows - 1u));
-            let a = left_base + rows * params.left.row_stride + min(start + l.x, depth - 1u) * params.left.col_stride;
-            left_tile[l.x * 16u + l.y] = vec4f(left[a.x], left[a.y], left[a.z], left[a.w]);
-            let r = assignment(slot, params.right.row_stride == 1u);
-            let cols = min(origin.x + 4u * r.y + vec4u(0u, 1u, 2u, 3u), vec4u(params.right.cols - 1u));
-            let b = right_base + cols * params.right.col_stride + min(start + r.x, depth - 1u) * params.right.row_stride;
-            right_tile[r.x * 16u + r.y] = vec4f(right[b.x], right[b.y], right[b.z], right[b.w]);
+        for (var slot = thread; slot < SLOTS; slot += GROUP) {
+            load_left(slot, left_base, origin.y, start);
+            load_right(slot, right_base, origin.x, start);
         }
         workgroupBarrier();
-        for (var row = 0u; row < 16u * min(DEPTH, depth - start); row += 16u) {
-            let top = left_tile[row + local.y];
-            let bottom = left_tile[row + local.y + 8u];
-            let low = right_tile[row + local.x];
-            let high = right_tile[row + local.x + 8u];
+        let filled = QUADS * min(DEPTH, depth - start);
+        for (var first = 0u; first < filled; first += QUADS) {
+            // An invocation takes one quad from each half of a step.
+            let top = left_tile[first + local.y];
+            let bottom = left_tile[first + local.y + QUADS / 2u];
+            let low = right_tile[first + local.x];
+            let high = right_tile[first + local.x + QUADS / 2u];
             top_low += outer(top, low);
             top_high += outer(top, high);
             bottom_low += outer(bottom, low);
@@ -52,8 +78,9 @@ fn main(
         workgroupBarrier();
     }
     let corner = origin + 4u * local.xy;
-    store(corner, group.z, top_low);
-    store(corner + vec2u(32u, 0u), group.z, top_high);
-    store(corner + vec2u(0u, 32u), group.z, bottom_low);
-    store(corner + vec2u(32u, 32u), group.z, bottom_high);
+    let apart = SIDE / 2u;
+    store(corner, batch, top_low);
+    store(corner + vec2u(apart, 0u), batch, top_high);
+    store(corner + vec2u(0u, apart), batch, bottom_low);
+    store(corner + vec2u(apart, apart), batch, bottom_high);
 }

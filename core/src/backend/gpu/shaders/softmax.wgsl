@@ -1,37 +1,66 @@
-// Causal softmax in place, on scores laid out as [head, key, query] so that neighbouring invocations,
-// which take one query each, read neighbouring addresses.
-struct Params {
-    scores: Encoding, probabilities: Encoding, heads: u32, keys: u32, queries: u32, window: u32, extremes_row: u32,
+// Turns attention's scores into probabilities, in place. An invocation takes one query of one head. The scores are
+// laid out as [head, key, query], so that neighbouring invocations read neighbouring addresses.
+
+const CAUSAL = 0u;
+const SLIDING = 1u;
+const FULL = 2u;
+
+struct SoftmaxParams {
+    scores: EncodingParams,
+    probabilities: EncodingParams,
+    heads: u32,
+    keys: u32,
+    queries: u32,
+    // Unless the mask is FULL, the queries are the last positions of the keys.
+    mask: u32,
+    // Only SLIDING uses this.
+    window: u32,
+    extremes_row: u32,
 }
-@group(0) @binding(0) var<uniform> params: Params;
+
+@group(0) @binding(0) var<uniform> params: SoftmaxParams;
 @group(0) @binding(1) var<storage, read_write> scores: array<f32>;
 @group(0) @binding(2) var<storage, read_write> extremes: array<atomic<u32>>;
 
 @compute @workgroup_size(GROUP)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
-    let index = flat(id, groups);
-    let queries = params.queries;
-    if index >= params.heads * queries {
+    let index = invocation_index(id, groups);
+    if index >= params.heads * params.queries {
         return;
     }
-    let query = index % queries;
-    let first = index / queries * params.keys * queries + query;
-    let end = first + params.keys * queries;
-    let masked = end - (queries - 1u - query) * queries;
-    let oldest = masked - min(masked - first, params.window * queries);
+    let head = index / params.queries;
+    let query = index % params.queries;
+
+    // This query's scores lie `stride` apart from `first` to `end`, and the mask shows `first_seen` to `end_seen`.
+    let stride = params.queries;
+    let first = head * params.keys * stride + query;
+    let end = first + params.keys * stride;
+    var first_seen = first;
+    var end_seen = end;
+    if params.mask != FULL {
+        let later_queries = params.queries - 1u - query;
+        end_seen = end - later_queries * stride;
+    }
+    if params.mask == SLIDING {
+        first_seen = end_seen - min(end_seen - first, params.window * stride);
+    }
+
+    // One pass finds both the top score and the sum, by rescaling the sum whenever the top rises.
     var largest = vec2u();
-    var top = -3e38;
+    var top = -HUGE;
     var sum = 0.0;
-    for (var key = oldest; key < masked; key += queries) {
+    for (var key = first_seen; key < end_seen; key += stride) {
         largest = max(largest, magnitudes(scores[key]));
         let score = round_to(scores[key], params.scores);
         let higher = max(top, score);
-        sum = sum * exp(max(top - higher, -60.0)) + exp(max(score - higher, -60.0));
+        sum = sum * exp(max(top - higher, -MAX_EXPONENT)) + exp(max(score - higher, -MAX_EXPONENT));
         top = higher;
     }
-    for (var key = first; key < end; key += queries) {
-        let probability = exp(clamp(round_to(scores[key], params.scores) - top, -60.0, 0.0)) / sum;
-        scores[key] = select(0.0, round_to(probability, params.probabilities), oldest <= key && key < masked);
+    for (var key = first; key < end; key += stride) {
+        let score = round_to(scores[key], params.scores);
+        let probability = exp(clamp(score - top, -MAX_EXPONENT, 0.0)) / sum;
+        let is_seen = first_seen <= key && key < end_seen;
+        scores[key] = select(0.0, round_to(probability, params.probabilities), is_seen);
     }
     atomicMax(&extremes[2u * params.extremes_row], largest.x);
     atomicMax(&extremes[2u * params.extremes_row + 1u], largest.y);
