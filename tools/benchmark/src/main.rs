@@ -90,7 +90,7 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
     quantize(gpu.clone(), &checkpoint, &options, &workspace, &|_| ()).await?;
 
     let seconds = start.elapsed().as_secs_f32();
-    let gigaflops = gpu.product_flops.get() / 1_000_000_000;
+    let gigaflops = gpu.product_flops() / 1_000_000_000;
     println!(
         "{seconds:.1} s on {}: {gigaflops} GFLOP of products, {} dispatches, {} waits",
         gpu.info(),
