@@ -65,6 +65,7 @@ if (process.argv[2]) {
   // Mesa's GPU chooser prints errors when there is no desktop session.
   process.env.NODEVICE_SELECT = "1";
   run("cargo", "fmt", "--all", "--check");
+  run("npx", "oxfmt", "--check");
   run("npx", "oxlint", "--deny-warnings");
   await together("downloads", "native", "web");
   await together("lint", "tests", "end-to-end");
