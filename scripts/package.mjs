@@ -14,8 +14,18 @@ for (const [platform, input, file] of [
   ["node", "index", "node"],
   ["node", "worker", "node-worker"],
 ]) {
-  const alias = { "#host": join(ts, platform, "host.ts"), "#guest": join(ts, platform, "guest.ts") };
-  await build({ input: join(ts, `${input}.ts`), platform, tsconfig: false, resolve: { alias }, output: { file: join(dist, `${file}.js`) } });
+  const alias = {
+    "#host": join(ts, platform, "host.ts"),
+    "#guest": join(ts, platform, "guest.ts"),
+  };
+  await build({
+    input: join(ts, `${input}.ts`),
+    platform,
+    tsconfig: false,
+    resolve: { alias },
+    output: { file: join(dist, `${file}.js`) },
+  });
 }
 copyFileSync(join(ts, "../wasm/hexquant_web_bg.wasm"), join(dist, "hexquant.wasm"));
-for (const name of readdirSync(data).filter((file) => /\.(jsonl|ogg)$/.test(file))) copyFileSync(join(data, name), join(dist, name));
+for (const name of readdirSync(data).filter((file) => /\.(jsonl|ogg)$/.test(file)))
+  copyFileSync(join(data, name), join(dist, name));

@@ -18,15 +18,37 @@ const ROWS = {
 
 const [model, calibration, evaluation, folder, ...chosen] = process.argv.slice(2);
 const command = process.env.HEXQUANT ?? join(target, "release/hexquant");
-const hexquant = (...args) => JSON.parse(execFileSync(command, [...args, "--device", "cpu", "--threads", "1", "--json"]));
+const hexquant = (...args) =>
+  JSON.parse(execFileSync(command, [...args, "--device", "cpu", "--threads", "1", "--json"]));
 
 mkdirSync(folder, { recursive: true });
 for (const row of chosen.length > 0 ? chosen : Object.keys(ROWS)) {
-  const [[limit, options], file, start] = [ROWS[row], join(folder, `${row}.hexq`), performance.now()];
-  const made = hexquant("quantize", model, "-o", file, "--calib", calibration, "--calib-only", "--no-report", ...options.split(" "));
+  const [[limit, options], file, start] = [
+    ROWS[row],
+    join(folder, `${row}.hexq`),
+    performance.now(),
+  ];
+  const made = hexquant(
+    "quantize",
+    model,
+    "-o",
+    file,
+    "--calib",
+    calibration,
+    "--calib-only",
+    "--no-report",
+    ...options.split(" "),
+  );
   const seconds = (performance.now() - start) / 1000;
   const { kl, ppl, top1 } = hexquant("eval", file, "--reference", model, "--data", evaluation);
-  const cells = [options, (made.file_bytes / 1e6).toFixed(1), kl.toFixed(4), ppl.toFixed(2), `${(100 * top1).toFixed(1)}%`, seconds.toFixed(0)];
+  const cells = [
+    options,
+    (made.file_bytes / 1e6).toFixed(1),
+    kl.toFixed(4),
+    ppl.toFixed(2),
+    `${(100 * top1).toFixed(1)}%`,
+    seconds.toFixed(0),
+  ];
   console.log(`| ${cells.join(" | ")} |${kl > limit ? ` misses ${limit}` : ""}`);
   if (kl > limit) process.exitCode = 1;
 }

@@ -2,14 +2,33 @@
 
 import { cpSync, existsSync, mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
-import { BOARD, buildCommand, buildDeviceRunner, buildWeb, installTools, output, root, run, target } from "./steps.mjs";
+import {
+  BOARD,
+  buildCommand,
+  buildDeviceRunner,
+  buildWeb,
+  installTools,
+  output,
+  root,
+  run,
+  target,
+} from "./steps.mjs";
 
 const dist = join(target, "dist");
-const NATIVE = ["hexquant", "hexquant.exe", "libhexquant_c.so", "libhexquant_c.dylib", "hexquant_c.dll", "hexquant_c.dll.lib"];
+const NATIVE = [
+  "hexquant",
+  "hexquant.exe",
+  "libhexquant_c.so",
+  "libhexquant_c.dylib",
+  "hexquant_c.dll",
+  "hexquant_c.dll.lib",
+];
 
 function collect(triple, built) {
-  for (const name of NATIVE.filter((file) => existsSync(join(built, file)))) cpSync(join(built, name), join(dist, triple, name));
-  for (const name of ["LICENSE-APACHE", "LICENSE-MIT"]) cpSync(join(root, name), join(dist, triple, name));
+  for (const name of NATIVE.filter((file) => existsSync(join(built, file))))
+    cpSync(join(built, name), join(dist, triple, name));
+  for (const name of ["LICENSE-APACHE", "LICENSE-MIT"])
+    cpSync(join(root, name), join(dist, triple, name));
   cpSync(join(root, "c-api/include/hexquant.h"), join(dist, triple, "hexquant.h"));
 }
 

@@ -15,7 +15,10 @@ export function run(command, ...args) {
   // On Windows, npm and npx are batch files.
   const shell = process.platform === "win32" && command.startsWith("np");
   const { status, error } = spawnSync(command, args, { cwd: root, stdio: "inherit", shell });
-  if (error) console.error(`${command} could not be started (${error.message}). Install it; the README lists what is needed.`);
+  if (error)
+    console.error(
+      `${command} could not be started (${error.message}). Install it; the README lists what is needed.`,
+    );
   if (status !== 0) process.exit(status ?? 1);
 }
 
@@ -26,7 +29,8 @@ export function output(command, ...args) {
 const modified = (file) => statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
 
 export function installTools() {
-  if (modified("node_modules/.package-lock.json") < modified("package-lock.json")) run("npm", "ci", "--include=dev", "--ignore-scripts");
+  if (modified("node_modules/.package-lock.json") < modified("package-lock.json"))
+    run("npm", "ci", "--include=dev", "--ignore-scripts");
   addTargets(WASM);
 }
 
@@ -39,7 +43,17 @@ export function addTargets(...names) {
 export function buildDeviceRunner(profile, ...packages) {
   addTargets(BOARD);
   const chosen = ["hexquant", ...packages].flatMap((name) => ["--package", name]);
-  run("cargo", "build", "--locked", "--profile", profile, ...chosen, "--no-default-features", "--target", BOARD);
+  run(
+    "cargo",
+    "build",
+    "--locked",
+    "--profile",
+    profile,
+    ...chosen,
+    "--no-default-features",
+    "--target",
+    BOARD,
+  );
 }
 
 export function buildCommand() {
@@ -48,8 +62,26 @@ export function buildCommand() {
 
 /** `tsc` is strict, and writes the package's types. */
 export function buildPackage() {
-  run("cargo", "build", "--locked", "--profile", "wasm", "--package", "hexquant-web", "--target", WASM);
-  run("cargo", "run", "--locked", "--package", "hexquant-bindgen", join(target, WASM, "wasm/hexquant_web.wasm"), "web/wasm");
+  run(
+    "cargo",
+    "build",
+    "--locked",
+    "--profile",
+    "wasm",
+    "--package",
+    "hexquant-web",
+    "--target",
+    WASM,
+  );
+  run(
+    "cargo",
+    "run",
+    "--locked",
+    "--package",
+    "hexquant-bindgen",
+    join(target, WASM, "wasm/hexquant_web.wasm"),
+    "web/wasm",
+  );
   rmSync(join(root, "web/dist"), { recursive: true, force: true });
   run("npx", "tsc", "--project", "web");
   run(process.execPath, "scripts/package.mjs");

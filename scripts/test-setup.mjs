@@ -7,15 +7,24 @@ import { output, run, target } from "./steps.mjs";
 
 // Each with the SHA-256 of the weights that the golden files were made from, and its other files.
 const MODELS = {
-  "HuggingFaceTB/SmolLM2-135M-Instruct": ["5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c", "generation_config.json", "tokenizer.json", "tokenizer_config.json"],
+  "HuggingFaceTB/SmolLM2-135M-Instruct": [
+    "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+  ],
   "kyutai/mimi": ["bac7e85083dcded655d24eaadde7e6eea34c0da1b35fa2d284e641bd2b942a5e"],
 };
 
 export const modelsFolder = process.env.HEXQUANT_TEST_MODELS ?? join(target, "models");
-export const [modelFolder, codecFolder] = Object.keys(MODELS).map((id) => join(modelsFolder, basename(id)));
+export const [modelFolder, codecFolder] = Object.keys(MODELS).map((id) =>
+  join(modelsFolder, basename(id)),
+);
 
 function onPath(names) {
-  return process.env.PATH.split(delimiter).flatMap((folder) => names.map((name) => join(folder, name))).find((path) => existsSync(path));
+  return process.env.PATH.split(delimiter)
+    .flatMap((folder) => names.map((name) => join(folder, name)))
+    .find((path) => existsSync(path));
 }
 
 export function findChromium() {
@@ -24,15 +33,24 @@ export function findChromium() {
 
 export function installSystemPackages() {
   const drivers = "/usr/share/vulkan/icd.d";
-  const hasLavapipe = existsSync(drivers) && readdirSync(drivers).some((file) => file.startsWith("lvp"));
+  const hasLavapipe =
+    existsSync(drivers) && readdirSync(drivers).some((file) => file.startsWith("lvp"));
   const missing = [
     ...(findChromium() ? [] : ["chromium"]),
     ...(hasLavapipe || process.env.VK_DRIVER_FILES ? [] : ["mesa-vulkan-drivers", "libvulkan1"]),
     ...(onPath(["qemu-aarch64"]) ? [] : ["qemu-user"]),
-    ...(onPath(["aarch64-linux-gnu-gcc"]) ? [] : ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"]),
+    ...(onPath(["aarch64-linux-gnu-gcc"])
+      ? []
+      : ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"]),
   ];
   if (missing.length === 0) return;
-  const asRoot = [...(process.getuid?.() === 0 ? [] : ["sudo"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"];
+  const asRoot = [
+    ...(process.getuid?.() === 0 ? [] : ["sudo"]),
+    "env",
+    "DEBIAN_FRONTEND=noninteractive",
+    "apt-get",
+    "-qq",
+  ];
   run(...asRoot, "update");
   run(...asRoot, "install", "--yes", "--no-install-recommends", ...missing);
 }
@@ -50,10 +68,18 @@ export async function downloadModels() {
       const path = join(modelsFolder, basename(id), file);
       if (existsSync(path)) continue;
       console.log(`Downloading ${id}/${file}`);
-      const response = await fetch(`${process.env.HF_ENDPOINT ?? "https://huggingface.co"}/${id}/resolve/main/${file}`);
-      if (!response.ok) throw new Error(`${id}/${file}: status ${response.status}. Put a copy of the model in ${modelsFolder}.`);
+      const response = await fetch(
+        `${process.env.HF_ENDPOINT ?? "https://huggingface.co"}/${id}/resolve/main/${file}`,
+      );
+      if (!response.ok)
+        throw new Error(
+          `${id}/${file}: status ${response.status}. Put a copy of the model in ${modelsFolder}.`,
+        );
       const bytes = Buffer.from(await response.arrayBuffer());
-      if (file === "model.safetensors" && createHash("sha256").update(bytes).digest("hex") !== hash) {
+      if (
+        file === "model.safetensors" &&
+        createHash("sha256").update(bytes).digest("hex") !== hash
+      ) {
         throw new Error(`${id} is not the revision that the golden files were made from`);
       }
       writeFileSync(`${path}.part`, bytes);

@@ -4,8 +4,23 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
-import { addTargets, BOARD, buildDeviceRunner, buildWeb, installTools, root, run, target, WASM } from "./steps.mjs";
-import { downloadModels, installLinters, installSystemPackages, modelsFolder } from "./test-setup.mjs";
+import {
+  addTargets,
+  BOARD,
+  buildDeviceRunner,
+  buildWeb,
+  installTools,
+  root,
+  run,
+  target,
+  WASM,
+} from "./steps.mjs";
+import {
+  downloadModels,
+  installLinters,
+  installSystemPackages,
+  modelsFolder,
+} from "./test-setup.mjs";
 
 const DEVICES = ["aarch64-linux-android", "aarch64-pc-windows-msvc"];
 const HOSTS = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
@@ -14,8 +29,16 @@ const clippy = (...args) => run("cargo", "clippy", "--locked", ...args, "--", "-
 const cargoTest = (...args) => run("cargo", "test", "--locked", "--profile", "checks", ...args);
 const isEndToEnd = (file) => file.startsWith("end-to-end");
 function nodeTests(wanted) {
-  const files = readdirSync(join(root, "tests")).filter((file) => file.endsWith(".test.mjs") && wanted(file));
-  run(process.execPath, "--test", "--test-concurrency=1", "--test-reporter=spec", ...files.map((file) => join("tests", file)));
+  const files = readdirSync(join(root, "tests")).filter(
+    (file) => file.endsWith(".test.mjs") && wanted(file),
+  );
+  run(
+    process.execPath,
+    "--test",
+    "--test-concurrency=1",
+    "--test-reporter=spec",
+    ...files.map((file) => join("tests", file)),
+  );
 }
 
 const LANES = {
@@ -32,7 +55,14 @@ const LANES = {
     run("cargo", "run", "--locked", "--package", "hexquant-header");
     clippy("--workspace", "--exclude", "hexquant-web", "--all-targets");
     clippy("--package", "hexquant-web", "--target", WASM);
-    clippy("--package", "hexquant", "--package", "hexquant-c", "--no-default-features", ...targets(DEVICES));
+    clippy(
+      "--package",
+      "hexquant",
+      "--package",
+      "hexquant-c",
+      "--no-default-features",
+      ...targets(DEVICES),
+    );
     clippy("--package", "hexquant", ...targets(HOSTS));
   },
   tests() {
@@ -44,11 +74,18 @@ const LANES = {
 };
 
 async function together(...lanes) {
-  const passed = await Promise.all(lanes.map(async (lane) => {
-    const [status] = await once(spawn(process.execPath, [import.meta.filename, lane], { stdio: "inherit" }), "exit");
-    console.log(`\n${lane}: ${status === 0 ? "passed" : "FAILED"}, ${process.uptime().toFixed(0)} s from the start`);
-    return status === 0;
-  }));
+  const passed = await Promise.all(
+    lanes.map(async (lane) => {
+      const [status] = await once(
+        spawn(process.execPath, [import.meta.filename, lane], { stdio: "inherit" }),
+        "exit",
+      );
+      console.log(
+        `\n${lane}: ${status === 0 ? "passed" : "FAILED"}, ${process.uptime().toFixed(0)} s from the start`,
+      );
+      return status === 0;
+    }),
+  );
   if (passed.includes(false)) {
     console.error(`\nFailed: ${lanes.filter((_, index) => !passed[index]).join(", ")}`);
     process.exit(1);

@@ -5,7 +5,9 @@ import { chromium } from "playwright-core";
 import { root } from "../scripts/steps.mjs";
 import { findChromium } from "../scripts/test-setup.mjs";
 
-export const [tinyModel, tinyCodec, tone] = ["tied", "mimi", "tone.flac"].map((name) => join(root, "core/tests/fixtures", name));
+export const [tinyModel, tinyCodec, tone] = ["tied", "mimi", "tone.flac"].map((name) =>
+  join(root, "core/tests/fixtures", name),
+);
 
 /** With `webgpu`, a machine that has no GPU gets SwiftShader, a software adapter. */
 export function launch({ webgpu }) {

@@ -6,15 +6,23 @@ import { target } from "../scripts/steps.mjs";
 import { modelFolder } from "../scripts/test-setup.mjs";
 import { configure, download, drop, finish, openPage, scratch, writeRecipe } from "./page.mjs";
 
-const hexquant = (...args) => execFileSync(join(target, "checks/hexquant"), args, { encoding: "utf8" });
+const hexquant = (...args) =>
+  execFileSync(join(target, "checks/hexquant"), args, { encoding: "utf8" });
 
 test("SmolLM2-135M, quantized on WebGPU in the page, answers on the HTP emulator", async (t) => {
   const { page, elsewhere } = await openPage(t, { webgpu: true });
   await drop(page, modelFolder);
-  await configure(page, { "Compute on": "gpu", Effort: "fast", "Calibration windows": 1, "Window length": 128 });
+  await configure(page, {
+    "Compute on": "gpu",
+    Effort: "fast",
+    "Calibration windows": 1,
+    "Window length": 128,
+  });
   await writeRecipe(page, 'extends = "16a4w-block"');
   await finish(page);
-  const dispatches = /on WebGPU.* in ([\d,]+) shader dispatches/.exec(await page.textContent("main"))[1];
+  const dispatches = /on WebGPU.* in ([\d,]+) shader dispatches/.exec(
+    await page.textContent("main"),
+  )[1];
   assert.ok(Number(dispatches.replaceAll(",", "")) > 10_000, dispatches);
   assert.deepEqual(elsewhere, []);
 
@@ -25,7 +33,26 @@ test("SmolLM2-135M, quantized on WebGPU in the page, answers on the HTP emulator
   assert.ok(report.kl < 0.25, `KL ${report.kl}`);
   assert.ok((await page.textContent(".figures")).includes(report.kl.toFixed(3)));
 
-  
-  hexquant("compile", file, "--soc", "SM8650", "--emulator", "--context", "64", "-o", join(scratch, "compiled"));
-  assert.match(hexquant("run", join(scratch, "compiled"), "--max-tokens", "10", "--prompt", "What is the capital of France?"), /Paris/);
+  hexquant(
+    "compile",
+    file,
+    "--soc",
+    "SM8650",
+    "--emulator",
+    "--context",
+    "64",
+    "-o",
+    join(scratch, "compiled"),
+  );
+  assert.match(
+    hexquant(
+      "run",
+      join(scratch, "compiled"),
+      "--max-tokens",
+      "10",
+      "--prompt",
+      "What is the capital of France?",
+    ),
+    /Paris/,
+  );
 });

@@ -5,7 +5,11 @@ import { createServer } from "node:http";
 import { basename, join } from "node:path";
 
 export const TOKEN = "hf_notarealtoken";
-const CORS = { "access-control-allow-origin": "*", "access-control-allow-headers": "authorization, range", "access-control-expose-headers": "*" };
+const CORS = {
+  "access-control-allow-origin": "*",
+  "access-control-allow-headers": "authorization, range",
+  "access-control-expose-headers": "*",
+};
 
 async function serve(reply) {
   const server = createServer((request, response) => {
@@ -26,10 +30,16 @@ export async function gatedHub(folder) {
     const file = readFileSync(join(folder, basename(url)));
     const [first, last] = headers.range.match(/\d+/g).map(Number);
     const part = file.subarray(first, last + 1);
-    return [206, { etag: '"1"', "content-range": `bytes ${first}-${first + part.length - 1}/${file.length}` }, part];
+    return [
+      206,
+      { etag: '"1"', "content-range": `bytes ${first}-${first + part.length - 1}/${file.length}` },
+      part,
+    ];
   });
   const endpoint = await serve(({ url, headers }) =>
-    headers.authorization === `Bearer ${TOKEN}` && url.startsWith("/owner/tiny/resolve/main/") ? [302, { location: `${storage}/${basename(url)}` }] : [401],
+    headers.authorization === `Bearer ${TOKEN}` && url.startsWith("/owner/tiny/resolve/main/")
+      ? [302, { location: `${storage}/${basename(url)}` }]
+      : [401],
   );
   return { endpoint, storageRequests };
 }

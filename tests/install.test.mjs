@@ -2,7 +2,15 @@
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { cpSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import {
+  cpSync,
+  mkdirSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { createServer as createHttpServer } from "node:http";
 import { tmpdir } from "node:os";
 import { extname, join } from "node:path";
@@ -13,8 +21,10 @@ import { launch, tinyCodec, tinyModel, tone } from "./browser.mjs";
 
 const app = mkdtempSync(join(tmpdir(), "hexquant-"));
 const env = { ...process.env, HEXQUANT_CACHE: join(app, "cache") };
-const inApp = (command, ...args) => execFileSync(command, args, { cwd: app, encoding: "utf8", env });
-const write = (files) => Object.entries(files).forEach(([name, text]) => writeFileSync(join(app, name), text));
+const inApp = (command, ...args) =>
+  execFileSync(command, args, { cwd: app, encoding: "utf8", env });
+const write = (files) =>
+  Object.entries(files).forEach(([name, text]) => writeFileSync(join(app, name), text));
 const node = (code) => (write({ "script.mjs": code }), inApp(process.execPath, "script.mjs"));
 const browser = await launch({ webgpu: false });
 after(async () => {
@@ -24,13 +34,21 @@ after(async () => {
 
 write({ "package.json": '{ "type": "module" }' });
 inApp("npm", "pack", "--ignore-scripts", "--silent", root);
-inApp("npm", "install", "--offline", "--no-audit", "--silent", ...readdirSync(app).filter((name) => name.endsWith(".tgz")));
+inApp(
+  "npm",
+  "install",
+  "--offline",
+  "--no-audit",
+  "--silent",
+  ...readdirSync(app).filter((name) => name.endsWith(".tgz")),
+);
 cpSync(tinyModel, join(app, "model"), { recursive: true });
 cpSync(tinyCodec, join(app, "mimi"), { recursive: true });
 cpSync(tone, join(app, "speech.flac"));
 cpSync(join(root, "core/data/held-out.jsonl"), join(app, "text.jsonl"));
 
-const PAGE = '<!doctype html><input type="file" webkitdirectory><output></output><script type="module" src="./main.js"></script>';
+const PAGE =
+  '<!doctype html><input type="file" webkitdirectory><output></output><script type="module" src="./main.js"></script>';
 const program = (from, setup = "") => `import { configure, quantize } from "${from}"; ${setup}
   const [input, output] = ["input", "output"].map((name) => document.querySelector(name));
   input.onchange = () => quantize(input.files, { windows: 2, windowLength: 64 }).then(({ report }) => report.grade, String).then((text) => (output.textContent = text));
@@ -40,12 +58,21 @@ async function assertQuantizes(url) {
   const page = await browser.newPage();
   await page.goto(url);
   await page.setInputFiles("#ready", tinyModel);
-  assert.match(await page.textContent("output:not(:empty)", { timeout: 120_000 }), /^(good|excellent)$/);
+  assert.match(
+    await page.textContent("output:not(:empty)", { timeout: 120_000 }),
+    /^(good|excellent)$/,
+  );
 }
 
 test("it works in a Vite app, in development and built", async (t) => {
   write({ "index.html": PAGE, "main.js": program("hexquant") });
-  const settings = { root: app, configFile: false, logLevel: "error", server: { host: "127.0.0.1", port: 0 }, preview: { host: "127.0.0.1", port: 0 } };
+  const settings = {
+    root: app,
+    configFile: false,
+    logLevel: "error",
+    server: { host: "127.0.0.1", port: 0 },
+    preview: { host: "127.0.0.1", port: 0 },
+  };
   const development = await (await createServer(settings)).listen();
   t.after(() => development.close());
   await assertQuantizes(development.resolvedUrls.local[0]);
@@ -57,13 +84,20 @@ test("it works in a Vite app, in development and built", async (t) => {
 
 test("it works from a plain module script under a strict policy, with its files where it is told", async (t) => {
   const dist = join(app, "node_modules/hexquant/web/dist");
-  const moved = 'configure({ workerUrl: "/a/worker.js", wasmUrl: "/b/hexquant.wasm", dataUrl: "/c" });';
+  const moved =
+    'configure({ workerUrl: "/a/worker.js", wasmUrl: "/b/hexquant.wasm", dataUrl: "/c" });';
   const files = { "/": PAGE, "/main.js": program("./lib/index.js", moved) };
   const types = { "": "text/html", ".js": "text/javascript" };
   const server = createHttpServer(({ url }, response) => {
-    const name = /^\/(?:lib\/(?=index)|a\/(?=worker)|b\/(?=hexquant)|c\/(?=.*jsonl))([\w.-]+)$/.exec(url)?.[1];
-    const headers = { "content-type": types[extname(url)] ?? "application/octet-stream", "content-security-policy": "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'" };
-    response.writeHead(name || files[url] ? 200 : 404, headers).end(name ? readFileSync(join(dist, name)) : files[url]);
+    const name =
+      /^\/(?:lib\/(?=index)|a\/(?=worker)|b\/(?=hexquant)|c\/(?=.*jsonl))([\w.-]+)$/.exec(url)?.[1];
+    const headers = {
+      "content-type": types[extname(url)] ?? "application/octet-stream",
+      "content-security-policy": "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'",
+    };
+    response
+      .writeHead(name || files[url] ? 200 : 404, headers)
+      .end(name ? readFileSync(join(dist, name)) : files[url]);
   });
   await new Promise((resolve) => server.listen(0, "127.0.0.1", resolve));
   t.after(() => server.close().closeAllConnections());
@@ -71,12 +105,29 @@ test("it works from a plain module script under a strict policy, with its files 
 });
 
 test("the manual's examples run in Node, and type-check", () => {
-  const examples = [...readFileSync(join(root, "docs/npm.md"), "utf8").matchAll(/```js\n(.*?)```/gs)].map((match) => match[1]);
+  const examples = [
+    ...readFileSync(join(root, "docs/npm.md"), "utf8").matchAll(/```js\n(.*?)```/gs),
+  ].map((match) => match[1]);
   assert.ok(examples.length >= 3);
   for (const example of examples) assert.ok(node(example).length > 0, example);
   write(Object.fromEntries(examples.map((example, index) => [`example${index}.ts`, example])));
-  const strict = ["--strict", "--noEmit", "--module", "nodenext", "--target", "es2023", "--types", "node", "--typeRoots", join(root, "node_modules/@types")];
-  inApp(join(root, "node_modules/.bin/tsc"), ...strict, ...examples.map((_, index) => `example${index}.ts`));
+  const strict = [
+    "--strict",
+    "--noEmit",
+    "--module",
+    "nodenext",
+    "--target",
+    "es2023",
+    "--types",
+    "node",
+    "--typeRoots",
+    join(root, "node_modules/@types"),
+  ];
+  inApp(
+    join(root, "node_modules/.bin/tsc"),
+    ...strict,
+    ...examples.map((_, index) => `example${index}.ts`),
+  );
 });
 
 test("in Node, importing starts nothing, a cancelled run resumes, and failures have codes", () => {
@@ -94,7 +145,12 @@ test("in Node, importing starts nothing, a cancelled run resumes, and failures h
     ];
     const codes = await Promise.all(attempts.map((attempt) => attempt().catch(({ code }) => code)));
     console.log(JSON.stringify([quiet, cancelled, seen.at(-1), codes]));`);
-  assert.deepEqual(JSON.parse(result), [true, "AbortError", true, ["io", "bad-artifact", "io", "unsupported", "bad-input", "bad-input"]]);
+  assert.deepEqual(JSON.parse(result), [
+    true,
+    "AbortError",
+    true,
+    ["io", "bad-artifact", "io", "unsupported", "bad-input", "bad-input"],
+  ]);
 });
 
 test("in Node, saving replaces only an artifact unless it is forced", () => {

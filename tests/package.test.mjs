@@ -10,7 +10,15 @@ const server = await createServer({
   root,
   optimizeDeps: { noDiscovery: true },
   server: { host: "127.0.0.1", port: 0, watch: null, hmr: false },
-  plugins: [{ name: "blank", configureServer: ({ middlewares }) => void middlewares.use("/blank", (_, response) => response.end("<!doctype html><input type=file webkitdirectory>")) }],
+  plugins: [
+    {
+      name: "blank",
+      configureServer: ({ middlewares }) =>
+        void middlewares.use("/blank", (_, response) =>
+          response.end("<!doctype html><input type=file webkitdirectory>"),
+        ),
+    },
+  ],
 });
 await server.listen();
 const browser = await launch({ webgpu: true });
@@ -32,7 +40,8 @@ async function openTab() {
       bytes[2 * (bytes.length >> 2)] ^= 1;
       return new File([bytes], name);
     };
-    globalThis.hash = async ({ blob }) => String(new Uint32Array(await crypto.subtle.digest("SHA-256", await blob.arrayBuffer())));
+    globalThis.hash = async ({ blob }) =>
+      String(new Uint32Array(await crypto.subtle.digest("SHA-256", await blob.arrayBuffer())));
   });
   return tab;
 }
@@ -45,8 +54,14 @@ test("quantize, save, open and generate", async () => {
     const recipe = { extends: "auto", rule: [{ path: "v_proj", type: "16a16w" }] };
     const options = { ...quick, recipe, budget: "240kB", kv: "int8-per-token" };
     const plan = await hexquant.plan(files, options);
-    const made = await hexquant.quantize(files, { ...options, device: "gpu", onProgress: ({ stage }) => stages.add(stage) });
-    const handle = await (await navigator.storage.getDirectory()).getFileHandle("a.hexq", { create: true });
+    const made = await hexquant.quantize(files, {
+      ...options,
+      device: "gpu",
+      onProgress: ({ stage }) => stages.add(stage),
+    });
+    const handle = await (
+      await navigator.storage.getDirectory()
+    ).getFileHandle("a.hexq", { create: true });
     await made.save(handle);
     made.dispose();
 
@@ -60,8 +75,20 @@ test("quantize, save, open and generate", async () => {
       }),
     );
     const chat = await opened.generate([{ role: "user", content: "Hello" }]).next();
-    const disposed = await made.generate("Hello").next().catch((error) => error.code);
-    return { plan, stages: [...stages], run: made.run, reports: [made.report, opened.report], summary: opened.summary, replies, chat, disposed };
+    const disposed = await made
+      .generate("Hello")
+      .next()
+      .catch((error) => error.code);
+    return {
+      plan,
+      stages: [...stages],
+      run: made.run,
+      reports: [made.report, opened.report],
+      summary: opened.summary,
+      replies,
+      chat,
+      disposed,
+    };
   });
   assert.deepEqual(result.stages, ["measure", "quantize", "report"]);
   assert.ok(result.run.dispatches > 100 && result.run.device.backend === "gpu");
@@ -69,7 +96,10 @@ test("quantize, save, open and generate", async () => {
   assert.ok(result.reports[0].kl < 0.03 && result.reports[0].file_bytes <= 240_000);
   assert.equal(result.plan.file_bytes, 240_000);
   assert.deepEqual(result.summary.kv_formats, ["int8-per-token"]);
-  assert.equal(result.summary.tensors.find(({ name }) => name.endsWith("v_proj")).format, "int16 per channel");
+  assert.equal(
+    result.summary.tensors.find(({ name }) => name.endsWith("v_proj")).format,
+    "int16 per channel",
+  );
   assert.deepEqual(result.replies[0], result.replies[1]);
   assert.ok(result.replies[0][0].length >= 4 && result.replies[0][1] === "max-tokens");
   assert.equal(result.chat.done, false);
@@ -88,18 +118,35 @@ test("failures have stable codes and name their cause", async () => {
       () => hexquant.quantize(files, { signal: stop.signal, onProgress: () => stop.abort() }),
     ];
     const messages = [];
-    for (const attempt of attempts) messages.push(await attempt().catch((error) => `${error.name} ${error.code}: ${error.message}`));
+    for (const attempt of attempts)
+      messages.push(
+        await attempt().catch((error) => `${error.name} ${error.code}: ${error.message}`),
+      );
     return messages;
   });
-  const expected = [/io: .*config\.json is missing/, /bad-recipe: recipe:2.*budgt/, /bad-input: .*efort/, /bad-input: .*window/, /bad-artifact: notes\.hexq/, /^AbortError/];
+  const expected = [
+    /io: .*config\.json is missing/,
+    /bad-recipe: recipe:2.*budgt/,
+    /bad-input: .*efort/,
+    /bad-input: .*window/,
+    /bad-artifact: notes\.hexq/,
+    /^AbortError/,
+  ];
   expected.forEach((pattern, index) => assert.match(failures[index], pattern));
 });
 
 test("a damaged file does not open, and another model is no reference", async () => {
   const failures = await page.evaluate(async () => {
     const artifact = await hexquant.quantize(files, { ...quick, report: false, device: "cpu" });
-    const tuned = await Promise.all([...files].map((file) => (file.name.endsWith(".safetensors") ? flipped(file, file.name) : file)));
-    const attempts = [hexquant.open(await flipped(artifact.blob, "a.hexq")), artifact.evaluate(tuned, "Some words. ".repeat(300))];
+    const tuned = await Promise.all(
+      [...files].map((file) =>
+        file.name.endsWith(".safetensors") ? flipped(file, file.name) : file,
+      ),
+    );
+    const attempts = [
+      hexquant.open(await flipped(artifact.blob, "a.hexq")),
+      artifact.evaluate(tuned, "Some words. ".repeat(300)),
+    ];
     return Promise.all(attempts.map((attempt) => attempt.catch(({ message }) => message)));
   });
   assert.match(failures[0], /a\.hexq is damaged.*fails its checksum/);
@@ -108,37 +155,73 @@ test("a damaged file does not open, and another model is no reference", async ()
 
 test("quantize refuses a GPU that computes wrongly", async () => {
   const tab = await openTab();
-  await patchWorkers(tab, `{
+  await patchWorkers(
+    tab,
+    `{
     const create = GPUDevice.prototype.createShaderModule;
     GPUDevice.prototype.createShaderModule = function (source) {
       return create.call(this, { ...source, code: source.code.replaceAll("exp(", "exp2(") });
     };
-  }`);
-  const failure = await tab.evaluate(() => hexquant.quantize(files, { ...quick, device: "gpu" }).catch(({ code, message }) => `${code}: ${message}`));
+  }`,
+  );
+  const failure = await tab.evaluate(() =>
+    hexquant
+      .quantize(files, { ...quick, device: "gpu" })
+      .catch(({ code, message }) => `${code}: ${message}`),
+  );
   assert.match(failure, /^device: .*fails its self-check.*sigmoid/);
   await tab.close();
 });
 
 test("a Hub id in Meta's layout, whose token goes to the Hub alone", async () => {
   const { endpoint, storageRequests } = await gatedHub(join(tinyModel, "../spinquant"));
-  const result = await page.evaluate(async (hub) => {
-    const refusal = await hexquant.plan("owner/tiny", { endpoint: hub.endpoint }).catch(({ message }) => message);
-    const { report, blob } = await hexquant.quantize("owner/tiny", { ...quick, ...hub, recipe: "16a8w" });
-    return { refusal, report, leaked: (await blob.text()).includes(hub.token) };
-  }, { endpoint, token: TOKEN });
+  const result = await page.evaluate(
+    async (hub) => {
+      const refusal = await hexquant
+        .plan("owner/tiny", { endpoint: hub.endpoint })
+        .catch(({ message }) => message);
+      const { report, blob } = await hexquant.quantize("owner/tiny", {
+        ...quick,
+        ...hub,
+        recipe: "16a8w",
+      });
+      return { refusal, report, leaked: (await blob.text()).includes(hub.token) };
+    },
+    { endpoint, token: TOKEN },
+  );
   assert.match(result.refusal, /401.*Request access/);
-  assert.ok(result.report.kl < 0.01 && result.report.verdict.includes("SpinQuant") && !result.leaked);
-  assert.ok(storageRequests.length > 3 && storageRequests.every(({ authorization }) => !authorization));
+  assert.ok(
+    result.report.kl < 0.01 && result.report.verdict.includes("SpinQuant") && !result.leaked,
+  );
+  assert.ok(
+    storageRequests.length > 3 && storageRequests.every(({ authorization }) => !authorization),
+  );
 });
 
 test("a second tab can't join a run, and after its tab is closed the run goes on to the same bytes", async () => {
-  const options = { recipe: "16a4w-block", windows: 4, windowLength: 64, activationMemory: 200_000, device: "cpu" };
+  const options = {
+    recipe: "16a4w-block",
+    windows: 4,
+    windowLength: 64,
+    activationMemory: 200_000,
+    device: "cpu",
+  };
   const first = await openTab();
   await patchWorkers(first, HOLD_AFTER_A_BLOCK);
   await first.evaluate(async (settings) => {
-    await new Promise((resolve, reject) => hexquant.quantize(files, { ...settings, onProgress: ({ fraction }) => fraction > 0 && resolve() }).catch(reject));
+    await new Promise((resolve, reject) =>
+      hexquant
+        .quantize(files, { ...settings, onProgress: ({ fraction }) => fraction > 0 && resolve() })
+        .catch(reject),
+    );
   }, options);
-  assert.equal(await page.evaluate((settings) => hexquant.quantize(files, settings).catch(({ code }) => code), options), "busy");
+  assert.equal(
+    await page.evaluate(
+      (settings) => hexquant.quantize(files, settings).catch(({ code }) => code),
+      options,
+    ),
+    "busy",
+  );
   await first.close();
 
   const { starts, hashes, stored } = await page.evaluate(async (settings) => {
@@ -150,9 +233,19 @@ test("a second tab can't join a run, and after its tab is closed the run goes on
     const [newest] = await hexquant.storedRuns();
     const kept = await hash({ blob: newest.artifact });
     await hexquant.deleteStoredRun(newest.id);
-    return { ...seen, stored: [newest.model, kept, (await hexquant.storedRuns()).some(({ id }) => id === newest.id)] };
+    return {
+      ...seen,
+      stored: [
+        newest.model,
+        kept,
+        (await hexquant.storedRuns()).some(({ id }) => id === newest.id),
+      ],
+    };
   }, options);
-  assert.deepEqual(starts, [[0.25, true], [0, false]]);
+  assert.deepEqual(starts, [
+    [0.25, true],
+    [0, false],
+  ]);
   assert.equal(hashes[0], hashes[1]);
   assert.deepEqual(stored, ["tied", hashes[0], false]);
 });

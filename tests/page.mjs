@@ -18,8 +18,18 @@ function serveWorker({ url }, response, next) {
   response.writeHead(200, { "content-type": "text/javascript", "cache-control": "no-store" });
   response.end(`${workerPatch}\n${readFileSync(join(root, "www/dist/assets", basename(url)))}`);
 }
-const plugins = [{ name: "workers", configurePreviewServer: ({ middlewares }) => void middlewares.use(serveWorker) }];
-const server = await preview({ root: join(root, "www"), plugins, base: "/some/where/", preview: { host: "127.0.0.1", port: 0 } });
+const plugins = [
+  {
+    name: "workers",
+    configurePreviewServer: ({ middlewares }) => void middlewares.use(serveWorker),
+  },
+];
+const server = await preview({
+  root: join(root, "www"),
+  plugins,
+  base: "/some/where/",
+  preview: { host: "127.0.0.1", port: 0 },
+});
 export const address = server.resolvedUrls.local[0];
 after(async () => {
   await server.close();
@@ -31,10 +41,20 @@ export async function openPage(t, { webgpu }) {
   const [browser, elsewhere] = [await launch({ webgpu }), []];
   t.after(() => browser.close());
   patchWorkers("");
-  const page = await (await browser.newContext({ viewport: { width: 1000, height: 800 } })).newPage();
+  const page = await (
+    await browser.newContext({ viewport: { width: 1000, height: 800 } })
+  ).newPage();
   page.setDefaultTimeout(180_000);
   page.on("pageerror", (error) => assert.fail(error));
-  page.context().on("request", (request) => /^(blob:|data:)/.test(request.url()) || request.url().startsWith(address) || elsewhere.push(request.url()));
+  page
+    .context()
+    .on(
+      "request",
+      (request) =>
+        /^(blob:|data:)/.test(request.url()) ||
+        request.url().startsWith(address) ||
+        elsewhere.push(request.url()),
+    );
   await page.goto(address);
   return { page, elsewhere };
 }
@@ -42,10 +62,17 @@ export async function openPage(t, { webgpu }) {
 /** Drags a folder or a file from the desktop onto the page. */
 export async function drop(page, path, onceShown = "Nothing at hand?") {
   await page.getByText(onceShown).waitFor();
-  await page.evaluate(() => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve, 50))));
+  await page.evaluate(
+    () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve, 50))),
+  );
   const input = await page.context().newCDPSession(page);
   for (const type of ["dragEnter", "dragOver", "drop"]) {
-    await input.send("Input.dispatchDragEvent", { type, x: 20, y: 20, data: { items: [], files: [path], dragOperationsMask: 1 } });
+    await input.send("Input.dispatchDragEvent", {
+      type,
+      x: 20,
+      y: 20,
+      data: { items: [], files: [path], dragOperationsMask: 1 },
+    });
   }
 }
 
@@ -54,8 +81,14 @@ export const button = (page, name) => page.getByRole("button", { name });
 /** Fills in the setup's fields, by their labels. */
 export async function configure(page, fields) {
   await page.getByText("Recipe, calibration and device").click();
-  for (const [label, value] of Object.entries({ "Calibration windows": 4, "Window length": 64, ...fields })) {
-    await (typeof value === "number" ? page.getByLabel(label).fill(String(value)) : page.getByLabel(label).selectOption(value));
+  for (const [label, value] of Object.entries({
+    "Calibration windows": 4,
+    "Window length": 64,
+    ...fields,
+  })) {
+    await (typeof value === "number"
+      ? page.getByLabel(label).fill(String(value))
+      : page.getByLabel(label).selectOption(value));
   }
 }
 
@@ -70,7 +103,10 @@ export async function finish(page, start = /^(Quantize|Resume)$/) {
 }
 
 export async function download(page, name) {
-  const [file] = await Promise.all([page.waitForEvent("download"), button(page, /^Download/).click()]);
+  const [file] = await Promise.all([
+    page.waitForEvent("download"),
+    button(page, /^Download/).click(),
+  ]);
   await file.saveAs(join(scratch, name));
   return join(scratch, name);
 }
@@ -78,15 +114,29 @@ export async function download(page, name) {
 /** Checks a state in both themes and at phone width. With SCREENSHOTS set to a folder, it saves each too. */
 export async function audit(page, name) {
   await page.evaluate(readFileSync(join(root, "node_modules/axe-core/axe.min.js"), "utf8"));
-  for (const [colorScheme, width] of [["dark", 375], ["dark", 1000], ["light", 375], ["light", 1000]]) {
+  for (const [colorScheme, width] of [
+    ["dark", 375],
+    ["dark", 1000],
+    ["light", 375],
+    ["light", 1000],
+  ]) {
     await page.emulateMedia({ colorScheme });
     await page.setViewportSize({ width, height: 800 });
     const { violations } = await page.evaluate(() => axe.run());
     const serious = violations.filter(({ impact }) => ["serious", "critical"].includes(impact));
-    assert.deepEqual(serious.map(({ id, nodes }) => `${name}, ${colorScheme}: ${id}: ${nodes[0].html}`), []);
-    assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), `${name} is wider than ${width}`);
+    assert.deepEqual(
+      serious.map(({ id, nodes }) => `${name}, ${colorScheme}: ${id}: ${nodes[0].html}`),
+      [],
+    );
+    assert.ok(
+      await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth),
+      `${name} is wider than ${width}`,
+    );
     if (!process.env.SCREENSHOTS) continue;
     mkdirSync(process.env.SCREENSHOTS, { recursive: true });
-    await page.screenshot({ path: join(process.env.SCREENSHOTS, `${name}-${colorScheme}-${width}.png`), fullPage: true });
+    await page.screenshot({
+      path: join(process.env.SCREENSHOTS, `${name}-${colorScheme}-${width}.png`),
+      fullPage: true,
+    });
   }
 }

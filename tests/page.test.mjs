@@ -6,7 +6,19 @@ import { brotliCompressSync, gzipSync } from "node:zlib";
 import { root } from "../scripts/steps.mjs";
 import { HOLD_AFTER_A_BLOCK, tinyCodec, tinyModel, tone } from "./browser.mjs";
 import { gatedHub, TOKEN } from "./hub.mjs";
-import { address, audit, button, configure, download, drop, finish, openPage, patchWorkers, scratch, writeRecipe } from "./page.mjs";
+import {
+  address,
+  audit,
+  button,
+  configure,
+  download,
+  drop,
+  finish,
+  openPage,
+  patchWorkers,
+  scratch,
+  writeRecipe,
+} from "./page.mjs";
 
 const MARKUP = "<img src=x onerror=alert(1)>";
 const asset = (name) => readFileSync(join(root, "www/dist/assets", name));
@@ -16,16 +28,27 @@ const alertText = (page) => page.getByRole("alert").first().textContent();
 async function ask(page, question) {
   await page.getByLabel("Message").fill(question);
   await page.keyboard.press("Enter");
-  await page.waitForFunction(() => document.querySelector(".answer") && document.querySelector("[role=log]").ariaBusy === "false");
+  await page.waitForFunction(
+    () =>
+      document.querySelector(".answer") &&
+      document.querySelector("[role=log]").ariaBusy === "false",
+  );
   return page.locator(".answer:not(.faint)").allTextContents();
 }
 
 test("with no WebGPU: a language model, from a drop to a chat, and its file dropped again", async (t) => {
   const { page, elsewhere } = await openPage(t, { webgpu: false });
   await audit(page, "choose");
-  const loaded = await page.evaluate(() => performance.getEntriesByType("resource").map(({ name }) => name.split("/").at(-1)));
-  assert.ok(loaded.reduce((total, name) => total + gzipSync(asset(name)).length, 0) < 200_000, String(loaded));
-  const wasm = asset(readdirSync(join(root, "www/dist/assets")).find((name) => name.endsWith(".wasm")));
+  const loaded = await page.evaluate(() =>
+    performance.getEntriesByType("resource").map(({ name }) => name.split("/").at(-1)),
+  );
+  assert.ok(
+    loaded.reduce((total, name) => total + gzipSync(asset(name)).length, 0) < 200_000,
+    String(loaded),
+  );
+  const wasm = asset(
+    readdirSync(join(root, "www/dist/assets")).find((name) => name.endsWith(".wasm")),
+  );
   assert.ok(brotliCompressSync(wasm).length <= 1_500_000);
 
   await drop(page, tinyModel);
@@ -48,7 +71,12 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
   await shown(page, /^Excellent/);
   await shown(page, /tokens of your text/);
   const answers = await ask(page, MARKUP);
-  assert.ok(answers.length === 2 && answers[0].startsWith("Quantized") && answers.every(({ length }) => length > 30), String(answers));
+  assert.ok(
+    answers.length === 2 &&
+      answers[0].startsWith("Quantized") &&
+      answers.every(({ length }) => length > 30),
+    String(answers),
+  );
   assert.equal(await page.locator("main img").count(), 0);
   await audit(page, "result");
 
@@ -65,7 +93,10 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
 
 test("markup in a model's name, its tensors or its output stays text, and a bad file is explained", async (t) => {
   const { page } = await openPage(t, { webgpu: false });
-  const [folder, weights] = [join(scratch, `${MARKUP}; rm`), join(scratch, `${MARKUP}; rm`, "model.safetensors")];
+  const [folder, weights] = [
+    join(scratch, `${MARKUP}; rm`),
+    join(scratch, `${MARKUP}; rm`, "model.safetensors"),
+  ];
   cpSync(tinyModel, folder, { recursive: true });
   truncateSync(weights, 100_000);
   await page.getByLabel("Choose a folder").setInputFiles(folder);
@@ -74,8 +105,20 @@ test("markup in a model's name, its tensors or its output stays text, and a bad 
 
   const original = readFileSync(join(tinyModel, "model.safetensors"));
   const end = 8 + Number(original.readBigUInt64LE());
-  const header = Buffer.from(JSON.stringify({ ...JSON.parse(original.subarray(8, end)), [MARKUP]: { dtype: "F32", shape: [0], data_offsets: [0, 0] } }));
-  writeFileSync(weights, Buffer.concat([new Uint8Array(BigUint64Array.of(BigInt(header.length)).buffer), header, original.subarray(end)]));
+  const header = Buffer.from(
+    JSON.stringify({
+      ...JSON.parse(original.subarray(8, end)),
+      [MARKUP]: { dtype: "F32", shape: [0], data_offsets: [0, 0] },
+    }),
+  );
+  writeFileSync(
+    weights,
+    Buffer.concat([
+      new Uint8Array(BigUint64Array.of(BigInt(header.length)).buffer),
+      header,
+      original.subarray(end),
+    ]),
+  );
   await button(page, "Choose another").click();
   await drop(page, folder);
   assert.ok((await alertText(page)).includes(MARKUP));
@@ -84,9 +127,11 @@ test("markup in a model's name, its tensors or its output stays text, and a bad 
   // This model's commonest word comes out as markup.
   cpSync(tinyModel, folder, { recursive: true });
   const tokenizer = JSON.parse(readFileSync(join(folder, "tokenizer.json"), "utf8"));
-  const { "Ġthe": common, ...others } = tokenizer.model.vocab;
+  const { Ġthe: common, ...others } = tokenizer.model.vocab;
   tokenizer.model.vocab = { ...others, [MARKUP.replaceAll(" ", "Ġ")]: common };
-  tokenizer.model.merges = tokenizer.model.merges.filter((pair) => ![...pair, pair.join("")].includes("Ġthe"));
+  tokenizer.model.merges = tokenizer.model.merges.filter(
+    (pair) => ![...pair, pair.join("")].includes("Ġthe"),
+  );
   writeFileSync(join(folder, "tokenizer.json"), JSON.stringify(tokenizer));
   await button(page, "Choose another").click();
   await drop(page, folder);
@@ -94,7 +139,10 @@ test("markup in a model's name, its tensors or its output stays text, and a bad 
   await finish(page);
   assert.ok((await ask(page, "Hello"))[0].includes(MARKUP));
   assert.equal(await page.textContent("h2"), `${MARKUP}; rm`);
-  assert.match(await page.textContent(".commands"), /hexquant bundle _img_src_x_onerror_alert_1_rm\.hexq /);
+  assert.match(
+    await page.textContent(".commands"),
+    /hexquant bundle _img_src_x_onerror_alert_1_rm\.hexq /,
+  );
   assert.equal(await page.locator("main img").count(), 0);
 });
 
@@ -102,7 +150,9 @@ test("Mimi is quantized on WebGPU, and can be heard beside the original", async 
   const { page, elsewhere } = await openPage(t, { webgpu: true });
   await drop(page, tinyCodec);
   await shown(page, "The Mimi audio codec");
-  const software = await page.evaluate(async () => (await navigator.gpu.requestAdapter()).info.isFallbackAdapter);
+  const software = await page.evaluate(
+    async () => (await navigator.gpu.requestAdapter()).info.isFallbackAdapter,
+  );
   await shown(page, software ? "only a software adapter" : "Its kernels agree");
   await configure(page, { "Compute on": "gpu" });
   await shown(page, "Its kernels agree");
@@ -120,10 +170,17 @@ test("Mimi is quantized on WebGPU, and can be heard beside the original", async 
 });
 
 test("a run from a Hub id is cancelled, and after a reload goes on to the same bytes", async (t) => {
-  const [{ page }, { endpoint }] = [await openPage(t, { webgpu: false }), await gatedHub(tinyModel)];
+  const [{ page }, { endpoint }] = [
+    await openPage(t, { webgpu: false }),
+    await gatedHub(tinyModel),
+  ];
   const lookUp = async (token) => {
     await page.getByText("Gated models and mirrors").click();
-    for (const [label, value] of Object.entries({ "Or a Hugging Face id": "owner/tiny", "Token, sent only to the Hub": token, Mirror: endpoint })) {
+    for (const [label, value] of Object.entries({
+      "Or a Hugging Face id": "owner/tiny",
+      "Token, sent only to the Hub": token,
+      Mirror: endpoint,
+    })) {
       await page.getByLabel(label, { exact: true }).fill(value);
     }
     await button(page, "Look it up").click();
@@ -145,7 +202,11 @@ test("a run from a Hub id is cancelled, and after a reload goes on to the same b
   await page.reload();
   await shown(page, "unfinished");
   await lookUp(TOKEN);
-  await page.evaluate(() => new MutationObserver(() => (globalThis.resumed ||= document.body.textContent.includes("going on from"))).observe(document.body, { subtree: true, childList: true }));
+  await page.evaluate(() =>
+    new MutationObserver(
+      () => (globalThis.resumed ||= document.body.textContent.includes("going on from")),
+    ).observe(document.body, { subtree: true, childList: true }),
+  );
   await finish(page, "Resume");
   assert.ok(await page.evaluate(() => globalThis.resumed));
   const first = readFileSync(await download(page, "resumed.hexq"));
@@ -174,7 +235,10 @@ test("full storage and a lost GPU are explained, and cost no choice", async (t) 
     MessagePort.prototype.postMessage = function (...all) { if (all[0].argumentList?.[0]?.value?.block) device.destroy(); post.apply(this, all); };
   }`);
   await button(page, "Quantize").click();
-  await page.getByRole("alert").getByText(/the GPU .* failed.*Try again/).waitFor();
+  await page
+    .getByRole("alert")
+    .getByText(/the GPU .* failed.*Try again/)
+    .waitFor();
   patchWorkers("");
   await finish(page, "Resume");
 });

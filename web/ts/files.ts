@@ -43,7 +43,8 @@ export interface Finished<T> {
 /** The core's name for the file that becomes the artifact. */
 export const DRAFT = "draft";
 export const KEPT_MILLISECONDS = 7 * 24 * 3600 * 1000;
-export const BUSY = "this model is being quantized with these options already, perhaps in another tab or process. Wait for that, or cancel it.";
+export const BUSY =
+  "this model is being quantized with these options already, perhaps in another tab or process. Wait for that, or cancel it.";
 const SAMPLE_BYTES = 65_536;
 
 /** An error whose name is its code, since a name survives the trip out of a worker. */
@@ -91,15 +92,21 @@ export class MemoryFile implements WritableFile {
 
 /** Tells jobs apart cheaply. Whether a folder's progress really is this job's, the core checks. */
 export async function jobName({ model, files, settings, fromHub }: Job): Promise<string> {
-  const samples = files.toSorted((a, b) => a.name.localeCompare(b.name)).flatMap((file) => {
-    const ends = [0, Math.max(0, file.size() - SAMPLE_BYTES)].map((at) => {
-      const bytes = new Uint8Array(Math.min(SAMPLE_BYTES, file.size()));
-      file.read(at, bytes);
-      return bytes;
+  const samples = files
+    .toSorted((a, b) => a.name.localeCompare(b.name))
+    .flatMap((file) => {
+      const ends = [0, Math.max(0, file.size() - SAMPLE_BYTES)].map((at) => {
+        const bytes = new Uint8Array(Math.min(SAMPLE_BYTES, file.size()));
+        file.read(at, bytes);
+        return bytes;
+      });
+      return [file.name, ...ends];
     });
-    return [file.name, ...ends];
-  });
-  const given = Object.entries(settings).filter(([key, value]) => value !== undefined && key !== "report");
+  const given = Object.entries(settings).filter(
+    ([key, value]) => value !== undefined && key !== "report",
+  );
   const description = new Blob([...samples, JSON.stringify([fromHub && model, given.toSorted()])]);
-  return String(new BigUint64Array(await crypto.subtle.digest("SHA-256", await description.arrayBuffer()))[0]);
+  return String(
+    new BigUint64Array(await crypto.subtle.digest("SHA-256", await description.arrayBuffer()))[0],
+  );
 }

@@ -16,7 +16,10 @@ export interface Account {
 
 /** The side that calls the package. */
 export interface Host {
-  spawn(url: string | undefined, onError: (cause: string) => void): { endpoint: Endpoint; terminate(): void; hold(busy: boolean): void };
+  spawn(
+    url: string | undefined,
+    onError: (cause: string) => void,
+  ): { endpoint: Endpoint; terminate(): void; hold(busy: boolean): void };
   /** The file at a path, or those in the folder there and, if `deep`, below it. Undefined if there is nothing, as in a browser. */
   filesAt(path: string, deep?: boolean): Promise<FileReference[] | undefined>;
   send(blob: Blob, name: string): Promise<FileReference>;

@@ -5,7 +5,17 @@ import { host } from "#host";
 import type { Configuration } from "./types.js";
 import type { WorkerApi } from "./worker.js";
 
-const CODES = ["io", "bad-input", "unsupported", "bad-recipe", "bad-artifact", "device", "busy", "disposed", "internal"] as const;
+const CODES = [
+  "io",
+  "bad-input",
+  "unsupported",
+  "bad-recipe",
+  "bad-artifact",
+  "device",
+  "busy",
+  "disposed",
+  "internal",
+] as const;
 export type ErrorCode = (typeof CODES)[number];
 
 /** The message is for people; the code is for programs, and never changes. */
@@ -23,7 +33,10 @@ export function typed(thrown: unknown): HexquantError {
   if (thrown instanceof HexquantError) return thrown;
   const { name, message } = thrown instanceof Error ? thrown : new Error(String(thrown));
   // Node's own failures to use a file begin with their code, such as ENOENT.
-  return new HexquantError(CODES.find((code) => code === name) ?? (/^E[A-Z]+:/.test(message) ? "io" : "internal"), message);
+  return new HexquantError(
+    CODES.find((code) => code === name) ?? (/^E[A-Z]+:/.test(message) ? "io" : "internal"),
+    message,
+  );
 }
 
 let configuration: Configuration = {};
@@ -33,7 +46,8 @@ export function configure(urls: Configuration): void {
   configuration = { ...configuration, ...urls };
 }
 
-const absolute = (url: string | URL | undefined): string | undefined => url && String(new URL(url, globalThis.location?.href));
+const absolute = (url: string | URL | undefined): string | undefined =>
+  url && String(new URL(url, globalThis.location?.href));
 
 /** @internal */
 export class Session {
@@ -46,7 +60,12 @@ export class Session {
   constructor() {
     const { workerUrl, wasmUrl, dataUrl } = configuration;
     this.#worker = host.spawn(absolute(workerUrl), (cause) => {
-      this.close(new HexquantError("internal", `hexquant's worker stopped (${cause}). It may be out of memory.`));
+      this.close(
+        new HexquantError(
+          "internal",
+          `hexquant's worker stopped (${cause}). It may be out of memory.`,
+        ),
+      );
     });
     this.#api = wrap<WorkerApi>(this.#worker.endpoint);
     this.#started = this.#api.start({ wasm: absolute(wasmUrl), data: absolute(dataUrl) });
@@ -96,7 +115,10 @@ export class Session {
  * Runs one job in a worker of its own. WebAssembly memory never shrinks, so that is how it is given back.
  * @internal
  */
-export async function withSession<T>(action: (api: Remote<WorkerApi>) => Promise<T>, signal?: AbortSignal): Promise<T> {
+export async function withSession<T>(
+  action: (api: Remote<WorkerApi>) => Promise<T>,
+  signal?: AbortSignal,
+): Promise<T> {
   signal?.throwIfAborted();
   const session = new Session();
   return session.guard(action, signal).finally(() => session.close());

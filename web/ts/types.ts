@@ -269,7 +269,12 @@ export interface Report extends Quality, AudioQuality {
   /** The same figures on a held-out part of your calibration data, if there was enough. */
   own_data?: Quality & AudioQuality;
   layer_errors: number[];
-  clipping: { edges: number; clipped_edges: number; worst_edge: string | null; worst_ratio: number };
+  clipping: {
+    edges: number;
+    clipped_edges: number;
+    worst_edge: string | null;
+    worst_ratio: number;
+  };
   sample: { prompt: string; answer: string };
   grade: "excellent" | "good" | "degraded" | "ruined";
   verdict: string;

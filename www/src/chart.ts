@@ -20,20 +20,41 @@ export function createChart(parent: HTMLElement): Chart {
       height: HEIGHT,
       legend: { show: false },
       cursor: { show: false },
-      scales: { x: { time: false, range: (_, first, last) => [first - 0.6, last + 0.6] }, y: { range: (_, __, top) => [0, 1.15 * (top || 1)] } },
+      scales: {
+        x: { time: false, range: (_, first, last) => [first - 0.6, last + 0.6] },
+        y: { range: (_, __, top) => [0, 1.15 * (top || 1)] },
+      },
       axes: [
         { ...axis, size: 28, grid: { show: false }, incrs: [1, 2, 5, 10, 20, 50] },
-        { ...axis, grid: { stroke: () => style.borderTopColor, width: 1 }, values: (_, ticks) => ticks.map((tick) => `${tick}%`) },
+        {
+          ...axis,
+          grid: { stroke: () => style.borderTopColor, width: 1 },
+          values: (_, ticks) => ticks.map((tick) => `${tick}%`),
+        },
       ],
-      series: [{}, { fill: () => style.outlineColor, width: 0, paths: Plot.paths.bars?.({ size: [0.75, 40], radius: 0.15 }), points: { show: false } }],
+      series: [
+        {},
+        {
+          fill: () => style.outlineColor,
+          width: 0,
+          paths: Plot.paths.bars?.({ size: [0.75, 40], radius: 0.15 }),
+          points: { show: false },
+        },
+      ],
     },
     [[], []],
     parent,
   );
-  const resizer = new ResizeObserver(() => plot.setSize({ width: parent.clientWidth, height: HEIGHT }));
+  const resizer = new ResizeObserver(() =>
+    plot.setSize({ width: parent.clientWidth, height: HEIGHT }),
+  );
   resizer.observe(parent);
   return {
-    show: (shares) => plot.setData([shares.map((_, index) => index + 1), shares.map((share) => share && 100 * share)]),
+    show: (shares) =>
+      plot.setData([
+        shares.map((_, index) => index + 1),
+        shares.map((share) => share && 100 * share),
+      ]),
     destroy() {
       resizer.disconnect();
       plot.destroy();

@@ -20,18 +20,32 @@ interface Answer {
 const COMPARED = { maxTokens: 160, temperature: 0, noThink: true };
 
 export function Chat({ artifact, openOriginal, device }: Tried): JSX.Element {
-  const sides = [{ title: "Quantized", open: async (): Promise<Model> => artifact }, ...(openOriginal ? [{ title: "Original", open: openOriginal }] : [])];
+  const sides = [
+    { title: "Quantized", open: async (): Promise<Model> => artifact },
+    ...(openOriginal ? [{ title: "Original", open: openOriginal }] : []),
+  ];
   const [turns, setTurns] = useState<{ question: string; answers: Answer[] }[]>([]);
   const [running, setRunning] = useState<AbortController>();
   const field = useRef<HTMLInputElement>(null);
 
   const answer = async (side: number, question: string, signal: AbortSignal): Promise<void> => {
-    const show = (shown: Answer): void => setTurns((all) => all.map((turn, index) => (index === turns.length ? { ...turn, answers: turn.answers.with(side, shown) } : turn)));
+    const show = (shown: Answer): void =>
+      setTurns((all) =>
+        all.map((turn, index) =>
+          index === turns.length ? { ...turn, answers: turn.answers.with(side, shown) } : turn,
+        ),
+      );
     const earlier = turns.filter(({ answers }) => !answers[side]?.failed);
-    const messages: Message[] = earlier.flatMap((turn) => [{ role: "user", content: turn.question }, { role: "assistant", content: turn.answers[side]?.text ?? "" }]);
+    const messages: Message[] = earlier.flatMap((turn) => [
+      { role: "user", content: turn.question },
+      { role: "assistant", content: turn.answers[side]?.text ?? "" },
+    ]);
     let text = "";
     try {
-      for await (const piece of (await sides[side]?.open())?.generate([...messages, { role: "user", content: question }], { ...COMPARED, device, signal }) ?? []) {
+      for await (const piece of (await sides[side]?.open())?.generate(
+        [...messages, { role: "user", content: question }],
+        { ...COMPARED, device, signal },
+      ) ?? []) {
         show({ text: (text += piece) });
       }
     } catch (error) {
@@ -58,7 +72,10 @@ export function Chat({ artifact, openOriginal, device }: Tried): JSX.Element {
             <p class="question">{question}</p>
             <div class="sides">
               {answers.map(({ text, failed }, side) => (
-                <div key={side} class={failed ? "answer faint" : "answer"}><small>{sides[side]?.title}</small>{text || (running ? "…" : "")}</div>
+                <div key={side} class={failed ? "answer faint" : "answer"}>
+                  <small>{sides[side]?.title}</small>
+                  {text || (running ? "…" : "")}
+                </div>
               ))}
             </div>
           </div>

@@ -22,10 +22,14 @@ async function dropped(transfer: DataTransfer): Promise<Chosen> {
   const reader = (entry as FileSystemDirectoryEntry).createReader();
   const files: Promise<File>[] = [];
   for (;;) {
-    const batch = await new Promise<FileSystemEntry[]>((resolve, reject) => reader.readEntries(resolve, reject));
+    const batch = await new Promise<FileSystemEntry[]>((resolve, reject) =>
+      reader.readEntries(resolve, reject),
+    );
     if (batch.length === 0) return fromFiles(await Promise.all(files), entry.name);
     for (const child of batch.filter(({ isFile }) => isFile)) {
-      files.push(new Promise((resolve, reject) => (child as FileSystemFileEntry).file(resolve, reject)));
+      files.push(
+        new Promise((resolve, reject) => (child as FileSystemFileEntry).file(resolve, reject)),
+      );
     }
   }
 }
@@ -41,7 +45,8 @@ export function useDrop(listener: ((chosen: Promise<Chosen>) => void) | undefine
         if (event.target instanceof HTMLInputElement && event.target.type === "file") return;
         event.preventDefault();
         setDragging(type === "dragover");
-        if (type === "drop" && event.dataTransfer?.files.length) listener?.(dropped(event.dataTransfer));
+        if (type === "drop" && event.dataTransfer?.files.length)
+          listener?.(dropped(event.dataTransfer));
       };
       addEventListener(type, handle, { signal: stop.signal });
     }

@@ -24,10 +24,21 @@ export function createEditor(parent: Element | null, onEdit: (text: string) => v
   const view = new EditorView({
     parent: parent ?? undefined,
     extensions: [
-      [lineNumbers(), lintGutter(), history(), keymap.of([...defaultKeymap, ...historyKeymap]), EditorView.lineWrapping],
-      [StreamLanguage.define(toml), syntaxHighlighting(COLOURS), EditorView.contentAttributes.of({ "aria-label": "Recipe" })],
+      [
+        lineNumbers(),
+        lintGutter(),
+        history(),
+        keymap.of([...defaultKeymap, ...historyKeymap]),
+        EditorView.lineWrapping,
+      ],
+      [
+        StreamLanguage.define(toml),
+        syntaxHighlighting(COLOURS),
+        EditorView.contentAttributes.of({ "aria-label": "Recipe" }),
+      ],
       EditorView.updateListener.of(({ docChanged, transactions, state }) => {
-        if (docChanged && !transactions.some((each) => each.annotation(Transaction.remote))) onEdit(state.doc.toString());
+        if (docChanged && !transactions.some((each) => each.annotation(Transaction.remote)))
+          onEdit(state.doc.toString());
       }),
     ],
   });
@@ -35,11 +46,19 @@ export function createEditor(parent: Element | null, onEdit: (text: string) => v
     show(insert, error) {
       // While it has the focus, what is typed is newer than what it is told.
       if (!view.hasFocus && view.state.doc.toString() !== insert) {
-        view.dispatch({ changes: { from: 0, to: view.state.doc.length, insert }, annotations: Transaction.remote.of(true) });
+        view.dispatch({
+          changes: { from: 0, to: view.state.doc.length, insert },
+          annotations: Transaction.remote.of(true),
+        });
       }
       const [, number, message] = /^recipe:(\d+): (.*)/s.exec(error ?? "") ?? [];
       const line = view.state.doc.line(Math.min(Number(number ?? 1), view.state.doc.lines));
-      view.dispatch(setDiagnostics(view.state, message ? [{ from: line.from, to: line.to, severity: "error", message }] : []));
+      view.dispatch(
+        setDiagnostics(
+          view.state,
+          message ? [{ from: line.from, to: line.to, severity: "error", message }] : [],
+        ),
+      );
     },
     destroy: () => view.destroy(),
   };

@@ -22,5 +22,10 @@ export function deviceName({ backend, software, name }: DeviceInfo): string {
 /** The name goes into a shell command, so it keeps only characters that mean nothing there. */
 export function fileName(model: string): string {
   const withoutPage = model.replace(/(\.co\/[^/]+\/[^/?#]+).*/, "$1");
-  return `${withoutPage.replace(/^.*\//, "").replace(/[^\w.-]+/g, "_").replace(/^[.-]+/, "") || "model"}.hexq`;
+  return `${
+    withoutPage
+      .replace(/^.*\//, "")
+      .replace(/[^\w.-]+/g, "_")
+      .replace(/^[.-]+/, "") || "model"
+  }.hexq`;
 }

@@ -1,6 +1,13 @@
 // The last state: the verdict, where the error lies, a way to try the model, and how to get it onto a device.
 
-import { type Artifact, type AudioQuality, type Model, openOriginal, type Quality, type Report } from "hexquant";
+import {
+  type Artifact,
+  type AudioQuality,
+  type Model,
+  openOriginal,
+  type Quality,
+  type Report,
+} from "hexquant";
 import type { JSX } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { Chat } from "./chat.js";
@@ -36,7 +43,9 @@ function figuresOf(quality: Quality & AudioQuality, codec: boolean): Figure[] {
 }
 
 function extentOf(quality: Quality & AudioQuality, codec: boolean, whose: string): string {
-  const amount = codec ? `${quality.seconds.toFixed(1)} seconds of ${whose} speech` : `${quality.tokens.toLocaleString("en")} tokens of ${whose} text`;
+  const amount = codec
+    ? `${quality.seconds.toFixed(1)} seconds of ${whose} speech`
+    : `${quality.tokens.toLocaleString("en")} tokens of ${whose} text`;
   return `Scored on ${amount} that calibration did not see.`;
 }
 
@@ -44,10 +53,25 @@ function HeatMap({ layer_errors: errors }: Report): JSX.Element {
   const largest = Math.max(...errors);
   return (
     <figure class="map">
-      <div class="strip heat" role="img" aria-label={`From ${percent(Math.min(...errors))} to ${percent(largest)}, which is after layer ${errors.indexOf(largest) + 1}`}>
-        <div>{errors.map((error, index) => <i key={index} class="cell" style={{ opacity: 0.08 + (0.92 * error) / largest }} title={`After layer ${index + 1}: ${percent(error)}`} />)}</div>
+      <div
+        class="strip heat"
+        role="img"
+        aria-label={`From ${percent(Math.min(...errors))} to ${percent(largest)}, which is after layer ${errors.indexOf(largest) + 1}`}
+      >
+        <div>
+          {errors.map((error, index) => (
+            <i
+              key={index}
+              class="cell"
+              style={{ opacity: 0.08 + (0.92 * error) / largest }}
+              title={`After layer ${index + 1}: ${percent(error)}`}
+            />
+          ))}
+        </div>
       </div>
-      <figcaption>From the first layer to the last. The strongest is {percent(largest)} of the signal.</figcaption>
+      <figcaption>
+        From the first layer to the last. The strongest is {percent(largest)} of the signal.
+      </figcaption>
     </figure>
   );
 }
@@ -58,32 +82,59 @@ export function Result({ chosen, artifact, hasOriginal, onBack }: Props): JSX.El
   // It is opened only when it is first asked something, since it is large.
   const original = useMemo(() => {
     let opening: Promise<Model> | undefined;
-    return { open: () => (opening ??= openOriginal(chosen.source, chosen.hub)), close: () => opening?.then((model) => model.dispose(), () => undefined) };
+    return {
+      open: () => (opening ??= openOriginal(chosen.source, chosen.hub)),
+      close: () =>
+        opening?.then(
+          (model) => model.dispose(),
+          () => undefined,
+        ),
+    };
   }, [artifact]);
   useEffect(() => () => void (artifact.dispose(), original.close()), [artifact]);
-  const tried = { artifact, openOriginal: hasOriginal ? original.open : undefined, device: chosen.options?.device };
+  const tried = {
+    artifact,
+    openOriginal: hasOriginal ? original.open : undefined,
+    device: chosen.options?.device,
+  };
   const exported = async (format: "hf" | "onnx"): Promise<void> => {
-    for (const file of await artifact.export(format).catch((error: Error) => (setFailure(error.message), []))) {
-      Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: file.name }).click();
+    for (const file of await artifact
+      .export(format)
+      .catch((error: Error) => (setFailure(error.message), []))) {
+      Object.assign(document.createElement("a"), {
+        href: URL.createObjectURL(file),
+        download: file.name,
+      }).click();
     }
   };
-  const unscored = run?.report_failure ? `The file is ready, but could not be scored: ${run.report_failure}` : "This file was made without a report.";
-  const file: Figure = ["Size", size(summary.file_bytes), `${summary.bits_per_weight.toFixed(2)} bits a weight`];
+  const unscored = run?.report_failure
+    ? `The file is ready, but could not be scored: ${run.report_failure}`
+    : "This file was made without a report.";
+  const file: Figure = [
+    "Size",
+    size(summary.file_bytes),
+    `${summary.bits_per_weight.toFixed(2)} bits a weight`,
+  ];
   return (
     <section>
       <div class="row">
         <div class="grow">
           <h2 tabIndex={-1}>{chosen.name}</h2>
           <p>
-            {run && `Quantized on ${deviceName(run.device)}${run.dispatches ? `, in ${run.dispatches.toLocaleString("en")} shader dispatches` : ""}. `}
+            {run &&
+              `Quantized on ${deviceName(run.device)}${run.dispatches ? `, in ${run.dispatches.toLocaleString("en")} shader dispatches` : ""}. `}
             {report && extentOf(report, summary.codec, "the built-in")}
           </p>
         </div>
-        <button class="button small" onClick={onBack}>Quantize another</button>
+        <button class="button small" onClick={onBack}>
+          Quantize another
+        </button>
       </div>
       <div class={`verdict row ${report?.grade ?? ""}`}>
         <strong class="grow">{report?.verdict ?? unscored}</strong>
-        <button class="button primary" onClick={() => void artifact.save(name)}>Download {name}</button>
+        <button class="button primary" onClick={() => void artifact.save(name)}>
+          Download {name}
+        </button>
       </div>
       <Figures figures={[file, ...(report ? figuresOf(report, summary.codec) : [])]} />
       {report?.own_data && (
@@ -101,10 +152,18 @@ export function Result({ chosen, artifact, hasOriginal, onBack }: Props): JSX.El
           <FormatMap tensors={summary.tensors} />
           <pre tabIndex={0}>{artifact.recipe}</pre>
           <div class="row">
-            <button class="button small" onClick={() => void exported("hf")}>Export for transformers</button>
-            <button class="button small" onClick={() => void exported("onnx")}>Export as ONNX</button>
+            <button class="button small" onClick={() => void exported("hf")}>
+              Export for transformers
+            </button>
+            <button class="button small" onClick={() => void exported("onnx")}>
+              Export as ONNX
+            </button>
           </div>
-          {failure && <p role="alert" class="notice bad">{failure}</p>}
+          {failure && (
+            <p role="alert" class="notice bad">
+              {failure}
+            </p>
+          )}
         </details>
       </section>
       <Deploy file={name} codec={summary.codec} />

@@ -9,7 +9,12 @@ import { deviceName, duration } from "./format.js";
 /** With when it came, in milliseconds. */
 export type Timed = Progress & { at: number };
 
-const STAGES = { download: "Downloading the model", measure: "Finding where the bits matter", quantize: "Quantizing", report: "Scoring the result" };
+const STAGES = {
+  download: "Downloading the model",
+  measure: "Finding where the bits matter",
+  quantize: "Quantizing",
+  report: "Scoring the result",
+};
 
 function secondsLeft(stage: Timed[]): number | undefined {
   const [first, last] = [stage[0], stage.at(-1)];
@@ -23,7 +28,10 @@ function useVigil(): void {
     const stop = new AbortController();
     let lock: Promise<WakeLockSentinel | undefined> | undefined;
     // A browser drops the lock whenever the tab is hidden.
-    const stayAwake = (): void => void (lock = document.hidden ? undefined : navigator.wakeLock?.request().catch(() => undefined));
+    const stayAwake = (): void =>
+      void (lock = document.hidden
+        ? undefined
+        : navigator.wakeLock?.request().catch(() => undefined));
     stayAwake();
     document.addEventListener("visibilitychange", stayAwake, { signal: stop.signal });
     addEventListener("beforeunload", (event) => event.preventDefault(), { signal: stop.signal });
@@ -37,7 +45,9 @@ function useVigil(): void {
 function ErrorChart({ errors }: { errors: (number | null)[] }): JSX.Element {
   const [parent, [chart, setChart]] = [useRef<HTMLDivElement>(null), useState<Chart>()];
   useEffect(() => {
-    const made = import("./chart.js").then(({ createChart }) => parent.current && createChart(parent.current));
+    const made = import("./chart.js").then(
+      ({ createChart }) => parent.current && createChart(parent.current),
+    );
     void made.then((own) => setChart(own ?? undefined));
     return () => void made.then((own) => own?.destroy());
   }, []);
@@ -45,34 +55,71 @@ function ErrorChart({ errors }: { errors: (number | null)[] }): JSX.Element {
   return (
     <figure class="card">
       <figcaption>Error that each block adds, as a share of the signal</figcaption>
-      <div class="chart" ref={parent} role="img" aria-label={`The largest so far is ${(100 * Math.max(0, ...errors.map(Number))).toFixed(1)}%`} />
+      <div
+        class="chart"
+        ref={parent}
+        role="img"
+        aria-label={`The largest so far is ${(100 * Math.max(0, ...errors.map(Number))).toFixed(1)}%`}
+      />
     </figure>
   );
 }
 
-export function Working({ name, progress, onCancel }: { name: string; progress: Timed[]; onCancel(): void }): JSX.Element {
+export function Working({
+  name,
+  progress,
+  onCancel,
+}: {
+  name: string;
+  progress: Timed[];
+  onCancel(): void;
+}): JSX.Element {
   useVigil();
   const latest = progress.at(-1);
   const blocks = progress.flatMap(({ block }) => block ?? []);
-  const [last, left] = [blocks.at(-1), secondsLeft(progress.filter(({ stage }) => stage === latest?.stage))];
-  const place = latest?.stage === "quantize" && last ? `Block ${last.index + 1} of ${last.count}` : `${Math.floor(100 * (latest?.fraction ?? 0))}%`;
+  const [last, left] = [
+    blocks.at(-1),
+    secondsLeft(progress.filter(({ stage }) => stage === latest?.stage)),
+  ];
+  const place =
+    latest?.stage === "quantize" && last
+      ? `Block ${last.index + 1} of ${last.count}`
+      : `${Math.floor(100 * (latest?.fraction ?? 0))}%`;
   return (
     <section>
       <div class="row">
         <div class="grow">
           <h2 tabIndex={-1}>{name}</h2>
-          <p id="stage" role="status">{latest ? STAGES[latest.stage] : "Reading the model"}</p>
+          <p id="stage" role="status">
+            {latest ? STAGES[latest.stage] : "Reading the model"}
+          </p>
         </div>
-        <button class="button small" onClick={onCancel}>Cancel</button>
+        <button class="button small" onClick={onCancel}>
+          Cancel
+        </button>
       </div>
-      {latest ? <progress max={1} value={latest.fraction} aria-labelledby="stage" /> : <progress aria-labelledby="stage" />}
+      {latest ? (
+        <progress max={1} value={latest.fraction} aria-labelledby="stage" />
+      ) : (
+        <progress aria-labelledby="stage" />
+      )}
       {latest && (
         <p class="row apart">
-          <span>{place}, on {deviceName(latest.device)}{latest.resumed && ", going on from an earlier run"}</span>
+          <span>
+            {place}, on {deviceName(latest.device)}
+            {latest.resumed && ", going on from an earlier run"}
+          </span>
           {left !== undefined && <span>about {duration(left)} left in this stage</span>}
         </p>
       )}
-      {last && <ErrorChart errors={Array.from({ length: last.count }, (_, index) => blocks.find((block) => block.index === index)?.error ?? null)} />}
+      {last && (
+        <ErrorChart
+          errors={Array.from(
+            { length: last.count },
+            (_, index) => blocks.find((block) => block.index === index)?.error ?? null,
+          )}
+        />
+      )}
       <p>If you cancel or close this tab, the work so far is kept.</p>
     </section>
   );

@@ -17,11 +17,17 @@ function lendBlob(name: string, blob: Blob): LentFile {
     size: () => blob.size,
     // Each large read leaves a buffer behind, and Chromium frees those only while the worker waits.
     async prepare(at, length) {
-      if (length > READ_AHEAD) [start, held] = [at, new Uint8Array(await blob.slice(at, at + length).arrayBuffer())];
+      if (length > READ_AHEAD)
+        [start, held] = [at, new Uint8Array(await blob.slice(at, at + length).arrayBuffer())];
     },
     read(at, bytes) {
       if (at < start || at + bytes.length > start + held.length) {
-        [start, held] = [at, new Uint8Array(reader.readAsArrayBuffer(blob.slice(at, at + Math.max(bytes.length, READ_AHEAD))))];
+        [start, held] = [
+          at,
+          new Uint8Array(
+            reader.readAsArrayBuffer(blob.slice(at, at + Math.max(bytes.length, READ_AHEAD))),
+          ),
+        ];
       }
       if (at + bytes.length > start + held.length) throw new Error("it ended early");
       bytes.set(held.subarray(at - start, at - start + bytes.length));
@@ -32,7 +38,10 @@ function lendBlob(name: string, blob: Blob): LentFile {
 
 export const guest: Guest = {
   endpoint: globalThis as Endpoint,
-  lend: ({ name, content }) => (content instanceof Blob ? lendBlob(name, content) : new MemoryFile(name, content as Uint8Array<ArrayBuffer>)),
+  lend: ({ name, content }) =>
+    content instanceof Blob
+      ? lendBlob(name, content)
+      : new MemoryFile(name, content as Uint8Array<ArrayBuffer>),
   load: (url) => fetch(url),
   inRunFolder,
 };

@@ -10,7 +10,6 @@ export const LABEL = "label";
 export const SETTINGS = "settings";
 export const FINISHED = "finished";
 
-
 /** Undefined where there is no such storage, as on a page that is not served securely. */
 export async function runsFolder(): Promise<FileSystemDirectoryHandle | undefined> {
   const root = await navigator.storage?.getDirectory().catch(() => undefined);
@@ -57,13 +56,18 @@ export async function deleteStoredRun(id: string): Promise<boolean> {
 
 /** Keeps a finished run from expiring for as long as this page, which has its file, is open. */
 export function pin(id: string): void {
-  void navigator.locks.request(lockName(`${id}/pinned`), { mode: "shared" }, () => new Promise(() => undefined));
+  void navigator.locks.request(
+    lockName(`${id}/pinned`),
+    { mode: "shared" },
+    () => new Promise(() => undefined),
+  );
 }
 
 export async function deleteExpiredRuns(): Promise<void> {
   const { held = [] } = await navigator.locks.query();
   for (const { id, modified } of await storedRuns()) {
     const pinned = held.some(({ name }) => name === lockName(`${id}/pinned`));
-    if (!pinned && modified < Date.now() - KEPT_MILLISECONDS) await deleteStoredRun(id).catch(() => false);
+    if (!pinned && modified < Date.now() - KEPT_MILLISECONDS)
+      await deleteStoredRun(id).catch(() => false);
   }
 }

@@ -1,7 +1,25 @@
 // A run's folder in the browser's private file system, as the worker uses it.
 
-import { BUSY, coded, DRAFT, type Finished, type Job, jobName, MemoryFile, type RunFolder, type WritableFile } from "../files.js";
-import { deleteExpiredRuns, FINISHED, LABEL, lockName, runsFolder, SETTINGS, storedRuns } from "./runs.js";
+import {
+  BUSY,
+  coded,
+  DRAFT,
+  type Finished,
+  type Job,
+  jobName,
+  MemoryFile,
+  type RunFolder,
+  type WritableFile,
+} from "../files.js";
+import {
+  deleteExpiredRuns,
+  FINISHED,
+  LABEL,
+  lockName,
+  runsFolder,
+  SETTINGS,
+  storedRuns,
+} from "./runs.js";
 
 /** A worker that was just cancelled takes a moment to let go. */
 const PATIENCE_MILLISECONDS = 4000;
@@ -61,7 +79,10 @@ class StoredFolder implements RunFolder {
   /** Asks for the room and gives it back, because the quota that browsers report predicts nothing. */
   async hasRoom(bytes: number): Promise<boolean> {
     const held = (await storedRuns()).find(({ id }) => id === this.#folder.name)?.bytes ?? 0;
-    const [probe, wanted] = [await this.open("probe").catch(() => undefined), Math.max(0, bytes - held)];
+    const [probe, wanted] = [
+      await this.open("probe").catch(() => undefined),
+      Math.max(0, bytes - held),
+    ];
     try {
       probe?.truncate(wanted);
       return probe?.size() === wanted;
@@ -73,7 +94,10 @@ class StoredFolder implements RunFolder {
   }
 
   async label({ model, settings, fromHub }: Job): Promise<void> {
-    for (const [name, text] of Object.entries({ [LABEL]: model, [SETTINGS]: JSON.stringify({ options: settings, fromHub }) })) {
+    for (const [name, text] of Object.entries({
+      [LABEL]: model,
+      [SETTINGS]: JSON.stringify({ options: settings, fromHub }),
+    })) {
       const file = await this.open(name);
       file.truncate(0);
       file.write(0, new TextEncoder().encode(text));
@@ -110,7 +134,9 @@ class StoredFolder implements RunFolder {
 
   async #access(name: string): Promise<Access> {
     const handle = await this.#folder.getFileHandle(name, { create: true });
-    return (handle as unknown as { createSyncAccessHandle(): Promise<Access> }).createSyncAccessHandle();
+    return (
+      handle as unknown as { createSyncAccessHandle(): Promise<Access> }
+    ).createSyncAccessHandle();
   }
 }
 
@@ -122,16 +148,24 @@ async function inMemory<T>(work: (folder: RunFolder) => Promise<T>): Promise<Fin
     files.set(name, file);
     return file;
   };
-  return { result: await work({ name: "memory", open, hasRoom: async () => true }), artifact: new Blob([(await open(DRAFT)).bytes]) };
+  return {
+    result: await work({ name: "memory", open, hasRoom: async () => true }),
+    artifact: new Blob([(await open(DRAFT)).bytes]),
+  };
 }
 
-export async function inRunFolder<T>(job: Job, work: (folder: RunFolder) => Promise<T>): Promise<Finished<T>> {
+export async function inRunFolder<T>(
+  job: Job,
+  work: (folder: RunFolder) => Promise<T>,
+): Promise<Finished<T>> {
   const runs = await runsFolder();
   if (!runs) return inMemory(work);
   const [name, signal] = [await jobName(job), AbortSignal.timeout(PATIENCE_MILLISECONDS)];
   const alone = async (): Promise<Finished<T>> => {
     await deleteExpiredRuns();
-    const unfinished = (await storedRuns()).find(({ id, artifact }) => id.startsWith(`${name}-`) && !artifact);
+    const unfinished = (await storedRuns()).find(
+      ({ id, artifact }) => id.startsWith(`${name}-`) && !artifact,
+    );
     const id = unfinished?.id ?? `${name}-${crypto.randomUUID()}`;
     return navigator.locks.request(lockName(id), async () => {
       const folder = new StoredFolder(await runs.getDirectoryHandle(id, { create: true }));
@@ -146,6 +180,8 @@ export async function inRunFolder<T>(job: Job, work: (folder: RunFolder) => Prom
   };
   return navigator.locks.request(lockName(name), { signal }, alone).catch((error: unknown) => {
     if (error === signal.reason) throw coded("busy", BUSY);
-    throw error instanceof DOMException ? coded("io", `${NAME} failed: ${error.message} Free some disk space.`) : error;
+    throw error instanceof DOMException
+      ? coded("io", `${NAME} failed: ${error.message} Free some disk space.`)
+      : error;
   });
 }

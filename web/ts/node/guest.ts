@@ -2,7 +2,15 @@ import * as fs from "node:fs";
 import { homedir } from "node:os";
 import { join, resolve } from "node:path";
 import { type MessagePort, parentPort, threadId, workerData } from "node:worker_threads";
-import { BUSY, coded, DRAFT, jobName, KEPT_MILLISECONDS, MemoryFile, type WritableFile } from "../files.js";
+import {
+  BUSY,
+  coded,
+  DRAFT,
+  jobName,
+  KEPT_MILLISECONDS,
+  MemoryFile,
+  type WritableFile,
+} from "../files.js";
 import type { Guest } from "../platform.js";
 import { endpointOf } from "./endpoint.js";
 
@@ -21,8 +29,16 @@ function diskFile(name: string, descriptor: number): WritableFile {
   return {
     name,
     size: () => fs.fstatSync(descriptor).size,
-    read: (at, bytes) => transfer((done, length) => fs.readSync(descriptor, bytes, done, length, at + done), bytes.length),
-    write: (at, bytes) => transfer((done, length) => fs.writeSync(descriptor, bytes, done, length, at + done), bytes.length),
+    read: (at, bytes) =>
+      transfer(
+        (done, length) => fs.readSync(descriptor, bytes, done, length, at + done),
+        bytes.length,
+      ),
+    write: (at, bytes) =>
+      transfer(
+        (done, length) => fs.writeSync(descriptor, bytes, done, length, at + done),
+        bytes.length,
+      ),
     truncate: (size) => fs.ftruncateSync(descriptor, size),
   };
 }
@@ -39,7 +55,8 @@ function isAlive(owner: string): boolean {
 
 function lock(folder: string): void {
   const path = join(folder, "lock");
-  if (fs.existsSync(path) && !isAlive(fs.readFileSync(path, "utf8"))) fs.rmSync(path, { force: true });
+  if (fs.existsSync(path) && !isAlive(fs.readFileSync(path, "utf8")))
+    fs.rmSync(path, { force: true });
   try {
     fs.writeFileSync(path, `${process.pid} ${threadId}`, { flag: "wx" });
   } catch (error) {
@@ -47,7 +64,8 @@ function lock(folder: string): void {
   }
 }
 
-const bytesIn = (folder: string): number => fs.readdirSync(folder).reduce((total, name) => total + fs.statSync(join(folder, name)).size, 0);
+const bytesIn = (folder: string): number =>
+  fs.readdirSync(folder).reduce((total, name) => total + fs.statSync(join(folder, name)).size, 0);
 
 export const guest: Guest = {
   endpoint: endpointOf(parentPort as MessagePort),
@@ -62,15 +80,20 @@ export const guest: Guest = {
       },
     }),
   },
-  lend: ({ name, content }) => ("path" in content ? diskFile(name, fs.openSync(content.path, "r")) : new MemoryFile(name, content as Uint8Array<ArrayBuffer>)),
-  load: async (url) => (url.startsWith("file:") ? new Response(fs.readFileSync(new URL(url))) : fetch(url)),
+  lend: ({ name, content }) =>
+    "path" in content
+      ? diskFile(name, fs.openSync(content.path, "r"))
+      : new MemoryFile(name, content as Uint8Array<ArrayBuffer>),
+  load: async (url) =>
+    url.startsWith("file:") ? new Response(fs.readFileSync(new URL(url))) : fetch(url),
 
   async inRunFolder(job, work) {
     const [name, descriptors] = [join(RUNS, await jobName(job)), [] as number[]];
     fs.mkdirSync(name, { recursive: true, mode: 0o700 });
     for (const old of fs.readdirSync(RUNS).map((entry) => join(RUNS, entry))) {
       const modified = fs.statSync(old, { throwIfNoEntry: false })?.mtimeMs ?? 0;
-      if (old !== name && modified < Date.now() - KEPT_MILLISECONDS) fs.rmSync(old, { recursive: true, force: true });
+      if (old !== name && modified < Date.now() - KEPT_MILLISECONDS)
+        fs.rmSync(old, { recursive: true, force: true });
     }
     lock(name);
     const open = async (file: string): Promise<WritableFile> => {
@@ -78,9 +101,12 @@ export const guest: Guest = {
       descriptors.push(descriptor);
       return diskFile(join(name, file), descriptor);
     };
-    const hasRoom = async (bytes: number): Promise<boolean> => bytes <= fs.statfsSync(name).bavail * fs.statfsSync(name).bsize + bytesIn(name);
+    const hasRoom = async (bytes: number): Promise<boolean> =>
+      bytes <= fs.statfsSync(name).bavail * fs.statfsSync(name).bsize + bytesIn(name);
     try {
-      const result = await work({ name, open, hasRoom }).finally(() => descriptors.forEach((descriptor) => fs.closeSync(descriptor)));
+      const result = await work({ name, open, hasRoom }).finally(() =>
+        descriptors.forEach((descriptor) => fs.closeSync(descriptor)),
+      );
       const path = join(RUNS, `${crypto.randomUUID()}.hexq`);
       fs.renameSync(join(name, DRAFT), path);
       fs.rmSync(name, { recursive: true });

@@ -20,19 +20,27 @@ async function pathsIn(folder: string, recursive: boolean): Promise<string[]> {
 
 async function requireReplaceable(path: string, replaces: Replaces): Promise<void> {
   const old = await stat(path).catch(() => undefined);
-  if (old && !old.isFile()) throw coded("io", `${path} exists, and is not a file. Choose another name.`);
+  if (old && !old.isFile())
+    throw coded("io", `${path} exists, and is not a file. Choose another name.`);
   if (!old?.size || replaces === "any") return;
-  const isOurs = (await (await openAsBlob(path)).slice(8, 8 + SIGNATURE.length).text()) === SIGNATURE;
+  const isOurs =
+    (await (await openAsBlob(path)).slice(8, 8 + SIGNATURE.length).text()) === SIGNATURE;
   if (isOurs && replaces === "artifact") return;
   const cause = isOurs ? "this model is ruined" : "hexquant did not make it";
-  throw coded("io", `${path} exists, and ${cause}. Choose another name, or replace it with { force: true }.`);
+  throw coded(
+    "io",
+    `${path} exists, and ${cause}. Choose another name, or replace it with { force: true }.`,
+  );
 }
 
 export const host: Host = {
   spawn(url, onError) {
     // The others' ids tell it which of this process's locks are still held.
     const workerData = [...workers].map(({ threadId }) => threadId);
-    const worker = new Worker(new URL(url ?? "./node-worker.js", import.meta.url), { workerData, execArgv: [] });
+    const worker = new Worker(new URL(url ?? "./node-worker.js", import.meta.url), {
+      workerData,
+      execArgv: [],
+    });
     workers.add(worker.on("error", (error: Error) => onError(error.message)));
     return {
       endpoint: endpointOf(worker),
@@ -47,15 +55,19 @@ export const host: Host = {
     if (!found) return undefined;
     const paths = found.isDirectory() ? await pathsIn(path, deep) : [path];
     const kinds = await Promise.all(paths.map((each) => stat(each).catch(() => undefined)));
-    return paths.filter((_, index) => kinds[index]?.isFile()).map((each) => ({ name: basename(each), content: { path: each } }));
+    return paths
+      .filter((_, index) => kinds[index]?.isFile())
+      .map((each) => ({ name: basename(each), content: { path: each } }));
   },
 
   // A worker can't read a blob without waiting, and one that stands for a file can't be sent at all.
   send: async (blob, name) => ({ name, content: new Uint8Array(await blob.arrayBuffer()) }),
-  blobOf: async (content) => ("path" in content ? ((await openAsBlob(content.path)) as Blob) : new Blob([content])),
+  blobOf: async (content) =>
+    "path" in content ? ((await openAsBlob(content.path)) as Blob) : new Blob([content]),
 
   keep({ artifact }) {
-    if (temporary.size === 0) process.once("exit", () => temporary.forEach((path) => rmSync(path, { force: true })));
+    if (temporary.size === 0)
+      process.once("exit", () => temporary.forEach((path) => rmSync(path, { force: true })));
     if ("path" in artifact) temporary.add(artifact.path);
   },
 
@@ -69,7 +81,10 @@ export const host: Host = {
       await rename(draft, path);
     } catch (error) {
       await rm(draft, { force: true });
-      throw coded("io", `${path} can't be written: ${(error as Error).message}. Check that its folder exists and has room.`);
+      throw coded(
+        "io",
+        `${path} can't be written: ${(error as Error).message}. Check that its folder exists and has room.`,
+      );
     }
   },
 
