@@ -1,4 +1,5 @@
-// Quantizes a model with the package in Chromium, and prints the time and the peak memory. Linux only.
+// Quantizes a model with the package in Chromium, and prints the time and the peak memory. It reads
+// /proc, so it works only on Linux.
 // usage: node scripts/in-browser.mjs MODEL_DIR OUT.hexq '{"effort": "fast", "device": "cpu"}' [CHROMIUM_ARGUMENT...]
 
 import { mkdtempSync, readFileSync, rmSync } from "node:fs";
@@ -8,6 +9,69 @@ import { chromium } from "playwright-core";
 import { createServer } from "vite";
 import { root } from "./steps.mjs";
 import { findChromium } from "./test-setup.mjs";
+
+const SAMPLE_MILLISECONDS = 2000;
+
+/** Sums a size that a file in /proc gives for each process. */
+function gigabytes(processes, file, field) {
+  const line = new RegExp(`^${field}:\\s*(\\d+)`, "m");
+  let kibibytes = 0;
+  for (const { id } of processes) {
+    const match = line.exec(readFileSync(`/proc/${id}/${file}`, "utf8"));
+    if (match) kibibytes += Number(match[1]);
+  }
+  return (1024 * kibibytes) / 1e9;
+}
+
+/** Follows the time and the memory of all of Chromium's processes. */
+class Usage {
+  cpuSeconds = 0;
+  restingGigabytes = 0;
+  /** Resident sizes count Chromium's own code once for each process, so only their growth is used. */
+  growthGigabytes = 0;
+  #firstPeakGigabytes = 0;
+  #devtools;
+
+  static async start(browser) {
+    const usage = new Usage();
+    usage.#devtools = await browser.newBrowserCDPSession();
+    const processes = await usage.#processes();
+    usage.restingGigabytes = gigabytes(processes, "smaps_rollup", "Pss");
+    usage.#firstPeakGigabytes = gigabytes(processes, "status", "VmHWM");
+    return usage;
+  }
+
+  async sample() {
+    const processes = await this.#processes();
+    this.cpuSeconds = processes.reduce((total, { cpuTime }) => total + cpuTime, 0);
+    const growth = gigabytes(processes, "status", "VmHWM") - this.#firstPeakGigabytes;
+    this.growthGigabytes = Math.max(this.growthGigabytes, growth);
+  }
+
+  async #processes() {
+    const { processInfo } = await this.#devtools.send("SystemInfo.getProcessInfo");
+    return processInfo;
+  }
+}
+
+/** Opens a blank page on the server's origin, with the model's folder chosen in its one field. */
+async function openPage(context, origin, model) {
+  const page = await context.newPage();
+  const address = `${origin}blank`;
+  const blank = { contentType: "text/html", body: "<input type=file webkitdirectory>" };
+  await page.route(address, (route) => route.fulfill(blank));
+  await page.goto(address);
+  await page.setInputFiles("input", model);
+  return page;
+}
+
+/** This runs in the page. */
+async function quantizeAndDownload(settings) {
+  const { quantize } = await import("/web/dist/index.js");
+  const artifact = await quantize(document.querySelector("input").files, settings);
+  await artifact.save("a.hexq");
+  return artifact.report;
+}
 
 const [model, output, options = "{}", ...args] = process.argv.slice(2);
 const server = await createServer({
@@ -22,46 +86,24 @@ const context = await chromium.launchPersistentContext(profile, {
   executablePath: findChromium(),
   args,
 });
-const [page, blank] = [await context.newPage(), `${server.resolvedUrls.local[0]}blank`];
-await page.route(blank, (route) =>
-  route.fulfill({ contentType: "text/html", body: "<input type=file webkitdirectory>" }),
-);
-await page.goto(blank);
-await page.setInputFiles("input", model);
+const page = await openPage(context, server.resolvedUrls.local[0], model);
 
-const devtools = await context.browser().newBrowserCDPSession();
-let [growth, cpuSeconds] = [0, 0];
-async function gigabytes(file, field) {
-  const { processInfo } = await devtools.send("SystemInfo.getProcessInfo");
-  cpuSeconds = processInfo.reduce((total, { cpuTime }) => total + cpuTime, 0);
-  const each = processInfo.map(({ id }) =>
-    new RegExp(`^${field}:\\s*(\\d+)`, "m").exec(readFileSync(`/proc/${id}/${file}`, "utf8")),
-  );
-  return each.reduce((total, match) => total + 1024 * Number(match?.[1] ?? 0), 0) / 1e9;
-}
-// Resident sizes count Chromium's own code once for each process, so only their growth is taken from them.
-const [idle, start] = [await gigabytes("smaps_rollup", "Pss"), await gigabytes("status", "VmHWM")];
-const sample = async () =>
-  (growth = Math.max(growth, (await gigabytes("status", "VmHWM")) - start));
-const sampler = setInterval(() => sample().catch(() => undefined), 2000);
-
+const usage = await Usage.start(context.browser());
+// A sample fails if a process ends while it is being read.
+const sampler = setInterval(() => usage.sample().catch(() => undefined), SAMPLE_MILLISECONDS);
 const [download, report] = await Promise.all([
   page.waitForEvent("download", { timeout: 0 }),
-  page.evaluate(async (settings) => {
-    const { quantize } = await import("/web/dist/index.js");
-    const artifact = await quantize(document.querySelector("input").files, settings);
-    Object.assign(document.createElement("a"), {
-      href: URL.createObjectURL(artifact.blob),
-      download: "a.hexq",
-    }).click();
-    return artifact.report;
-  }, JSON.parse(options)),
+  page.evaluate(quantizeAndDownload, JSON.parse(options)),
 ]);
 await download.saveAs(output);
 clearInterval(sampler);
-await sample();
+await usage.sample();
+
+const seconds = usage.cpuSeconds.toFixed(0);
+const peak = usage.growthGigabytes.toFixed(2);
+const resting = usage.restingGigabytes.toFixed(2);
 console.log(
-  `${cpuSeconds.toFixed(0)} CPU s; ${growth.toFixed(2)} GB at the peak, above ${idle.toFixed(2)} GB at rest; KL ${report?.kl}`,
+  `${seconds} CPU s; ${peak} GB at the peak, above ${resting} GB at rest; KL ${report?.kl}`,
 );
 await Promise.all([context.close(), server.close()]);
 rmSync(profile, { recursive: true });

@@ -1,31 +1,36 @@
-// Bundles the npm package into web/dist: one module and one worker for browsers, and the same for Node.
-// Nothing in it names another package, so a plain module script can load it.
+// Bundles the npm package into web/dist: one module and one worker for browsers, and the same for
+// Node. Nothing in it names another package, so a plain module script can load it.
 
 import { copyFileSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { build } from "rolldown";
+import { root } from "./steps.mjs";
 
-const [ts, dist] = ["ts", "dist"].map((name) => join(import.meta.dirname, "../web", name));
-const data = join(import.meta.dirname, "../core/data");
+const sources = join(root, "web/ts");
+const dist = join(root, "web/dist");
+const builtInData = join(root, "core/data");
 
-for (const [platform, input, file] of [
-  ["browser", "index", "index"],
-  ["browser", "worker", "worker"],
-  ["node", "index", "node"],
-  ["node", "worker", "node-worker"],
-]) {
+async function bundle(platform, input, output) {
   const alias = {
-    "#host": join(ts, platform, "host.ts"),
-    "#guest": join(ts, platform, "guest.ts"),
+    "#host": join(sources, platform, "host.ts"),
+    "#guest": join(sources, platform, "guest.ts"),
   };
   await build({
-    input: join(ts, `${input}.ts`),
+    input: join(sources, input),
     platform,
     tsconfig: false,
     resolve: { alias },
-    output: { file: join(dist, `${file}.js`) },
+    output: { file: join(dist, output) },
   });
 }
-copyFileSync(join(ts, "../wasm/hexquant_web_bg.wasm"), join(dist, "hexquant.wasm"));
-for (const name of readdirSync(data).filter((file) => /\.(jsonl|ogg)$/.test(file)))
-  copyFileSync(join(data, name), join(dist, name));
+
+await bundle("browser", "index.ts", "index.js");
+await bundle("browser", "worker.ts", "worker.js");
+await bundle("node", "index.ts", "node.js");
+await bundle("node", "worker.ts", "node-worker.js");
+
+copyFileSync(join(root, "web/wasm/hexquant_web_bg.wasm"), join(dist, "hexquant.wasm"));
+for (const name of readdirSync(builtInData)) {
+  const isData = name.endsWith(".jsonl") || name.endsWith(".ogg");
+  if (isData) copyFileSync(join(builtInData, name), join(dist, name));
+}

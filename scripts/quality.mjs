@@ -6,41 +6,33 @@ import { mkdirSync } from "node:fs";
 import { join } from "node:path";
 import { target } from "./steps.mjs";
 
-// The most KL that each may have on SmolLM2-135M-Instruct with WikiText-2.
+// Each `maxKl` is a target for SmolLM2-135M-Instruct with WikiText-2.
 const ROWS = {
-  budget: [0.043, "--budget 91.7MB"],
-  max: [0.036, "--budget 91.7MB --effort max --windows 32"],
-  fast: [0.075, "--budget 91.7MB --effort fast"],
-  block: [0.058, "--recipe 16a4w-block"],
-  channel: [0.09, "--recipe 16a4w"],
-  int8: [0.003, "--recipe 16a8w --kv int16"],
+  budget: { maxKl: 0.043, options: "--budget 91.7MB" },
+  max: { maxKl: 0.036, options: "--budget 91.7MB --effort max --windows 32" },
+  fast: { maxKl: 0.075, options: "--budget 91.7MB --effort fast" },
+  block: { maxKl: 0.058, options: "--recipe 16a4w-block" },
+  channel: { maxKl: 0.09, options: "--recipe 16a4w" },
+  int8: { maxKl: 0.003, options: "--recipe 16a8w --kv int16" },
 };
 
-const [model, calibration, evaluation, folder, ...chosen] = process.argv.slice(2);
+const [model, calibration, evaluation, folder, ...chosenRows] = process.argv.slice(2);
 const command = process.env.HEXQUANT ?? join(target, "release/hexquant");
-const hexquant = (...args) =>
-  JSON.parse(execFileSync(command, [...args, "--device", "cpu", "--threads", "1", "--json"]));
 
-mkdirSync(folder, { recursive: true });
-for (const row of chosen.length > 0 ? chosen : Object.keys(ROWS)) {
-  const [[limit, options], file, start] = [
-    ROWS[row],
-    join(folder, `${row}.hexq`),
-    performance.now(),
-  ];
-  const made = hexquant(
-    "quantize",
-    model,
-    "-o",
-    file,
-    "--calib",
-    calibration,
-    "--calib-only",
-    "--no-report",
-    ...options.split(" "),
-  );
+function hexquant(...args) {
+  const printed = execFileSync(command, [...args, "--device", "cpu", "--threads", "1", "--json"]);
+  return JSON.parse(printed);
+}
+
+function measure(name) {
+  const { maxKl, options } = ROWS[name];
+  const file = join(folder, `${name}.hexq`);
+  const flags = ["--calib", calibration, "--calib-only", "--no-report", ...options.split(" ")];
+  const start = performance.now();
+  const made = hexquant("quantize", model, "-o", file, ...flags);
   const seconds = (performance.now() - start) / 1000;
   const { kl, ppl, top1 } = hexquant("eval", file, "--reference", model, "--data", evaluation);
+
   const cells = [
     options,
     (made.file_bytes / 1e6).toFixed(1),
@@ -49,6 +41,12 @@ for (const row of chosen.length > 0 ? chosen : Object.keys(ROWS)) {
     `${(100 * top1).toFixed(1)}%`,
     seconds.toFixed(0),
   ];
-  console.log(`| ${cells.join(" | ")} |${kl > limit ? ` misses ${limit}` : ""}`);
-  if (kl > limit) process.exitCode = 1;
+  const isMissed = kl > maxKl;
+  const remark = isMissed ? ` misses ${maxKl}` : "";
+  console.log(`| ${cells.join(" | ")} |${remark}`);
+  if (isMissed) process.exitCode = 1;
 }
+
+mkdirSync(folder, { recursive: true });
+const rows = chosenRows.length > 0 ? chosenRows : Object.keys(ROWS);
+for (const name of rows) measure(name);

@@ -1,4 +1,5 @@
-// Builds a release into target/dist: the npm tarball, the static site, and the native files that this machine can make.
+// Builds a release into target/dist: the npm tarball, the static site, and the native files that
+// this machine can make.
 
 import { cpSync, existsSync, mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
@@ -15,7 +16,8 @@ import {
 } from "./steps.mjs";
 
 const dist = join(target, "dist");
-const NATIVE = [
+/** A build makes only those of these that belong to its platform. */
+const NATIVE_FILES = [
   "hexquant",
   "hexquant.exe",
   "libhexquant_c.so",
@@ -24,24 +26,33 @@ const NATIVE = [
   "hexquant_c.dll.lib",
 ];
 
-function collect(triple, built) {
-  for (const name of NATIVE.filter((file) => existsSync(join(built, file))))
-    cpSync(join(built, name), join(dist, triple, name));
-  for (const name of ["LICENSE-APACHE", "LICENSE-MIT"])
-    cpSync(join(root, name), join(dist, triple, name));
-  cpSync(join(root, "c-api/include/hexquant.h"), join(dist, triple, "hexquant.h"));
+/** Copies a build's native files, with the licences and the C header, to a folder of the release. */
+function collect(built, name) {
+  const folder = join(dist, name);
+  for (const file of NATIVE_FILES) {
+    if (existsSync(join(built, file))) cpSync(join(built, file), join(folder, file));
+  }
+  for (const file of ["LICENSE-APACHE", "LICENSE-MIT"]) {
+    cpSync(join(root, file), join(folder, file));
+  }
+  cpSync(join(root, "c-api/include/hexquant.h"), join(folder, "hexquant.h"));
 }
 
 rmSync(dist, { recursive: true, force: true });
 mkdirSync(dist, { recursive: true });
 installTools();
+
 buildWeb();
 cpSync(join(root, "www/dist"), join(dist, "site"), { recursive: true });
 run("npm", "pack", "--ignore-scripts", "--pack-destination", dist);
+
 buildCommand();
-collect(output("rustc", "--print", "host-tuple").trim(), join(target, "release"));
-if (output("aarch64-linux-gnu-gcc", "--version")) {
+const host = output("rustc", "--print", "host-tuple").trim();
+collect(join(target, "release"), host);
+
+const canBuildForBoard = output("aarch64-linux-gnu-gcc", "--version") !== "";
+if (canBuildForBoard) {
   buildDeviceRunner("release", "hexquant-c");
-  collect(`${BOARD}-runner`, join(target, BOARD, "release"));
+  collect(join(target, BOARD, "release"), `${BOARD}-runner`);
 }
 console.log(`\nThe release is in ${dist}`);

@@ -12,77 +12,62 @@ export const BOARD = "aarch64-unknown-linux-gnu";
 /** Runs a command in the project's root, and ends this process if it fails. */
 export function run(command, ...args) {
   console.log(`\n$ ${command} ${args.join(" ")}`);
-  // On Windows, npm and npx are batch files.
-  const shell = process.platform === "win32" && command.startsWith("np");
+  // On Windows, npm and npx are batch files, which only a shell can start.
+  const shell = process.platform === "win32" && ["npm", "npx"].includes(command);
   const { status, error } = spawnSync(command, args, { cwd: root, stdio: "inherit", shell });
-  if (error)
+  if (error) {
     console.error(
       `${command} could not be started (${error.message}). Install it; the README lists what is needed.`,
     );
+  }
   if (status !== 0) process.exit(status ?? 1);
 }
 
+/** Runs one of Cargo's commands, with the versions that `Cargo.lock` names. */
+export function cargo(command, ...args) {
+  run("cargo", command, "--locked", ...args);
+}
+
+/** Returns what a command prints, which is nothing if it can't be started. */
 export function output(command, ...args) {
   return spawnSync(command, args, { encoding: "utf8" }).stdout ?? "";
 }
 
-const modified = (file) => statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs ?? 0;
+function modifiedAt(file) {
+  return statSync(join(root, file), { throwIfNoEntry: false })?.mtimeMs;
+}
 
 export function installTools() {
-  if (modified("node_modules/.package-lock.json") < modified("package-lock.json"))
-    run("npm", "ci", "--include=dev", "--ignore-scripts");
+  const installedAt = modifiedAt("node_modules/.package-lock.json");
+  const isStale = installedAt === undefined || installedAt < modifiedAt("package-lock.json");
+  if (isStale) run("npm", "ci", "--include=dev", "--ignore-scripts");
   addTargets(WASM);
 }
 
 export function addTargets(...names) {
   const installed = output("rustup", "target", "list", "--installed");
-  if (!names.every((name) => installed.includes(name))) run("rustup", "target", "add", ...names);
+  const hasAll = names.every((name) => installed.includes(name));
+  if (!hasAll) run("rustup", "target", "add", ...names);
 }
 
-/** For a Linux board. It needs `aarch64-linux-gnu-gcc`. */
-export function buildDeviceRunner(profile, ...packages) {
+/** Builds the command for a Linux board, which takes `aarch64-linux-gnu-gcc`. */
+export function buildDeviceRunner(profile, ...otherPackages) {
   addTargets(BOARD);
-  const chosen = ["hexquant", ...packages].flatMap((name) => ["--package", name]);
-  run(
-    "cargo",
-    "build",
-    "--locked",
-    "--profile",
-    profile,
-    ...chosen,
-    "--no-default-features",
-    "--target",
-    BOARD,
-  );
+  const packages = ["hexquant", ...otherPackages].flatMap((name) => ["--package", name]);
+  cargo("build", "--profile", profile, ...packages, "--no-default-features", "--target", BOARD);
 }
 
 export function buildCommand() {
-  run("cargo", "build", "--locked", "--release");
+  cargo("build", "--release");
 }
 
-/** `tsc` is strict, and writes the package's types. */
+/** Builds the npm package into `web/dist`. */
 export function buildPackage() {
-  run(
-    "cargo",
-    "build",
-    "--locked",
-    "--profile",
-    "wasm",
-    "--package",
-    "hexquant-web",
-    "--target",
-    WASM,
-  );
-  run(
-    "cargo",
-    "run",
-    "--locked",
-    "--package",
-    "hexquant-bindgen",
-    join(target, WASM, "wasm/hexquant_web.wasm"),
-    "web/wasm",
-  );
+  cargo("build", "--profile", "wasm", "--package", "hexquant-web", "--target", WASM);
+  const wasm = join(target, WASM, "wasm/hexquant_web.wasm");
+  cargo("run", "--package", "hexquant-bindgen", wasm, "web/wasm");
   rmSync(join(root, "web/dist"), { recursive: true, force: true });
+  // This checks the package's types, and writes their declarations.
   run("npx", "tsc", "--project", "web");
   run(process.execPath, "scripts/package.mjs");
 }

@@ -1,4 +1,6 @@
-// Every check and test. Each lane is a process of its own, so that no core waits for a download or a lone compiler.
+// Runs every check and test. They are split into lanes, each a process of its own, so that no core
+// waits for a download or for a lone compiler.
+// usage: node scripts/test.mjs [LANE]
 
 import { spawn } from "node:child_process";
 import { once } from "node:events";
@@ -9,6 +11,7 @@ import {
   BOARD,
   buildDeviceRunner,
   buildWeb,
+  cargo,
   installTools,
   root,
   run,
@@ -22,23 +25,31 @@ import {
   modelsFolder,
 } from "./test-setup.mjs";
 
+// The tests can't run on these platforms, so their code is only linted.
 const DEVICES = ["aarch64-linux-android", "aarch64-pc-windows-msvc"];
 const HOSTS = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
-const targets = (names) => names.flatMap((name) => ["--target", name]);
-const clippy = (...args) => run("cargo", "clippy", "--locked", ...args, "--", "--deny", "warnings");
-const cargoTest = (...args) => run("cargo", "test", "--locked", "--profile", "checks", ...args);
-const isEndToEnd = (file) => file.startsWith("end-to-end");
-function nodeTests(wanted) {
-  const files = readdirSync(join(root, "tests")).filter(
-    (file) => file.endsWith(".test.mjs") && wanted(file),
-  );
-  run(
-    process.execPath,
-    "--test",
-    "--test-concurrency=1",
-    "--test-reporter=spec",
-    ...files.map((file) => join("tests", file)),
-  );
+
+function targetFlags(names) {
+  return names.flatMap((name) => ["--target", name]);
+}
+
+function clippy(...args) {
+  cargo("clippy", ...args, "--", "--deny", "warnings");
+}
+
+function cargoTest(...args) {
+  cargo("test", "--profile", "checks", ...args);
+}
+
+function isEndToEnd(file) {
+  return file.startsWith("end-to-end");
+}
+
+function nodeTests(isWanted) {
+  const paths = readdirSync(join(root, "tests"))
+    .filter((file) => file.endsWith(".test.mjs") && isWanted(file))
+    .map((file) => join("tests", file));
+  run(process.execPath, "--test", "--test-concurrency=1", "--test-reporter=spec", ...paths);
 }
 
 const LANES = {
@@ -46,55 +57,57 @@ const LANES = {
     installSystemPackages();
     await downloadModels();
   },
+
   native() {
     cargoTest("--no-run");
     run(join(target, "checks/hexquant"), "setup");
   },
-  web: buildWeb,
+
+  web() {
+    buildWeb();
+  },
+
   lint() {
-    run("cargo", "run", "--locked", "--package", "hexquant-header");
+    cargo("run", "--package", "hexquant-header");
     clippy("--workspace", "--exclude", "hexquant-web", "--all-targets");
     clippy("--package", "hexquant-web", "--target", WASM);
-    clippy(
-      "--package",
-      "hexquant",
-      "--package",
-      "hexquant-c",
-      "--no-default-features",
-      ...targets(DEVICES),
-    );
-    clippy("--package", "hexquant", ...targets(HOSTS));
+    const runner = ["--package", "hexquant", "--package", "hexquant-c", "--no-default-features"];
+    clippy(...runner, ...targetFlags(DEVICES));
+    clippy("--package", "hexquant", ...targetFlags(HOSTS));
   },
+
   tests() {
     cargoTest();
     buildDeviceRunner("dev");
     nodeTests((file) => !isEndToEnd(file));
   },
-  "end-to-end": () => nodeTests(isEndToEnd),
+
+  "end-to-end"() {
+    nodeTests(isEndToEnd);
+  },
 };
 
-async function together(...lanes) {
-  const passed = await Promise.all(
-    lanes.map(async (lane) => {
-      const [status] = await once(
-        spawn(process.execPath, [import.meta.filename, lane], { stdio: "inherit" }),
-        "exit",
-      );
-      console.log(
-        `\n${lane}: ${status === 0 ? "passed" : "FAILED"}, ${process.uptime().toFixed(0)} s from the start`,
-      );
-      return status === 0;
-    }),
-  );
-  if (passed.includes(false)) {
-    console.error(`\nFailed: ${lanes.filter((_, index) => !passed[index]).join(", ")}`);
+/** Runs a lane in a process of its own, and resolves to whether it passed. */
+async function runLane(lane) {
+  const child = spawn(process.execPath, [import.meta.filename, lane], { stdio: "inherit" });
+  const [status] = await once(child, "exit");
+  const hasPassed = status === 0;
+  const seconds = process.uptime().toFixed(0);
+  console.log(`\n${lane}: ${hasPassed ? "passed" : "FAILED"}, ${seconds} s from the start`);
+  return hasPassed;
+}
+
+/** Runs lanes at the same time. Once all have ended, it ends this process if any failed. */
+async function runTogether(...lanes) {
+  const passed = await Promise.all(lanes.map(runLane));
+  const failed = lanes.filter((_, index) => !passed[index]);
+  if (failed.length > 0) {
+    console.error(`\nFailed: ${failed.join(", ")}`);
     process.exit(1);
   }
 }
 
-if (process.argv[2]) {
-  await LANES[process.argv[2]]();
-} else {
+async function runEverything() {
   installTools();
   addTargets(BOARD, ...DEVICES, ...HOSTS);
   installLinters();
@@ -104,6 +117,13 @@ if (process.argv[2]) {
   run("cargo", "fmt", "--all", "--check");
   run("npx", "oxfmt", "--check");
   run("npx", "oxlint", "--deny-warnings");
-  await together("downloads", "native", "web");
-  await together("lint", "tests", "end-to-end");
+  await runTogether("downloads", "native", "web");
+  await runTogether("lint", "tests", "end-to-end");
+}
+
+const chosenLane = process.argv[2];
+if (chosenLane) {
+  await LANES[chosenLane]();
+} else {
+  await runEverything();
 }
