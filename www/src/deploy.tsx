@@ -20,28 +20,47 @@ const PLATFORMS = {
   emulator: "None: the emulator, on x86-64 Linux",
 };
 
-export function Deploy({ file, codec }: { file: string; codec: boolean }): JSX.Element {
-  const [chip, setChip] = useState<keyof typeof CHIPS>("SM8650");
-  const [platform, setPlatform] = useState<keyof typeof PLATFORMS>("android");
-  const [copied, setCopied] = useState("");
-  const use = codec ? `encode ${file} speech.wav -o codes.npy` : `chat ${file}`;
+type Chip = keyof typeof CHIPS;
+type Platform = keyof typeof PLATFORMS;
+
+interface Props {
+  file: string;
+  codec: boolean;
+}
+
+function commandsFor({ file, codec }: Props, platform: Platform, chip: Chip): string[] {
+  const setup = "hexquant setup";
+  const use = codec ? `hexquant encode ${file} speech.wav -o codes.npy` : `hexquant chat ${file}`;
   const bundle = `hexquant bundle ${file} --target ${platform} --soc ${chip} -o bundle`;
-  const commands = {
-    android: [
-      "hexquant setup",
-      "hexquant setup --target android --from DIR_OF_AAR_FILES",
-      `${bundle} --adb`,
-    ],
-    "windows-arm64": ["hexquant setup", `hexquant ${use}`],
-    "linux-arm64": [
-      "hexquant setup",
-      "hexquant setup --target linux-arm64",
-      bundle,
-      "# Copy the folder to the board, and there:",
-      "sh bundle/run.sh",
-    ],
-    emulator: ["hexquant setup", `hexquant ${use} --device htp --soc ${chip}`],
-  }[platform].join("\n");
+  switch (platform) {
+    case "android":
+      return [setup, `${setup} --target android --from DIR_OF_AAR_FILES`, `${bundle} --adb`];
+    case "windows-arm64":
+      return [setup, use];
+    case "linux-arm64":
+      return [
+        setup,
+        `${setup} --target linux-arm64`,
+        bundle,
+        "# Copy the folder to the board, and there:",
+        "sh bundle/run.sh",
+      ];
+    case "emulator":
+      return [setup, `${use} --device htp --soc ${chip}`];
+  }
+}
+
+export function Deploy(props: Props): JSX.Element {
+  const [chip, setChip] = useState<Chip>("SM8650");
+  const [platform, setPlatform] = useState<Platform>("android");
+  const [copied, setCopied] = useState("");
+  const commands = commandsFor(props, platform, chip).join("\n");
+  const copy = async (): Promise<void> => {
+    // A page that is not served securely has no clipboard.
+    if (!navigator.clipboard) return;
+    await navigator.clipboard.writeText(commands);
+    setCopied(commands);
+  };
   return (
     <section class="card">
       <h3>Run it on your Snapdragon</h3>
@@ -58,12 +77,7 @@ export function Deploy({ file, codec }: { file: string; codec: boolean }): JSX.E
         <span class="faint">
           The runner has been tested on Qualcomm’s emulator, and not yet on a device.
         </span>
-        <button
-          class="button small"
-          onClick={() =>
-            void navigator.clipboard?.writeText(commands).then(() => setCopied(commands))
-          }
-        >
+        <button class="button small" onClick={copy}>
           {copied === commands ? "Copied" : "Copy"}
         </button>
       </div>

@@ -3,9 +3,9 @@
 import { defaultKeymap, history, historyKeymap } from "@codemirror/commands";
 import { HighlightStyle, StreamLanguage, syntaxHighlighting } from "@codemirror/language";
 import { toml } from "@codemirror/legacy-modes/mode/toml";
-import { lintGutter, setDiagnostics } from "@codemirror/lint";
-import { Transaction } from "@codemirror/state";
-import { EditorView, keymap, lineNumbers } from "@codemirror/view";
+import { type Diagnostic, lintGutter, setDiagnostics } from "@codemirror/lint";
+import { type Text, Transaction } from "@codemirror/state";
+import { EditorView, keymap, lineNumbers, type ViewUpdate } from "@codemirror/view";
 import { tags } from "@lezer/highlight";
 
 export interface Editor {
@@ -20,45 +20,47 @@ const COLOURS = HighlightStyle.define([
   { tag: tags.atom, fontWeight: "600" },
 ]);
 
-export function createEditor(parent: Element | null, onEdit: (text: string) => void): Editor {
+/** Changes that `show` makes are marked as remote, which tells them from the user's. */
+function isUsersEdit({ docChanged, transactions }: ViewUpdate): boolean {
+  return docChanged && !transactions.some((each) => each.annotation(Transaction.remote));
+}
+
+function diagnosticsOf(error: string | undefined, text: Text): Diagnostic[] {
+  const [, lineNumber, message] = /^recipe:(\d+): (.*)/s.exec(error ?? "") ?? [];
+  if (!message) return [];
+  // The text may have been shortened since the error was found.
+  const line = text.line(Math.min(Number(lineNumber), text.lines));
+  return [{ from: line.from, to: line.to, severity: "error", message }];
+}
+
+export function createEditor(parent: HTMLElement, onEdit: (text: string) => void): Editor {
   const view = new EditorView({
-    parent: parent ?? undefined,
+    parent,
     extensions: [
-      [
-        lineNumbers(),
-        lintGutter(),
-        history(),
-        keymap.of([...defaultKeymap, ...historyKeymap]),
-        EditorView.lineWrapping,
-      ],
-      [
-        StreamLanguage.define(toml),
-        syntaxHighlighting(COLOURS),
-        EditorView.contentAttributes.of({ "aria-label": "Recipe" }),
-      ],
-      EditorView.updateListener.of(({ docChanged, transactions, state }) => {
-        if (docChanged && !transactions.some((each) => each.annotation(Transaction.remote)))
-          onEdit(state.doc.toString());
+      lineNumbers(),
+      lintGutter(),
+      history(),
+      keymap.of([...defaultKeymap, ...historyKeymap]),
+      EditorView.lineWrapping,
+      StreamLanguage.define(toml),
+      syntaxHighlighting(COLOURS),
+      EditorView.contentAttributes.of({ "aria-label": "Recipe" }),
+      EditorView.updateListener.of((update) => {
+        if (isUsersEdit(update)) onEdit(update.state.doc.toString());
       }),
     ],
   });
   return {
-    show(insert, error) {
-      // While it has the focus, what is typed is newer than what it is told.
-      if (!view.hasFocus && view.state.doc.toString() !== insert) {
+    show(text, error) {
+      // While the editor has the focus, what is typed there is newer than `text`.
+      if (!view.hasFocus && view.state.doc.toString() !== text) {
         view.dispatch({
-          changes: { from: 0, to: view.state.doc.length, insert },
+          changes: { from: 0, to: view.state.doc.length, insert: text },
           annotations: Transaction.remote.of(true),
         });
       }
-      const [, number, message] = /^recipe:(\d+): (.*)/s.exec(error ?? "") ?? [];
-      const line = view.state.doc.line(Math.min(Number(number ?? 1), view.state.doc.lines));
-      view.dispatch(
-        setDiagnostics(
-          view.state,
-          message ? [{ from: line.from, to: line.to, severity: "error", message }] : [],
-        ),
-      );
+      const diagnostics = diagnosticsOf(error, view.state.doc);
+      view.dispatch(setDiagnostics(view.state, diagnostics));
     },
     destroy: () => view.destroy(),
   };

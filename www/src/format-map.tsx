@@ -1,4 +1,4 @@
-// Layers by tensors, coloured by format.
+// A map of a model's tensors, with a row for each kind and a colour for each format.
 
 import type { Summary } from "hexquant";
 import type { JSX } from "preact";
@@ -6,55 +6,85 @@ import type { JSX } from "preact";
 type Tensor = Summary["tensors"][number];
 
 const MEASURED = "chosen by measurement";
-const COLOURS: Record<string, number> = {
-  "int4 per channel": 0,
-  "int4 block 64": 1,
-  "int4 block 32": 2,
-  "int4 block 16": 3,
-  "int8 per channel": 4,
-  [MEASURED]: 6,
+/** The style sheet has a colour for each of these classes. */
+const COLOURS: Record<string, string> = {
+  "int4 per channel": "format-0",
+  "int4 block 64": "format-1",
+  "int4 block 32": "format-2",
+  "int4 block 16": "format-3",
+  "int8 per channel": "format-4",
+  [MEASURED]: "format-6",
 };
+const OTHER_COLOUR = "format-5";
+/** This captures a tensor's kind, such as `q_proj`. */
+const LAYER_TENSOR = /(?:model|transformer)\.layers\.\d+\.\w+\.(\w+)$/;
 
-const formatOf = ({ format, rule }: Tensor): string =>
-  rule.startsWith("budget") ? MEASURED : format;
-const swatch = (format: string): string => `cell format-${COLOURS[format] ?? 5}`;
+function formatOf({ format, rule }: Tensor): string {
+  return rule.startsWith("budget") ? MEASURED : format;
+}
+
+function isConvolution({ name }: Tensor): boolean {
+  return name.endsWith("conv");
+}
+
+/** Gains and biases are single rows. They are left out, being always as precise as the activations. */
+function isShown(tensor: Tensor): boolean {
+  const [rows] = tensor.shape;
+  return rows > 1 || isConvolution(tensor);
+}
 
 /** A transformer's tensors go in rows by their kind. All others share a row. */
-function rowOf({ name }: Tensor): string {
-  if (name.endsWith("conv")) return "convolutions";
-  return /(?:model|transformer)\.layers\.\d+\.\w+\.(\w+)$/.exec(name)?.[1] ?? "other";
+function rowOf(tensor: Tensor): string {
+  if (isConvolution(tensor)) return "convolutions";
+  return LAYER_TENSOR.exec(tensor.name)?.[1] ?? "other";
+}
+
+/** The groups are in the order of their first tensors. */
+function groupBy(tensors: Tensor[], keyOf: (tensor: Tensor) => string): Map<string, Tensor[]> {
+  const groups = new Map<string, Tensor[]>();
+  for (const tensor of tensors) {
+    const key = keyOf(tensor);
+    const group = groups.get(key) ?? [];
+    group.push(tensor);
+    groups.set(key, group);
+  }
+  return groups;
+}
+
+function Swatch({ format, title }: { format: string; title?: string }): JSX.Element {
+  return <i class={`cell ${COLOURS[format] ?? OTHER_COLOUR}`} title={title} />;
+}
+
+function Row({ label, tensors }: { label: string; tensors: Tensor[] }): JSX.Element {
+  return (
+    <div class="strip">
+      <span>{label}</span>
+      <div>
+        {tensors.map((tensor) => {
+          const format = formatOf(tensor);
+          return <Swatch key={tensor.name} format={format} title={`${tensor.name}: ${format}`} />;
+        })}
+      </div>
+    </div>
+  );
 }
 
 export function FormatMap({ tensors }: { tensors: Tensor[] }): JSX.Element {
-  // Gains and biases are single rows, and always as precise as the activations.
-  const matrices = tensors.filter(({ shape: [rows], name }) => rows > 1 || name.endsWith("conv"));
-  const count = (format: string): number =>
-    matrices.filter((tensor) => formatOf(tensor) === format).length;
-  const formats = [...new Set(matrices.map(formatOf))].toSorted();
+  const shown = tensors.filter(isShown);
+  const byRow = groupBy(shown, rowOf);
+  const byFormat = groupBy(shown, formatOf);
+  const formats = [...byFormat.keys()].toSorted();
   return (
     <figure class="map">
       <div role="img" aria-label="Each tensor’s format, from the first layer on the left">
-        {[...new Set(matrices.map(rowOf))].map((row) => (
-          <div key={row} class="strip">
-            <span>{row}</span>
-            <div>
-              {matrices
-                .filter((tensor) => rowOf(tensor) === row)
-                .map((tensor) => (
-                  <i
-                    key={tensor.name}
-                    class={swatch(formatOf(tensor))}
-                    title={`${tensor.name}: ${formatOf(tensor)}`}
-                  />
-                ))}
-            </div>
-          </div>
+        {[...byRow].map(([label, group]) => (
+          <Row key={label} label={label} tensors={group} />
         ))}
       </div>
       <figcaption class="row">
         {formats.map((format) => (
           <span key={format}>
-            <i class={swatch(format)} /> {format} ({count(format)})
+            <Swatch format={format} /> {format} ({byFormat.get(format)?.length})
           </span>
         ))}
       </figcaption>

@@ -4,8 +4,10 @@ import { type Artifact, open, quantize, type Progress, type QuantizeOptions } fr
 import { render, type JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { Choose } from "./choose.js";
-import { type Chosen, useDrop } from "./drop.js";
+import { type Chosen, filesOf, useDrop } from "./drop.js";
+import { messageOf } from "./format.js";
 import icon from "./icon.svg";
+import { Alert } from "./parts.js";
 import { Result } from "./result.js";
 import { Setup } from "./setup.js";
 import { type Timed, Working } from "./working.js";
@@ -15,6 +17,18 @@ type State =
   | { step: "setup"; chosen: Chosen }
   | { step: "working"; chosen: Chosen; cancel: () => void }
   | { step: "result"; chosen: Chosen; artifact: Artifact; hasOriginal: boolean };
+
+const ARTIFACT_EXTENSION = /\.hexq$/i;
+
+/** A lone `.hexq` file goes straight to its report. Anything else is a model to set up. */
+async function stateFor(chosen: Chosen): Promise<State> {
+  const [file, ...others] = filesOf(chosen);
+  const isArtifact = file && others.length === 0 && ARTIFACT_EXTENSION.test(file.name);
+  if (!isArtifact) return { step: "setup", chosen };
+  const artifact = await open(file);
+  const name = file.name.replace(ARTIFACT_EXTENSION, "");
+  return { step: "result", chosen: { ...chosen, name }, artifact, hasOriginal: false };
+}
 
 function App(): JSX.Element {
   const [state, setState] = useState<State>({ step: "choose" });
@@ -27,36 +41,27 @@ function App(): JSX.Element {
   };
 
   // A screen reader follows the focus to each new state's heading.
-  useEffect(
-    () => void (state.step !== "choose" && main.current?.querySelector("h2")?.focus()),
-    [state.step],
-  );
+  useEffect(() => {
+    if (state.step !== "choose") main.current?.querySelector("h2")?.focus();
+  }, [state.step]);
 
-  const choose = async (pending: Chosen | Promise<Chosen>): Promise<void> => {
+  const choose = async (choosing: Chosen | Promise<Chosen>): Promise<void> => {
     try {
-      const chosen = await pending;
-      const file =
-        typeof chosen.source === "string"
-          ? undefined
-          : chosen.source.find(({ name }) => /\.hexq$/i.test(name));
-      if (!file || chosen.source.length > 1) return go({ step: "setup", chosen });
-      go({
-        step: "result",
-        chosen: { ...chosen, name: file.name.slice(0, -5) },
-        artifact: await open(file),
-        hasOriginal: false,
-      });
+      const chosen = await choosing;
+      go(await stateFor(chosen));
     } catch (failure) {
-      go({ step: "choose" }, (failure as Error).message);
+      go({ step: "choose" }, messageOf(failure));
     }
   };
   // A stray drop must not cost a run, or a result that has yet to be downloaded.
-  const dragging = useDrop(state.step === "choose" ? (chosen) => void choose(chosen) : undefined);
+  const dragging = useDrop(state.step === "choose" ? choose : undefined);
 
   const start = async (model: Chosen, options: QuantizeOptions): Promise<void> => {
-    const [stop, chosen] = [new AbortController(), { ...model, options }];
-    const onProgress = (latest: Progress): void =>
-      setProgress((all) => [...all, { ...latest, at: performance.now() }]);
+    const chosen = { ...model, options };
+    const stop = new AbortController();
+    const onProgress = (latest: Progress): void => {
+      setProgress((earlier) => [...earlier, { ...latest, at: performance.now() }]);
+    };
     setProgress([]);
     go({ step: "working", chosen, cancel: () => stop.abort() });
     try {
@@ -69,7 +74,8 @@ function App(): JSX.Element {
       });
       go({ step: "result", chosen, artifact, hasOriginal: true });
     } catch (failure) {
-      go({ step: "setup", chosen }, stop.signal.aborted ? "" : (failure as Error).message);
+      const message = stop.signal.aborted ? "" : messageOf(failure);
+      go({ step: "setup", chosen }, message);
     }
   };
 
@@ -84,18 +90,12 @@ function App(): JSX.Element {
         <p>Quantize a model for the Snapdragon NPU, on your own machine. Nothing is uploaded.</p>
       </header>
       <main ref={main}>
-        {error && (
-          <p role="alert" class="notice bad">
-            {error}
-          </p>
-        )}
-        {state.step === "choose" && (
-          <Choose dragging={dragging} onChosen={(chosen) => void choose(chosen)} />
-        )}
+        <Alert message={error} />
+        {state.step === "choose" && <Choose dragging={dragging} onChosen={choose} />}
         {state.step === "setup" && (
           <Setup
             chosen={state.chosen}
-            onStart={(options) => void start(state.chosen, options)}
+            onStart={(options) => start(state.chosen, options)}
             onBack={back}
           />
         )}

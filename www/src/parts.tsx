@@ -1,21 +1,22 @@
-// Small pieces that several states share.
+// Small components that several states share.
 
 import type { JSX } from "preact";
-import { useEffect, useState } from "preact/hooks";
 
-export function Figures({
-  figures,
-}: {
-  figures: [label: string, value: string, note?: string][];
-}): JSX.Element {
+export interface Figure {
+  label: string;
+  value: string;
+  note: string;
+}
+
+export function Figures({ figures }: { figures: Figure[] }): JSX.Element {
   return (
     <dl class="figures">
-      {figures.map(([label, value, note]) => (
+      {figures.map(({ label, value, note }) => (
         <div key={label}>
           <dt>{label}</dt>
           <dd>
             {value}
-            {note && <small>{note}</small>}
+            <small>{note}</small>
           </dd>
         </div>
       ))}
@@ -23,19 +24,26 @@ export function Figures({
   );
 }
 
-interface ChoiceProps<T> {
+/** Shows an error, if there is one. */
+export function Alert({ message }: { message: string | undefined }): JSX.Element | null {
+  if (!message) return null;
+  return (
+    <p role="alert" class="notice bad">
+      {message}
+    </p>
+  );
+}
+
+interface SelectProps<T> {
   label: string;
   value: T;
+  /** The text to show for each value. */
   options: Record<T & string, string>;
   onChange(value: NoInfer<T>): void;
 }
 
-export function Select<T extends string>({
-  label,
-  value,
-  options,
-  onChange,
-}: ChoiceProps<T>): JSX.Element {
+export function Select<T extends string>(props: SelectProps<T>): JSX.Element {
+  const { label, value, options, onChange } = props;
   return (
     <label>
       {label}
@@ -48,43 +56,4 @@ export function Select<T extends string>({
       </select>
     </label>
   );
-}
-
-export interface Task<T> {
-  /** The last result, which stays while the next is being made. */
-  value?: T | undefined;
-  error?: string;
-  pending: boolean;
-}
-
-/** Runs `work` whenever `keys` change, cancelling the run before. */
-export function useTask<T>(
-  work: (signal: AbortSignal) => Promise<T>,
-  keys: unknown[],
-  delay = 0,
-): Task<T> {
-  const [task, setTask] = useState<Task<T> & { keys?: unknown[] }>({ pending: true });
-  useEffect(() => {
-    const stop = new AbortController();
-    const settle = (outcome: Partial<Task<T>>): void =>
-      void (
-        stop.signal.aborted || setTask(({ value }) => ({ value, pending: false, keys, ...outcome }))
-      );
-    const timer = setTimeout(
-      () =>
-        work(stop.signal).then(
-          (value) => settle({ value }),
-          (error: Error) => settle({ error: error.message }),
-        ),
-      delay,
-    );
-    return () => {
-      clearTimeout(timer);
-      stop.abort();
-    };
-  }, keys);
-  return {
-    ...task,
-    pending: !keys.every((key, index) => key === task.keys?.[index]) || task.pending,
-  };
 }

@@ -2,6 +2,7 @@
 
 import {
   checkDevice,
+  type Device,
   type DeviceCheck,
   type Plan,
   plan,
@@ -13,16 +14,15 @@ import { useEffect, useState } from "preact/hooks";
 import type { Chosen } from "./drop.js";
 import { Expert, isInRecipe } from "./expert.js";
 import { deviceName, duration, size } from "./format.js";
-import { Figures, Select, useTask } from "./parts.js";
+import { type Task, useTask } from "./hooks.js";
+import { Alert, type Figure, Figures, Select } from "./parts.js";
+import { BudgetSlider, LARGEST_PRESET, Presets, SMALLEST_PRESET } from "./size.js";
 
-const PRESETS = [
-  ["auto", "Balanced", "About 4.5 bits a weight"],
-  ["16a4w", "Smallest", "4 bits, with more error"],
-  ["16a8w", "Most faithful", "8 bits, and larger"],
-] as const;
 const EFFORTS = { fast: "Fast", standard: "Standard", max: "Maximum" };
 /** The share of a run that its matrix products take. */
 const EFFICIENCY = 0.7;
+/** A plan waits this long after a change, so that typing or sliding does not start many. */
+const PLAN_DELAY_MILLISECONDS = 200;
 
 interface Props {
   chosen: Chosen;
@@ -30,141 +30,158 @@ interface Props {
   onBack(): void;
 }
 
-function describe({ model, tensors }: Plan): string {
-  const millions = tensors.reduce(
-    (total, { shape: [rows, columns] }) => total + (rows * columns) / 1e6,
-    0,
+/** The plans at the two ends of the range of sizes. */
+interface Limits {
+  smallest: Plan;
+  largest: Plan;
+}
+
+async function planLimits({ source, hub }: Chosen, signal: AbortSignal): Promise<Limits> {
+  const [smallest, largest] = await Promise.all([
+    plan(source, { recipe: SMALLEST_PRESET, ...hub, signal }),
+    plan(source, { recipe: LARGEST_PRESET, ...hub, signal }),
+  ]);
+  return { smallest, largest };
+}
+
+/** Plans again whenever an option that bears on the plan changes. */
+function useForecast({ source, hub }: Chosen, options: QuantizeOptions): Task<Plan> {
+  const { recipe = "auto", effort = "standard", budget, windows, windowLength, rotation } = options;
+  const settings = { recipe, budget, effort, windows, windowLength, rotation };
+  return useTask(
+    (signal) => plan(source, { ...settings, ...hub, signal }),
+    [source, ...Object.values(settings)],
+    PLAN_DELAY_MILLISECONDS,
   );
-  const weights =
-    millions < 1000
-      ? `${millions.toFixed(millions < 10 ? 1 : 0)} million`
-      : `${(millions / 1000).toFixed(1)} billion`;
-  if (model.family === "mimi")
+}
+
+function countWeights({ tensors }: Plan): string {
+  let weights = 0;
+  for (const { shape } of tensors) {
+    const [rows, columns] = shape;
+    weights += rows * columns;
+  }
+  if (weights < 1e7) return `${(weights / 1e6).toFixed(1)} million`;
+  if (weights < 1e9) return `${(weights / 1e6).toFixed(0)} million`;
+  return `${(weights / 1e9).toFixed(1)} billion`;
+}
+
+function describeModel(planned: Plan): string {
+  const { model } = planned;
+  const weights = countWeights(planned);
+  if (model.family === "mimi") {
     return `The Mimi audio codec, with ${weights} weights and ${model["num_quantizers"]} codebooks.`;
+  }
   const family = String(model["architecture"]).replace(/^./, (first) => first.toUpperCase());
   return `A ${family} language model, with ${weights} weights in ${model["num_hidden_layers"]} layers.`;
 }
 
-function deviceNote({ device, adapter, failed }: DeviceCheck, chosen: string): string {
-  if (failed.length > 0)
+function describeDevice({ device, adapter, failed }: DeviceCheck, choice: Device): string {
+  if (failed.length > 0) {
     return `This GPU computes wrongly (${failed.join(", ")}), so the work will be done on the CPU, with WebAssembly SIMD.`;
-  if (device.backend === "gpu")
-    return `The work will be done on ${deviceName(device)}. Its kernels agree with the CPU’s.`;
-  const reason =
-    chosen === "cpu"
-      ? "As chosen,"
-      : adapter
-        ? "WebGPU has only a software adapter here, which is slow, so"
-        : "This browser has no WebGPU, so";
-  return `${reason} the work will be done on ${deviceName(device)}.`;
+  }
+  const where = `work will be done on ${deviceName(device)}.`;
+  if (device.backend === "gpu") return `The ${where} Its kernels agree with the CPU’s.`;
+  if (choice === "cpu") return `As chosen, the ${where}`;
+  if (adapter) return `WebGPU has only a software adapter here, which is slow, so the ${where}`;
+  return `This browser has no WebGPU, so the ${where}`;
 }
 
-export function Setup({ chosen, onStart, onBack }: Props): JSX.Element {
-  const [options, setOptions] = useState<QuantizeOptions>(chosen.options ?? {});
-  const change = (changes: QuantizeOptions): void =>
-    setOptions((earlier) => ({ ...earlier, ...changes }));
-  const {
-    recipe = "auto",
-    budget,
-    effort = "standard",
-    windows,
-    windowLength,
-    rotation,
-    device = "auto",
-  } = options;
-  const planned = (settings: QuantizeOptions, signal: AbortSignal): Promise<Plan> =>
-    plan(chosen.source, { ...settings, ...chosen.hub, signal });
+function expectedTime(planned: Plan, check: DeviceCheck | undefined): string {
+  if (!check) return "…";
+  const flopsPerSecond = check.gflops * 1e9 * EFFICIENCY;
+  return duration(planned.quantize_flops / flopsPerSecond);
+}
 
-  const limits = useTask(
-    (signal) =>
-      Promise.all(["16a4w", "16a8w"].map((preset) => planned({ recipe: preset }, signal))),
-    [chosen.source],
-  );
-  const forecast = useTask(
-    (signal) => planned({ recipe, budget, effort, windows, windowLength, rotation }, signal),
-    [chosen.source, recipe, budget, effort, windows, windowLength, rotation],
-    200,
-  );
-  const check = useTask((signal) => checkDevice({ device, signal }), [device]);
-  const unfinished = useTask(storedRuns, []).value?.find(
-    (run) => run.model === chosen.name && !run.artifact,
-  );
-  useEffect(
-    () => void (unfinished && !chosen.options && setOptions(unfinished.options)),
-    [unfinished?.id],
-  );
+function costsOf(planned: Plan, check: DeviceCheck | undefined): Figure[] {
+  const atMost = planned.budget ? "≤ " : "";
+  const bits = planned.bits_per_weight.toFixed(2);
+  return [
+    { label: "File", value: size(planned.file_bytes), note: `${atMost}${bits} bits a weight` },
+    { label: "Time", value: expectedTime(planned, check), note: "roughly" },
+    { label: "Memory", value: size(planned.quantize_memory_bytes), note: "while it works" },
+    { label: "Storage", value: size(planned.quantize_disk_bytes), note: "while it works" },
+  ];
+}
 
-  const [smallest, largest] = limits.value ?? [];
-  const heading = (
+interface HeadingProps {
+  name: string;
+  limits: Task<Limits>;
+  onBack(): void;
+}
+
+function Heading({ name, limits, onBack }: HeadingProps): JSX.Element {
+  const isReading = !limits.value && !limits.error;
+  return (
     <div class="row">
       <div class="grow">
-        <h2 tabIndex={-1}>{chosen.name}</h2>
-        {smallest ? (
-          <p>{describe(smallest)}</p>
-        ) : (
-          !limits.error && <p role="status">Reading the model…</p>
-        )}
+        <h2 tabIndex={-1}>{name}</h2>
+        {isReading && <p role="status">Reading the model…</p>}
+        {limits.value && <p>{describeModel(limits.value.smallest)}</p>}
       </div>
       <button class="button small" onClick={onBack}>
         Choose another
       </button>
     </div>
   );
-  if (!smallest || !largest)
+}
+
+function DeviceNote({ check, choice }: { check: Task<DeviceCheck>; choice: Device }): JSX.Element {
+  if (check.error) return <Alert message={check.error} />;
+  const current = check.pending ? undefined : check.value;
+  return (
+    <p role="status" class="notice">
+      {current ? describeDevice(current, choice) : "Checking this machine…"}
+    </p>
+  );
+}
+
+export function Setup({ chosen, onStart, onBack }: Props): JSX.Element {
+  const [options, setOptions] = useState<QuantizeOptions>(chosen.options ?? {});
+  const change = (changes: QuantizeOptions): void => {
+    setOptions((earlier) => ({ ...earlier, ...changes }));
+  };
+  const { effort = "standard", device = "auto" } = options;
+
+  const limits = useTask((signal) => planLimits(chosen, signal), [chosen.source]);
+  const forecast = useForecast(chosen, options);
+  const check = useTask((signal) => checkDevice({ device, signal }), [device]);
+
+  // A run resumes only with the options that it had, so the form starts from those.
+  const runs = useTask(storedRuns, []).value ?? [];
+  const unfinished = runs.find((run) => run.model === chosen.name && !run.artifact);
+  useEffect(() => {
+    if (unfinished && !chosen.options) setOptions(unfinished.options);
+  }, [unfinished?.id]);
+
+  const heading = <Heading name={chosen.name} limits={limits} onBack={onBack} />;
+  if (!limits.value) {
     return (
       <section>
         {heading}
-        {limits.error && (
-          <p role="alert" class="notice bad">
-            {limits.error}
-          </p>
-        )}
+        <Alert message={limits.error} />
       </section>
     );
+  }
 
-  const current = forecast.value;
-  const step = 10 ** Math.floor(Math.log10(largest.file_bytes) - 2.5);
+  const canStart = [forecast, check].every((task) => !task.pending && !task.error);
+  const start = (): void => {
+    const isGpuFaulty = Boolean(check.value?.failed.length);
+    onStart(isGpuFaulty ? { ...options, device: "cpu" } : options);
+  };
   return (
     <section>
       {heading}
       <div class="card">
-        <fieldset class="presets">
-          <legend>Size</legend>
-          {PRESETS.map(([name, title, note]) => (
-            <label key={name}>
-              <input
-                type="radio"
-                name="preset"
-                checked={recipe === name && !budget}
-                onChange={() => change({ recipe: name, budget: undefined })}
-              />
-              <span>
-                <strong>{title}</strong>
-                <small>{note}</small>
-              </span>
-            </label>
-          ))}
-        </fieldset>
+        <Presets options={options} onChange={change} />
         <div class="fields">
-          <label>
-            <span>
-              Or at most {size(Number(budget ?? current?.file_bytes ?? smallest.file_bytes))}
-            </span>
-            <input
-              type="range"
-              min={step * Math.ceil((1.005 * smallest.file_bytes + 2000) / step)}
-              max={largest.file_bytes}
-              step={step}
-              value={budget ?? current?.file_bytes}
-              aria-valuetext={size(Number(budget ?? current?.file_bytes ?? 0))}
-              onInput={(event) =>
-                change({
-                  budget: event.currentTarget.valueAsNumber,
-                  recipe: String(recipe).includes("=") ? recipe : "auto",
-                })
-              }
-            />
-          </label>
+          <BudgetSlider
+            options={options}
+            smallestBytes={limits.value.smallest.file_bytes}
+            largestBytes={limits.value.largest.file_bytes}
+            plannedBytes={forecast.value?.file_bytes}
+            onChange={change}
+          />
           <Select
             label="Effort"
             value={effort}
@@ -172,52 +189,13 @@ export function Setup({ chosen, onStart, onBack }: Props): JSX.Element {
             onChange={(value) => change({ effort: value })}
           />
         </div>
-        <Expert options={options} plan={current} error={forecast.error} onChange={change} />
+        <Expert options={options} plan={forecast.value} error={forecast.error} onChange={change} />
       </div>
-      {current && (
-        <Figures
-          figures={[
-            [
-              "File",
-              size(current.file_bytes),
-              `${current.budget ? "≤ " : ""}${current.bits_per_weight.toFixed(2)} bits a weight`,
-            ],
-            [
-              "Time",
-              check.value
-                ? duration(current.quantize_flops / (check.value.gflops * 1e9 * EFFICIENCY))
-                : "…",
-              "roughly",
-            ],
-            ["Memory", size(current.quantize_memory_bytes), "while it works"],
-            ["Storage", size(current.quantize_disk_bytes), "while it works"],
-          ]}
-        />
-      )}
-      {forecast.error && !isInRecipe(forecast.error) && (
-        <p role="alert" class="notice bad">
-          {forecast.error}
-        </p>
-      )}
-      {check.error ? (
-        <p role="alert" class="notice bad">
-          {check.error}
-        </p>
-      ) : (
-        <p role="status" class="notice">
-          {check.value && !check.pending
-            ? deviceNote(check.value, device)
-            : "Checking this machine…"}
-        </p>
-      )}
+      {forecast.value && <Figures figures={costsOf(forecast.value, check.value)} />}
+      {forecast.error && !isInRecipe(forecast.error) && <Alert message={forecast.error} />}
+      <DeviceNote check={check} choice={device} />
       <div class="row">
-        <button
-          class="button primary"
-          disabled={Boolean(forecast.pending || forecast.error || check.pending || check.error)}
-          onClick={() =>
-            onStart(check.value?.failed.length ? { ...options, device: "cpu" } : options)
-          }
-        >
+        <button class="button primary" disabled={!canStart} onClick={start}>
           {unfinished ? "Resume" : "Quantize"}
         </button>
         {unfinished && (

@@ -2,12 +2,13 @@
 
 import type { Progress } from "hexquant";
 import type { JSX } from "preact";
-import { useEffect, useRef, useState } from "preact/hooks";
-import type { Chart } from "./chart.js";
-import { deviceName, duration } from "./format.js";
+import { useEffect, useRef } from "preact/hooks";
+import { deviceName, duration, percent } from "./format.js";
+import { useWidget } from "./hooks.js";
 
-/** With when it came, in milliseconds. */
+/** A report of progress, with the time at which it came, in milliseconds. */
 export type Timed = Progress & { at: number };
+type Block = NonNullable<Progress["block"]>;
 
 const STAGES = {
   download: "Downloading the model",
@@ -16,23 +17,44 @@ const STAGES = {
   report: "Scoring the result",
 };
 
-function secondsLeft(stage: Timed[]): number | undefined {
-  const [first, last] = [stage[0], stage.at(-1)];
-  if (!first || !last || last.fraction <= first.fraction) return undefined;
-  return ((last.at - first.at) / 1000 / (last.fraction - first.fraction)) * (1 - last.fraction);
+interface Props {
+  name: string;
+  progress: Timed[];
+  onCancel(): void;
+}
+
+/** The result is undefined until the stage has moved on from its first report. */
+function secondsLeftInStage(progress: Timed[], latest: Timed): number | undefined {
+  const first = progress.find(({ stage }) => stage === latest.stage);
+  if (!first || latest.fraction <= first.fraction) return undefined;
+  const secondsSoFar = (latest.at - first.at) / 1000;
+  const secondsForStage = secondsSoFar / (latest.fraction - first.fraction);
+  return secondsForStage * (1 - latest.fraction);
+}
+
+function describePlace({ stage, fraction }: Progress, block: Block | undefined): string {
+  if (stage === "quantize" && block) return `Block ${block.index + 1} of ${block.count}`;
+  return `${Math.floor(100 * fraction)}%`;
+}
+
+/** A block that this run has not finished has null. */
+function errorsOf(finished: Block[], count: number): (number | null)[] {
+  return Array.from({ length: count }, (_, index) => {
+    const block = finished.find((each) => each.index === index);
+    return block?.error ?? null;
+  });
 }
 
 /** Keeps the screen awake, and asks before the tab is closed. */
-function useVigil(): void {
+function useStayOpen(): void {
   useEffect(() => {
-    const stop = new AbortController();
     let lock: Promise<WakeLockSentinel | undefined> | undefined;
-    // A browser drops the lock whenever the tab is hidden.
-    const stayAwake = (): void =>
-      void (lock = document.hidden
-        ? undefined
-        : navigator.wakeLock?.request().catch(() => undefined));
+    const stayAwake = (): void => {
+      lock = document.hidden ? undefined : navigator.wakeLock?.request().catch(() => undefined);
+    };
     stayAwake();
+    const stop = new AbortController();
+    // A browser drops the lock whenever the tab is hidden.
     document.addEventListener("visibilitychange", stayAwake, { signal: stop.signal });
     addEventListener("beforeunload", (event) => event.preventDefault(), { signal: stop.signal });
     return () => {
@@ -43,15 +65,14 @@ function useVigil(): void {
 }
 
 function ErrorChart({ errors }: { errors: (number | null)[] }): JSX.Element {
-  const [parent, [chart, setChart]] = [useRef<HTMLDivElement>(null), useState<Chart>()];
-  useEffect(() => {
-    const made = import("./chart.js").then(
-      ({ createChart }) => parent.current && createChart(parent.current),
-    );
-    void made.then((own) => setChart(own ?? undefined));
-    return () => void made.then((own) => own?.destroy());
-  }, []);
+  const parent = useRef<HTMLDivElement>(null);
+  const chart = useWidget(parent, async (element) => {
+    const { createChart } = await import("./chart.js");
+    return createChart(element);
+  });
+  // The array is new at each render, so its text is what says whether it has changed.
   useEffect(() => chart?.show(errors), [chart, String(errors)]);
+  const largest = Math.max(0, ...errors.map((error) => error ?? 0));
   return (
     <figure class="card">
       <figcaption>Error that each block adds, as a share of the signal</figcaption>
@@ -59,32 +80,18 @@ function ErrorChart({ errors }: { errors: (number | null)[] }): JSX.Element {
         class="chart"
         ref={parent}
         role="img"
-        aria-label={`The largest so far is ${(100 * Math.max(0, ...errors.map(Number))).toFixed(1)}%`}
+        aria-label={`The largest so far is ${percent(largest)}`}
       />
     </figure>
   );
 }
 
-export function Working({
-  name,
-  progress,
-  onCancel,
-}: {
-  name: string;
-  progress: Timed[];
-  onCancel(): void;
-}): JSX.Element {
-  useVigil();
+export function Working({ name, progress, onCancel }: Props): JSX.Element {
+  useStayOpen();
   const latest = progress.at(-1);
-  const blocks = progress.flatMap(({ block }) => block ?? []);
-  const [last, left] = [
-    blocks.at(-1),
-    secondsLeft(progress.filter(({ stage }) => stage === latest?.stage)),
-  ];
-  const place =
-    latest?.stage === "quantize" && last
-      ? `Block ${last.index + 1} of ${last.count}`
-      : `${Math.floor(100 * (latest?.fraction ?? 0))}%`;
+  const secondsLeft = latest && secondsLeftInStage(progress, latest);
+  const blocks = progress.map(({ block }) => block).filter((block) => block !== null);
+  const lastBlock = blocks.at(-1);
   return (
     <section>
       <div class="row">
@@ -106,20 +113,15 @@ export function Working({
       {latest && (
         <p class="row apart">
           <span>
-            {place}, on {deviceName(latest.device)}
+            {describePlace(latest, lastBlock)}, on {deviceName(latest.device)}
             {latest.resumed && ", going on from an earlier run"}
           </span>
-          {left !== undefined && <span>about {duration(left)} left in this stage</span>}
+          {secondsLeft !== undefined && (
+            <span>about {duration(secondsLeft)} left in this stage</span>
+          )}
         </p>
       )}
-      {last && (
-        <ErrorChart
-          errors={Array.from(
-            { length: last.count },
-            (_, index) => blocks.find((block) => block.index === index)?.error ?? null,
-          )}
-        />
-      )}
+      {lastBlock && <ErrorChart errors={errorsOf(blocks, lastBlock.count)} />}
       <p>If you cancel or close this tab, the work so far is kept.</p>
     </section>
   );
