@@ -11,9 +11,9 @@ use hexquant_core::calibrate::{self, Effort, Options, Progress, Stage};
 use hexquant_core::checkpoint::{Checkpoint, LearnedRotations};
 use hexquant_core::io::read_text;
 use hexquant_core::quant::KvFormat;
-use hexquant_core::recipe::{Budget, Recipe};
-use hexquant_core::report::Grade;
-use hexquant_core::{Result, ensure};
+use hexquant_core::recipe::{Budget, Recipe, Summary};
+use hexquant_core::report::{Grade, Report};
+use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::files;
 use hexquant_qnn::output::OutputFile;
 use serde::de::DeserializeOwned;
@@ -89,10 +89,9 @@ pub struct QuantizeArguments {
 }
 
 fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
-    if let Ok(Budget::Bytes(bytes)) = text.parse() {
-        Ok(bytes)
-    } else {
-        Err("write it as 800MB or 2GB")
+    match text.parse() {
+        Ok(Budget::Bytes(bytes)) => Ok(bytes),
+        _ => Err("write it as 800MB or 2GB"),
     }
 }
 
@@ -100,148 +99,206 @@ impl PlanArguments {
     async fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = model::open(&self.model, &self.hub).await?;
         if let Some(path) = &self.rotation {
-            checkpoint.rotations =
-                Some(LearnedRotations::read(files::open(path)?, &checkpoint.config).await?);
+            let file = files::open(path)?;
+            let rotations = LearnedRotations::read(file, &checkpoint.config).await?;
+            checkpoint.rotations = Some(rotations);
         }
         Ok(checkpoint)
     }
-    async fn options(&self) -> Result<Options> {
+
+    /// Reads `--recipe`. A preset's name wins over a file of the same name.
+    async fn recipe(&self) -> Result<Recipe> {
+        let preset = Recipe::preset(&self.recipe);
         let path = Path::new(&self.recipe);
-        let meant_as_file = path.is_file()
+        let is_meant_as_file = path.is_file()
             || self.recipe.contains(['/', '\\'])
             || self.recipe.to_lowercase().ends_with(".toml");
-        let recipe = match Recipe::preset(&self.recipe) {
-            Err(_) if meant_as_file => {
-                Recipe::from_toml(&read_text(&*files::open(path)?).await?, &self.recipe)?
-            }
-            preset => preset?,
-        };
-        let defaults = Options::new(recipe.overridden(self.budget, self.kv));
-        let activation_memory = self.activation_memory.unwrap_or(defaults.activation_memory);
-        Ok(Options {
-            effort: self.effort,
-            windows: self.windows.wanted(),
-            activation_memory,
-            ..defaults
-        })
+        if preset.is_ok() || !is_meant_as_file {
+            return preset;
+        }
+        let file = files::open(path)?;
+        let text = read_text(&*file).await?;
+        Recipe::from_toml(&text, &self.recipe)
+    }
+
+    async fn options(&self) -> Result<Options> {
+        let recipe = self.recipe().await?;
+        let mut options = Options::new(recipe.overridden(self.budget, self.kv));
+        options.effort = self.effort;
+        options.windows = self.windows.wanted();
+        if let Some(bytes) = self.activation_memory {
+            options.activation_memory = bytes;
+        }
+        Ok(options)
+    }
+}
+
+impl QuantizeArguments {
+    async fn options(&self, checkpoint: &Checkpoint) -> Result<Options> {
+        let mut options = self.plan.options().await?;
+        options.seed = self.seed;
+        options.report = !self.no_report;
+        options.calibration_only = self.calib_only;
+        if let Some(path) = &self.calib {
+            let paths = inputs::expand(path, checkpoint.config.codec().is_ok())?;
+            options.calibration = inputs::sources(&paths)?;
+        }
+        Ok(options)
     }
 }
 
 pub async fn plan(arguments: PlanArguments) -> Result<()> {
     let checkpoint = arguments.checkpoint().await?;
-    let forecast = calibrate::forecast(&checkpoint, &arguments.options().await?).await?;
+    let options = arguments.options().await?;
+    let forecast = calibrate::forecast(&checkpoint, &options).await?;
     if arguments.json {
         return print(&format!("{}\n", json!(forecast)));
     }
-    let summary = display::summary(
-        &forecast.summary,
-        if forecast.budget.is_some() {
-            "at most "
-        } else {
-            ""
-        },
-    );
-    let [memory, disk] =
-        [forecast.quantize_memory_bytes, forecast.quantize_disk_bytes].map(display::size);
+    // A budget is spent by measurement, so only its ceiling is known beforehand.
+    let qualifier = if forecast.budget.is_some() {
+        "at most "
+    } else {
+        ""
+    };
+    let summary = display::summary(&forecast.summary, qualifier);
+    let memory = display::size(forecast.quantize_memory_bytes);
+    let disk = display::size(forecast.quantize_disk_bytes);
     print(&format!(
         "{summary}Quantizing needs  about {memory} of memory, and {disk} of disk\n"
     ))
+}
+
+pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
+    let checkpoint = arguments.plan.checkpoint().await?;
+    let options = arguments.options(&checkpoint).await?;
+    let backend = backend::open(arguments.device).await?;
+    let output = artifact_output(&arguments.output, arguments.force).await?;
+    let folder = DiskWorkspace::claim(&output).await?;
+
+    let model = arguments.plan.model.display();
+    let device = backend.info();
+    note(&format!(
+        "Quantizing {model} on {device}. If it is stopped, the same command resumes it."
+    ));
+    let meter = ProgressMeter::new();
+    let on_progress = |progress| meter.show(progress);
+    let workspace = folder.storage();
+    let outcome =
+        calibrate::quantize(backend, &checkpoint, &options, workspace, &on_progress).await;
+    drop(meter);
+    // A model from the Hub has its download open, and Windows won't delete a file that is open.
+    drop(checkpoint);
+    match outcome {
+        Ok(None) => {}
+        Ok(Some(failure)) => note(&format!(
+            "warning: the file is sound, but has no report: {failure}"
+        )),
+        Err(failure) => return Err(folder.abandon(failure).await),
+    }
+
+    let draft = workspace.draft();
+    let made = Made::read(&draft).await?;
+    // A ruined model replaces nothing.
+    if made.is_ruined() && output.is_taken() {
+        let published = publish_aside(&draft, &arguments.output).await;
+        let aside = folder.finish(published).await?;
+        made.print(&aside.name, arguments.plan.json)?;
+        let ruined = ruined(&aside.name);
+        return Err(error!(Recipe, "{ruined} {} is as it was.", output.name));
+    }
+    let published = output.publish(&draft).await;
+    folder.finish(published).await?;
+    made.print(&output.name, arguments.plan.json)?;
+    ensure!(!made.is_ruined(), Recipe, "{}", ruined(&output.name));
+    Ok(())
 }
 
 async fn artifact_output(path: &Path, force: bool) -> Result<OutputFile> {
     OutputFile::new(path, |start, _| has_signature(start), force).await
 }
 
-pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
-    let QuantizeArguments {
-        plan,
-        output,
-        force,
-        calib,
-        calib_only,
-        device,
-        seed,
-        no_report,
-    } = arguments;
-    let checkpoint = plan.checkpoint().await?;
-    let mut options = Options {
-        seed,
-        report: !no_report,
-        calibration_only: calib_only,
-        ..plan.options().await?
-    };
-    if let Some(path) = calib {
-        let paths = inputs::expand(&path, checkpoint.config.codec().is_ok())?;
-        options.calibration = inputs::sources(&paths)?;
-    }
-    let (backend, bar, announced) = (backend::open(device).await?, Bar::new(), Cell::new(false));
-    let mut file = artifact_output(&output, force).await?;
-    let workspace = DiskWorkspace::new(file.staging()?);
-    let (model, device) = (plan.model.display(), backend.info());
-    note(&format!(
-        "Quantizing {model} on {device}. If it is stopped, the same command resumes it."
-    ));
-    let on_progress = |Progress {
-                           stage,
-                           fraction,
-                           resumed,
-                           ..
-                       }| {
-        if resumed && !announced.replace(true) {
-            note(&format!(
-                "Resuming an earlier run, at {:.0}%",
-                100.0 * fraction
-            ));
+/// Publishes a draft as `A.ruined.hexq`, beside the `A.hexq` that was asked for.
+async fn publish_aside(draft: &Path, wanted: &Path) -> Result<OutputFile> {
+    let aside = artifact_output(&wanted.with_extension("ruined.hexq"), false).await?;
+    aside.publish(draft).await?;
+    Ok(aside)
+}
+
+fn ruined(name: &str) -> String {
+    format!("{name} was written, but the model in it is ruined. Its report says what to try.")
+}
+
+/// Shows a run's stages on the terminal.
+struct ProgressMeter {
+    bar: Bar,
+    has_announced_resuming: Cell<bool>,
+}
+
+impl ProgressMeter {
+    fn new() -> Self {
+        Self {
+            bar: Bar::new(),
+            has_announced_resuming: Cell::new(false),
         }
-        match stage {
-            Stage::Download => bar.show("Downloading", fraction),
-            Stage::Measure => bar.show("Measuring", fraction),
-            Stage::Quantize => bar.show("Quantizing", fraction),
-            Stage::Report => bar.show("Scoring", fraction),
-        }
-    };
-    let outcome =
-        calibrate::quantize(backend, &checkpoint, &options, &workspace, &on_progress).await;
-    drop((bar, checkpoint));
-    match outcome {
-        Ok(None) => {}
-        Ok(Some(failure)) => note(&format!(
-            "warning: the file is sound, but has no report: {failure}"
-        )),
-        Err(failure) => return Err(workspace.abandon(failure)),
     }
 
-    let (summary, report) = files::open_artifact(&workspace.draft())
-        .await
-        .map(|draft| (draft.summary(), draft.report))?;
-    let is_ruined = report
-        .as_ref()
-        .is_some_and(|report| report.grade == Grade::Ruined);
-    let mut kept = String::new();
-    if is_ruined && file.is_taken() {
-        kept = format!(" {} is as it was.", file.name);
-        let aside = artifact_output(&output.with_extension("ruined.hexq"), false).await;
-        file = aside.map_err(|failure| workspace.kept(&failure))?;
+    fn show(&self, progress: Progress) {
+        if progress.resumed && !self.has_announced_resuming.get() {
+            self.has_announced_resuming.set(true);
+            let percent = 100.0 * progress.fraction;
+            note(&format!("Resuming an earlier run, at {percent:.0}%"));
+        }
+        let label = match progress.stage {
+            Stage::Download => "Downloading",
+            Stage::Measure => "Measuring",
+            Stage::Quantize => "Quantizing",
+            Stage::Report => "Scoring",
+        };
+        self.bar.show(label, progress.fraction);
     }
-    workspace.publish(&file).await?;
-    print(&match plan.json {
-        true => format!(
-            "{}\n",
-            json!({ "file_bytes": summary.file_bytes, "bits_per_weight": summary.bits_per_weight, "report": report })
-        ),
-        false => format!(
-            "Wrote {}: {}, {:.2} bits a linear weight\n{}",
-            file.name,
-            display::size(summary.file_bytes),
-            summary.bits_per_weight,
-            report.as_ref().map(display::report).unwrap_or_default()
-        ),
-    })?;
-    let name = &file.name;
-    ensure!(
-        !is_ruined,
-        Recipe,
-        "{name} was written, but the model in it is ruined. Its report says what to try.{kept}"
-    );
-    Ok(())
+}
+
+/// What the user is told about a finished file.
+struct Made {
+    summary: Summary,
+    report: Option<Report>,
+}
+
+impl Made {
+    /// Closes the draft before it returns, so that the draft can be renamed.
+    async fn read(draft: &Path) -> Result<Self> {
+        let artifact = files::open_artifact(draft).await?;
+        Ok(Self {
+            summary: artifact.summary(),
+            report: artifact.report,
+        })
+    }
+
+    fn is_ruined(&self) -> bool {
+        self.report
+            .as_ref()
+            .is_some_and(|report| report.grade == Grade::Ruined)
+    }
+
+    fn print(&self, name: &str, as_json: bool) -> Result<()> {
+        let bytes = self.summary.file_bytes;
+        let bits = self.summary.bits_per_weight;
+        if as_json {
+            let object = json!({
+                "file_bytes": bytes,
+                "bits_per_weight": bits,
+                "report": self.report,
+            });
+            return print(&format!("{object}\n"));
+        }
+        let size = display::size(bytes);
+        let report = self
+            .report
+            .as_ref()
+            .map(display::report)
+            .unwrap_or_default();
+        print(&format!(
+            "Wrote {name}: {size}, {bits:.2} bits a linear weight\n{report}"
+        ))
+    }
 }

@@ -1,4 +1,5 @@
-//! How bytes reach the core. Async and not `Send`, because a browser's reads are neither.
+//! How bytes reach the core. These traits are async and not `Send`, because a browser can't block
+//! on a read, or share a file between threads.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -39,11 +40,13 @@ pub trait Store: Source + Sink {
     async fn truncate(&self, len: u64) -> Result<()>;
 }
 
-/// A run's own files, which outlive it so that it can be resumed. The platform keeps other runs out.
+/// A run's own files, which outlive it so that it can be resumed.
+///
+/// Platforms implement [`Storage`](crate::run_folder::Storage), which gives them this trait too.
 #[async_trait(?Send)]
 pub trait Workspace {
     fn name(&self) -> &str;
-    /// A file as an earlier run left it, or else a new and empty one.
+    /// Opens a file as an earlier run left it, or else a new and empty one.
     async fn open(&self, file: &str) -> Result<Rc<dyn Store>>;
     /// Whether it could hold this much, counting what it holds already.
     async fn has_room(&self, bytes: u64) -> bool;
@@ -70,7 +73,8 @@ pub trait Folder {
 
 /// Decodes text as editors save it: UTF-8, or UTF-16 with a byte-order mark, and any line ends.
 pub async fn read_text(source: &dyn Source) -> Result<String> {
-    let (name, size) = (source.name(), source.size());
+    let name = source.name();
+    let size = source.size();
     ensure!(
         size <= MAX_TEXT_BYTES,
         Input,
@@ -79,45 +83,57 @@ pub async fn read_text(source: &dyn Source) -> Result<String> {
     read_text_start(source, size).await
 }
 
-/// The same for the whole characters among a file's first `len` bytes.
+/// Decodes the whole characters among a file's first `len` bytes, as [`read_text`] does.
 pub async fn read_text_start(source: &dyn Source, len: u64) -> Result<String> {
     let bytes = source.read(0, len.min(source.size()) as usize).await?;
-    // A cut may fall inside a character, which has at most four bytes.
-    let most_left_out = if len < source.size() { 3 } else { 0 };
-    let text = (0..=most_left_out)
-        .find_map(|left_out| decode(&bytes[..bytes.len().saturating_sub(left_out)]));
-    let text = text.filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| {
-        error!(
+    let text = if len < source.size() {
+        decode_cut(&bytes)
+    } else {
+        decode(&bytes)
+    };
+    match text {
+        // A null character means a binary file, or UTF-16 without its byte-order mark.
+        Some(text) if !text.contains('\0') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
+        _ => Err(error!(
             Input,
             "{}: this is not UTF-8 text. Save it as UTF-8.",
             source.name()
-        )
-    })?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+        )),
+    }
 }
 
-/// A library of encodings would add its tables for all the others to the page's download.
+/// Decodes text that may have been cut in the middle of its last character.
+fn decode_cut(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    const MAX_CHARACTER_BYTES: usize = 4;
+    (0..MAX_CHARACTER_BYTES).find_map(|left_out| {
+        let end = bytes.len().saturating_sub(left_out);
+        decode(&bytes[..end])
+    })
+}
+
+/// This is our own, because a library of encodings would add all its tables to the page's download.
 fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
-        (pairs, []) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok(),
-        _ => None,
-    };
     match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).map(Cow::Owned),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).map(Cow::Owned),
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes).map(Cow::Owned),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes).map(Cow::Owned),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Cow::Borrowed),
     }
 }
 
+fn decode_utf16(bytes: &[u8], read_unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    if !odd_byte.is_empty() {
+        return None;
+    }
+    let units: Vec<u16> = pairs.iter().copied().map(read_unit).collect();
+    String::from_utf16(&units).ok()
+}
+
 pub async fn read_json<T: DeserializeOwned>(source: &dyn Source) -> Result<T> {
-    serde_json::from_str(&read_text(source).await?).map_err(|cause| {
-        error!(
-            Input,
-            "{}: {cause}. Download the file again.",
-            source.name()
-        )
-    })
+    let name = source.name();
+    let text = read_text(source).await?;
+    serde_json::from_str(&text)
+        .map_err(|cause| error!(Input, "{name}: {cause}. Download the file again."))
 }
 
 /// A file held in memory.
@@ -166,7 +182,7 @@ impl Store for MemoryFile {
     }
 }
 
-/// For where there is no disk.
+/// A workspace that is held in memory, for where there is no disk.
 #[derive(Default)]
 pub struct MemoryWorkspace(RefCell<BTreeMap<String, Rc<MemoryFile>>>);
 

@@ -24,6 +24,7 @@ pub mod models;
 pub mod quant;
 pub mod recipe;
 pub mod report;
+pub mod run_folder;
 pub mod runtime;
 pub mod safetensors;
 pub mod text;

@@ -35,7 +35,7 @@ pub fn unwritable(path: impl std::fmt::Display, cause: impl std::fmt::Display) -
 
 pub fn open(path: &Path) -> Result<Rc<dyn Source>> {
     let name = path.display().to_string();
-    // Checked before opening, which would block on a pipe.
+    // The kind of file is checked first, because opening a pipe would block.
     let metadata = fs::metadata(path).map_err(|cause| unreadable(&name, &cause))?;
     ensure!(
         metadata.is_file(),
@@ -65,17 +65,20 @@ pub fn make_folder(path: &Path) -> Result<()> {
 }
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    // Opening it first tells a failure to read from a failure to write.
     open(from)?;
-    fs::copy(from, to)
-        .map(drop)
-        .map_err(|cause| unwritable(to.display(), cause))
+    fs::copy(from, to).map_err(|cause| unwritable(to.display(), cause))?;
+    Ok(())
 }
 
-/// The names in a folder, in order. One that can't be read has none.
+/// The names in a folder, in order. A folder that can't be read has none.
 pub fn names_in(folder: &Path) -> Vec<String> {
-    let entries = folder.read_dir().into_iter().flatten();
+    let Ok(entries) = folder.read_dir() else {
+        return Vec::new();
+    };
     let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
         .collect();
     names.sort();
     names
@@ -101,22 +104,22 @@ impl Source for DiskFile {
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let (mut file, mut bytes) = (&self.file, vec![0; len]);
-        let read = file
-            .seek(SeekFrom::Start(offset))
-            .and_then(|_| file.read_exact(&mut bytes));
-        read.map(|()| bytes)
-            .map_err(|cause| unreadable(&self.name, &cause))
+        let failed = |cause| unreadable(&self.name, &cause);
+        let mut file = &self.file;
+        let mut bytes = vec![0; len];
+        file.seek(SeekFrom::Start(offset)).map_err(failed)?;
+        file.read_exact(&mut bytes).map_err(failed)?;
+        Ok(bytes)
     }
 }
 
 #[async_trait(?Send)]
 impl Sink for DiskFile {
     async fn append(&self, bytes: &[u8]) -> Result<()> {
+        let failed = |cause| unwritable(&self.name, cause);
         let mut file = &self.file;
-        file.seek(SeekFrom::Start(self.size()))
-            .and_then(|_| file.write_all(bytes))
-            .map_err(|cause| unwritable(&self.name, &cause))?;
+        file.seek(SeekFrom::Start(self.size())).map_err(failed)?;
+        file.write_all(bytes).map_err(failed)?;
         self.size.set(self.size.get() + bytes.len() as u64);
         Ok(())
     }
@@ -125,10 +128,10 @@ impl Sink for DiskFile {
 #[async_trait(?Send)]
 impl Store for DiskFile {
     async fn truncate(&self, len: u64) -> Result<()> {
-        self.file
-            .set_len(len)
-            .map(|()| self.size.set(len))
-            .map_err(|cause| unwritable(&self.name, &cause))
+        let failed = |cause| unwritable(&self.name, cause);
+        self.file.set_len(len).map_err(failed)?;
+        self.size.set(len);
+        Ok(())
     }
 }
 
@@ -140,7 +143,10 @@ impl Folder for DiskFolder {
 
     async fn open(&self, file: &str) -> Result<Option<Rc<dyn Source>>> {
         let path = self.path.join(file);
-        path.exists().then(|| open(&path)).transpose()
+        if !path.exists() {
+            return Ok(None);
+        }
+        open(&path).map(Some)
     }
 
     fn list(&self) -> Vec<String> {
@@ -151,14 +157,15 @@ impl Folder for DiskFolder {
 impl DiskFile {
     pub fn open_or_create(path: &Path) -> Result<Rc<Self>> {
         let name = path.display().to_string();
+        let failed = |cause| unwritable(&name, cause);
         let file = File::options()
             .read(true)
             .write(true)
             .create(true)
             .truncate(false)
-            .open(path);
-        let opened = file.and_then(|file| Ok((file.metadata()?.len(), file)));
-        let (size, file) = opened.map_err(|cause| unwritable(&name, &cause))?;
+            .open(path)
+            .map_err(failed)?;
+        let size = file.metadata().map_err(failed)?.len();
         Ok(Rc::new(Self {
             name,
             file,
@@ -191,6 +198,7 @@ pub fn files_under(folder: &Path) -> impl Iterator<Item = walkdir::DirEntry> + u
 
 pub fn bytes_under(folder: &Path) -> u64 {
     files_under(folder)
-        .filter_map(|file| Some(file.metadata().ok()?.len()))
+        .filter_map(|file| file.metadata().ok())
+        .map(|metadata| metadata.len())
         .sum()
 }

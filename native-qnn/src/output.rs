@@ -3,16 +3,18 @@
 //! Work in progress lies in a folder whose name says what it is, so even a killed process leaves nothing hidden.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use hexquant_core::run_folder::output_is_busy;
 use hexquant_core::{Result, ensure};
 
 use crate::files::{self, names_in, unwritable};
 
-/// Held for as long as a run lives. It also marks the folder as ours to delete.
+/// This file is locked for as long as a run lives. It also marks the folder as ours to delete.
 const LOCK: &str = "hexquant.lock";
-/// Where an existing, empty folder is filled from.
+/// An output folder that exists already, and is empty, is filled from this folder inside it.
 const INNER_STAGING: &str = "hexquant.partial";
 /// How much of each end of a file tells who made it.
 const END_BYTES: u64 = 256;
@@ -26,11 +28,15 @@ pub(crate) fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 
 /// Removes all unfinished work that no later run could use, and ends the process.
 pub fn discard_and_exit(status: i32) -> ! {
-    /// Another thread may still be making files there.
+    /// Removing a folder fails if another thread makes a file there meanwhile.
     const TRIES: usize = 10;
     let folders = unfinished();
     for folder in folders.iter() {
-        _ = (0..TRIES).any(|_| fs::remove_dir_all(folder).is_ok());
+        for _ in 0..TRIES {
+            if fs::remove_dir_all(folder).is_ok() {
+                break;
+            }
+        }
     }
     // Exit handlers would tear QNN down under the threads that are still using it.
     #[cfg(unix)]
@@ -42,7 +48,7 @@ pub fn discard_and_exit(status: i32) -> ! {
     std::process::exit(status)
 }
 
-/// A folder that goes when this is dropped, or at an interrupt.
+/// A folder that is removed when this is dropped, or at an interrupt.
 pub struct Scratch(PathBuf);
 
 impl Scratch {
@@ -84,37 +90,64 @@ impl Drop for Scratch {
 /// A folder of work in progress, which one process has at a time. It stays unless it is removed.
 pub struct Staging {
     pub folder: PathBuf,
-    lock: File,
+    /// What error messages call the output.
+    purpose: String,
+    /// The locked file, once this process has the folder.
+    lock: Option<File>,
 }
 
 impl Staging {
-    /// Takes the folder as an earlier run left it, or makes it. `purpose` is what an error calls the output.
-    pub fn open(folder: PathBuf, purpose: &str) -> Result<Self> {
-        let failed = |cause| unwritable(purpose, cause);
-        if !folder.exists() {
-            fs::create_dir(&folder).map_err(failed)?;
+    /// Names a folder, without making or locking it.
+    fn at(folder: PathBuf, purpose: &str) -> Self {
+        Self {
+            folder,
+            purpose: purpose.into(),
+            lock: None,
         }
-        let is_ours =
-            folder.is_dir() && (names_in(&folder).is_empty() || folder.join(LOCK).exists());
-        let name = folder.display();
-        ensure!(
-            is_ours,
-            Io,
-            "{name} is in the way, and is not hexquant's. Move it, or choose another name."
-        );
-        let lock = File::create(folder.join(LOCK)).map_err(failed)?;
-        ensure!(
-            files::try_lock(&lock).map_err(failed)?,
-            Busy,
-            "another hexquant is writing {purpose}. Wait for it, stop it, or choose another name."
-        );
-        Ok(Self { folder, lock })
     }
 
+    /// Takes a folder, or fails if another process has it. `purpose` is what an error calls the output.
+    pub fn open(folder: PathBuf, purpose: &str) -> Result<Self> {
+        Self::at(folder, purpose).locked()
+    }
+
+    fn locked(mut self) -> Result<Self> {
+        if !self.try_lock()? {
+            return Err(output_is_busy(&self.purpose));
+        }
+        Ok(self)
+    }
+
+    /// Takes the folder as an earlier run left it, or makes it. The result is false if another process has it.
+    pub fn try_lock(&mut self) -> Result<bool> {
+        let failed = |cause| unwritable(&self.purpose, cause);
+        if !self.folder.exists() {
+            fs::create_dir(&self.folder).map_err(failed)?;
+        }
+        let lock_path = self.folder.join(LOCK);
+        let is_empty = self.folder.is_dir() && names_in(&self.folder).is_empty();
+        ensure!(
+            is_empty || lock_path.exists(),
+            Io,
+            "{} is in the way, and is not hexquant's. Move it, or choose another name.",
+            self.folder.display()
+        );
+        let lock = File::create(lock_path).map_err(failed)?;
+        let is_locked = files::try_lock(&lock).map_err(failed)?;
+        if is_locked {
+            self.lock = Some(lock);
+        }
+        Ok(is_locked)
+    }
+
+    /// Deletes the folder, if this process has it.
     pub fn remove(self) {
+        let Some(lock) = self.lock else {
+            return;
+        };
         // Windows won't delete a file that is open.
         if cfg!(windows) {
-            drop(self.lock);
+            drop(lock);
         }
         _ = fs::remove_dir_all(self.folder);
     }
@@ -123,11 +156,24 @@ impl Staging {
     async fn once<T>(self, fill: impl AsyncFnOnce(&Path) -> Result<T>) -> Result<T> {
         let _at_interrupt = Scratch::adopt(self.folder.clone());
         let draft = self.folder.join("output");
-        _ = fs::remove_file(&draft).or_else(|_| fs::remove_dir_all(&draft));
+        // A killed process may have left a file or a folder there.
+        if fs::remove_file(&draft).is_err() {
+            _ = fs::remove_dir_all(&draft);
+        }
         let result = fill(&draft).await;
         self.remove();
         result
     }
+}
+
+/// Where a link leads. Any other path, and a link that leads nowhere, is returned as it is.
+fn follow_link(path: &Path) -> PathBuf {
+    if path.is_symlink()
+        && let Ok(target) = path.canonicalize()
+    {
+        return target;
+    }
+    path.into()
 }
 
 /// Says from a file's first and last bytes whether hexquant wrote it.
@@ -146,13 +192,9 @@ pub struct OutputFile {
 impl OutputFile {
     /// Fails now, before any work, if the file could not be put there.
     pub async fn new(path: &Path, is_ours: Recognizer, force: bool) -> Result<Self> {
-        let target = path
-            .is_symlink()
-            .then(|| path.canonicalize().ok())
-            .flatten();
         let output = Self {
             name: path.display().to_string(),
-            path: target.unwrap_or(path.into()),
+            path: follow_link(path),
             is_ours,
             force,
         };
@@ -187,33 +229,33 @@ impl OutputFile {
         Ok(())
     }
 
-    /// The folder beside it, such as `A.hexq.partial`.
-    pub fn staging(&self) -> Result<Staging> {
-        Staging::open(self.path.with_added_extension("partial"), &self.name)
+    /// The folder beside it, such as `A.hexq.partial`, which has yet to be locked.
+    pub fn staging(&self) -> Staging {
+        Staging::at(self.path.with_added_extension("partial"), &self.name)
     }
 
-    /// Gives a finished draft this name, in one step. Another program may have taken the name meanwhile.
+    /// Gives a finished draft this name, in one step.
     pub async fn publish(&self, draft: &Path) -> Result<()> {
+        // Another program may have taken the name while the draft was being written.
         self.require_replaceable().await?;
-        let synced = File::options()
-            .write(true)
-            .open(draft)
-            .and_then(|file| file.sync_all());
-        synced
-            .and_then(|()| fs::rename(draft, &self.path))
-            .map_err(|cause| unwritable(&self.name, cause))
+        let failed = |cause| unwritable(&self.name, cause);
+        let file = File::options().write(true).open(draft).map_err(failed)?;
+        file.sync_all().map_err(failed)?;
+        drop(file);
+        fs::rename(draft, &self.path).map_err(failed)
     }
 
     /// Lets `write` fill a file, which gets this name if it succeeds.
     pub async fn write<T>(&self, write: impl AsyncFnOnce(&mut File) -> Result<T>) -> Result<T> {
+        let failed = |cause| unwritable(&self.name, cause);
         let fill = async |draft: &Path| {
-            let mut file =
-                File::create_new(draft).map_err(|cause| unwritable(&self.name, cause))?;
+            let mut file = File::create_new(draft).map_err(failed)?;
             let result = write(&mut file).await?;
             drop(file);
-            self.publish(draft).await.map(|()| result)
+            self.publish(draft).await?;
+            Ok(result)
         };
-        self.staging()?.once(fill).await
+        self.staging().locked()?.once(fill).await
     }
 }
 
@@ -223,39 +265,44 @@ pub async fn write_folder(
     write: impl AsyncFnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     let name = destination.display().to_string();
-    let failed = |cause: std::io::Error| unwritable(&name, cause);
-    let require_vacant = || {
-        let is_empty = destination.is_dir()
-            && names_in(destination)
-                .iter()
-                .all(|name| name == INNER_STAGING);
-        ensure!(
-            is_empty || !destination.exists(),
-            Io,
-            "{name} already holds something. Choose a new or empty folder."
-        );
-        Ok(())
-    };
-    require_vacant()?;
+    let failed = |cause: io::Error| unwritable(&name, cause);
+    require_vacant(destination)?;
     // An existing folder is kept, since it may be a link, a mount point, or where the user's shell is.
-    let staging = match destination.exists() {
-        true => destination.join(INNER_STAGING),
-        false => destination.with_added_extension("partial"),
+    let staging = if destination.exists() {
+        destination.join(INNER_STAGING)
+    } else {
+        destination.with_added_extension("partial")
     };
-    fs::create_dir_all(staging.with_file_name("")).map_err(failed)?;
-    let fill = async |filled: &Path| {
-        fs::create_dir(filled).map_err(failed)?;
-        write(filled).await?;
-        require_vacant()?;
-        let _no_interrupt = unfinished();
-        let move_up = |entry: &String| fs::rename(filled.join(entry), destination.join(entry));
-        match destination.exists() {
-            true => names_in(filled)
-                .iter()
-                .try_for_each(move_up)
-                .map_err(failed),
-            false => fs::rename(filled, destination).map_err(failed),
-        }
+    let parent = staging.with_file_name("");
+    fs::create_dir_all(parent).map_err(failed)?;
+    let fill = async |draft: &Path| {
+        fs::create_dir(draft).map_err(failed)?;
+        write(draft).await?;
+        require_vacant(destination)?;
+        publish_folder(draft, destination).map_err(failed)
     };
     Staging::open(staging, &name)?.once(fill).await
+}
+
+fn require_vacant(destination: &Path) -> Result<()> {
+    let names = names_in(destination);
+    let is_empty = destination.is_dir() && names.iter().all(|name| name == INNER_STAGING);
+    ensure!(
+        is_empty || !destination.exists(),
+        Io,
+        "{} already holds something. Choose a new or empty folder.",
+        destination.display()
+    );
+    Ok(())
+}
+
+fn publish_folder(draft: &Path, destination: &Path) -> io::Result<()> {
+    let _no_interrupt = unfinished();
+    if !destination.exists() {
+        return fs::rename(draft, destination);
+    }
+    for name in names_in(draft) {
+        fs::rename(draft.join(&name), destination.join(&name))?;
+    }
+    Ok(())
 }

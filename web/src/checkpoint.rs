@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use hexquant_core::checkpoint::{self, LearnedRotations};
-use hexquant_core::error;
+use hexquant_core::ensure;
 use hexquant_core::io::{FileList, Folder, MemoryWorkspace};
 use wasm_bindgen::prelude::*;
 
@@ -16,18 +16,14 @@ use crate::hub::{self, JsAccount};
 pub struct Checkpoint(pub(crate) Rc<checkpoint::Checkpoint>);
 
 impl Checkpoint {
-    /// Copies a model on the Hub into memory, since its weights are read several times.
+    /// Copies a model on the Hub into memory if it fits, since its weights are read several times.
     pub(crate) async fn fetch(&self) -> hexquant_core::Result<()> {
         const MAX_BYTES: u64 = 1_500_000_000;
-        match self.0.folder.remote_bytes() {
-            ..MAX_BYTES => {
-                self.0
-                    .folder
-                    .download(&MemoryWorkspace::default(), &|_| ())
-                    .await
-            }
-            _ => Ok(()),
+        let folder = &self.0.folder;
+        if folder.remote_bytes() >= MAX_BYTES {
+            return Ok(());
         }
+        folder.download(&MemoryWorkspace::default(), &|_| ()).await
     }
 }
 
@@ -42,26 +38,30 @@ impl Checkpoint {
         token: Option<String>,
         account: Option<JsAccount>,
     ) -> Result<Checkpoint> {
-        let mut files = BTreeMap::new();
-        for file in sources(given) {
-            let name = file.name().to_owned();
-            if files.insert(name.clone(), file).is_some() {
-                return Err(error!(
-                    Input,
-                    "two files are called {name}. Choose the files of one model."
-                )
-                .into());
-            }
-        }
-        let folder: Rc<dyn Folder> = match files.is_empty() {
-            true => Rc::new(hub::open(&model, endpoint, token, account).await?),
-            false => Rc::new(FileList { name: model, files }),
+        let folder: Rc<dyn Folder> = if given.is_empty() {
+            Rc::new(hub::open(&model, endpoint, token, account).await?)
+        } else {
+            Rc::new(file_list(model, given)?)
         };
         let mut opened = checkpoint::Checkpoint::open(folder).await?;
         if let Some(file) = rotation {
-            opened.rotations =
-                Some(LearnedRotations::read(LentFile::new(file), &opened.config).await?);
+            let rotations = LearnedRotations::read(LentFile::new(file), &opened.config).await?;
+            opened.rotations = Some(rotations);
         }
         Ok(Self(Rc::new(opened)))
     }
+}
+
+fn file_list(name: String, given: Vec<JsFile>) -> hexquant_core::Result<FileList> {
+    let mut files = BTreeMap::new();
+    for file in sources(given) {
+        let file_name = file.name().to_owned();
+        ensure!(
+            !files.contains_key(&file_name),
+            Input,
+            "two files are called {file_name}. Choose the files of one model."
+        );
+        files.insert(file_name, file);
+    }
+    Ok(FileList { name, files })
 }

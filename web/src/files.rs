@@ -5,13 +5,13 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 use hexquant_core::audio::has_audio_extension;
-use hexquant_core::io::{Folder, Sink, Source, Store, Workspace};
+use hexquant_core::io::{Folder, Sink, Source, Store};
 use hexquant_core::models::ModelConfig;
 use hexquant_core::text::has_text_extension;
 use hexquant_core::{Error, Result, ensure, error};
 use wasm_bindgen::prelude::*;
 
-use crate::convert::describe;
+use crate::convert::{Thrown, describe};
 
 // Offsets are `f64`, which is exact far beyond any file's size.
 #[wasm_bindgen]
@@ -25,26 +25,20 @@ extern "C" {
     #[wasm_bindgen(method, getter, js_name = prepare)]
     fn preparer(this: &JsFile) -> JsValue;
     #[wasm_bindgen(method, catch)]
-    async fn prepare(
-        this: &JsFile,
-        offset: f64,
-        len: usize,
-    ) -> std::result::Result<JsValue, JsValue>;
+    async fn prepare(this: &JsFile, offset: f64, len: usize) -> Thrown<JsValue>;
     #[wasm_bindgen(method, catch)]
-    fn read(this: &JsFile, offset: f64, bytes: &mut [u8]) -> std::result::Result<(), JsValue>;
+    fn read(this: &JsFile, offset: f64, bytes: &mut [u8]) -> Thrown<()>;
     #[wasm_bindgen(method, catch)]
-    fn write(this: &JsFile, offset: f64, bytes: &[u8]) -> std::result::Result<(), JsValue>;
+    fn write(this: &JsFile, offset: f64, bytes: &[u8]) -> Thrown<()>;
     #[wasm_bindgen(method, catch)]
-    fn truncate(this: &JsFile, len: f64) -> std::result::Result<(), JsValue>;
+    fn truncate(this: &JsFile, len: f64) -> Thrown<()>;
 
     #[wasm_bindgen(typescript_type = "object")]
     pub type JsFolder;
     #[wasm_bindgen(method, getter)]
     fn name(this: &JsFolder) -> String;
     #[wasm_bindgen(method, catch, js_name = open)]
-    async fn open_file(this: &JsFolder, name: &str) -> std::result::Result<JsValue, JsValue>;
-    #[wasm_bindgen(method, js_name = hasRoom)]
-    async fn fits(this: &JsFolder, bytes: f64) -> JsValue;
+    async fn open_file(this: &JsFolder, name: &str) -> Thrown<JsValue>;
 }
 
 pub struct LentFile {
@@ -53,7 +47,7 @@ pub struct LentFile {
     size: Cell<u64>,
 }
 
-/// A run's folder, the built-in data's, or the Hub's cache.
+/// The folder of the built-in data, or the Hub's cache.
 pub struct LentFolder {
     name: String,
     folder: JsFolder,
@@ -69,10 +63,20 @@ impl LentFile {
     }
 
     fn unwritable(&self, cause: &JsValue) -> Error {
-        let (name, cause) = (&self.name, describe(cause));
+        let name = &self.name;
+        let cause = describe(cause);
         error!(
             Io,
-            "{name} failed: {cause}. Free some disk space, or leave private browsing; the same model and options then go on from the last finished block."
+            "{name} failed: {cause}. Free some disk space, or leave private browsing."
+        )
+    }
+
+    fn unreadable(&self, cause: &JsValue) -> Error {
+        let name = &self.name;
+        let cause = describe(cause);
+        error!(
+            Io,
+            "{name} can't be read: {cause}. Check that it is unchanged."
         )
     }
 }
@@ -87,21 +91,22 @@ pub fn sources(files: Vec<JsFile>) -> Vec<Rc<dyn Source>> {
 /// The user's data. Of several files, only those of the model's kind count, as in a folder of speech with transcripts.
 pub fn data(files: Vec<JsFile>, model: &ModelConfig) -> Result<Vec<Rc<dyn Source>>> {
     let mut sources = sources(files);
-    if sources.len() > 1 {
-        let is_codec = model.codec().is_ok();
-        let is_wanted = if is_codec {
-            has_audio_extension
-        } else {
-            has_text_extension
-        };
-        sources.retain(|file| file.size() > 0 && is_wanted(file.name()));
-        let kind = if is_codec { "audio" } else { "text" };
-        ensure!(
-            !sources.is_empty(),
-            Io,
-            "the data holds no {kind} file. Check it."
-        );
+    if sources.len() <= 1 {
+        return Ok(sources);
     }
+    let is_codec = model.codec().is_ok();
+    let is_wanted = if is_codec {
+        has_audio_extension
+    } else {
+        has_text_extension
+    };
+    sources.retain(|file| file.size() > 0 && is_wanted(file.name()));
+    let kind = if is_codec { "audio" } else { "text" };
+    ensure!(
+        !sources.is_empty(),
+        Io,
+        "the data holds no {kind} file. Check it."
+    );
     Ok(sources)
 }
 
@@ -112,31 +117,6 @@ impl LentFolder {
             folder,
         }
     }
-
-    async fn file(&self, name: &str) -> Result<Option<Rc<LentFile>>> {
-        let file = self.folder.open_file(name).await;
-        let file =
-            file.map_err(|cause| error!(Io, "{} failed: {}", self.name, describe(&cause)))?;
-        Ok((!file.is_undefined()).then(|| LentFile::new(file.unchecked_into())))
-    }
-}
-
-#[async_trait(?Send)]
-impl Workspace for LentFolder {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    async fn open(&self, file: &str) -> Result<Rc<dyn Store>> {
-        Ok(self
-            .file(file)
-            .await?
-            .expect("a run's folder makes what it lacks"))
-    }
-
-    async fn has_room(&self, bytes: u64) -> bool {
-        self.folder.fits(bytes as f64).await.is_truthy()
-    }
 }
 
 #[async_trait(?Send)]
@@ -146,7 +126,12 @@ impl Folder for LentFolder {
     }
 
     async fn open(&self, file: &str) -> Result<Option<Rc<dyn Source>>> {
-        Ok(self.file(file).await?.map(|file| file as Rc<dyn Source>))
+        let failed = |cause| error!(Io, "{} failed: {}", self.name, describe(&cause));
+        let file = self.folder.open_file(file).await.map_err(failed)?;
+        if file.is_undefined() {
+            return Ok(None);
+        }
+        Ok(Some(LentFile::new(file.unchecked_into())))
     }
 }
 
@@ -161,34 +146,24 @@ impl Source for LentFile {
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let (name, mut bytes) = (&self.name, vec![0; len]);
-        let unreadable = |cause| {
-            error!(
-                Io,
-                "{name} can't be read: {}. Check that it is unchanged.",
-                describe(&cause)
-            )
-        };
+        let failed = |cause| self.unreadable(&cause);
+        let offset = offset as f64;
+        let mut bytes = vec![0; len];
         if self.file.preparer().is_function() {
-            self.file
-                .prepare(offset as f64, len)
-                .await
-                .map_err(unreadable)?;
+            self.file.prepare(offset, len).await.map_err(failed)?;
         }
-        self.file
-            .read(offset as f64, &mut bytes)
-            .map(|()| bytes)
-            .map_err(unreadable)
+        self.file.read(offset, &mut bytes).map_err(failed)?;
+        Ok(bytes)
     }
 }
 
 #[async_trait(?Send)]
 impl Sink for LentFile {
     async fn append(&self, bytes: &[u8]) -> Result<()> {
-        self.file
-            .write(self.size() as f64, bytes)
-            .map_err(|cause| self.unwritable(&cause))?;
-        self.size.update(|size| size + bytes.len() as u64);
+        let failed = |cause| self.unwritable(&cause);
+        let end = self.size();
+        self.file.write(end as f64, bytes).map_err(failed)?;
+        self.size.set(end + bytes.len() as u64);
         Ok(())
     }
 }
@@ -196,9 +171,9 @@ impl Sink for LentFile {
 #[async_trait(?Send)]
 impl Store for LentFile {
     async fn truncate(&self, len: u64) -> Result<()> {
-        self.file
-            .truncate(len as f64)
-            .map(|()| self.size.set(len))
-            .map_err(|cause| self.unwritable(&cause))
+        let failed = |cause| self.unwritable(&cause);
+        self.file.truncate(len as f64).map_err(failed)?;
+        self.size.set(len);
+        Ok(())
     }
 }

@@ -12,8 +12,8 @@ use js_sys::Uint8Array;
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use web_sys::{
-    AbortController, ReadableStreamDefaultReader, ReadableStreamReadResult, RequestCache,
-    RequestCredentials,
+    AbortController, ReadableStream, ReadableStreamDefaultReader, ReadableStreamReadResult,
+    RequestCache, RequestCredentials,
 };
 
 use crate::convert::describe;
@@ -39,60 +39,86 @@ pub async fn open(
     account: Option<JsAccount>,
 ) -> hexquant_core::Result<Hub> {
     let Some(account) = account else {
-        let http = Fetch {
+        let http = Box::new(Fetch {
             stall_seconds: Environment::DEFAULT_STALL_SECONDS,
-        };
-        return Hub::new(
-            Box::new(http),
-            endpoint.as_deref(),
-            id,
-            token.as_deref(),
-            None,
-        );
+        });
+        return Hub::new(http, endpoint.as_deref(), id, token.as_deref(), None);
     };
     let environment = Environment::read(&account.home(), |name| account.variable(name));
-    let folder = |path: &str| Rc::new(LentFolder::new(account.folder(path)));
     // The account's token is for the account's Hub, and not for a server that the program names.
     if token.is_none() && endpoint.is_none() {
-        token = match (
-            environment.token,
-            folder(".").open(&environment.token_path).await?,
-        ) {
-            (None, Some(file)) => Some(read_text(&*file).await?),
-            (given, _) => given,
-        };
+        token = account_token(&account, &environment).await?;
     }
-    let http = Fetch {
+    let http = Box::new(Fetch {
         stall_seconds: environment.stall_seconds,
-    };
+    });
     let cache = Cache {
-        folder: folder(&environment.cache),
+        folder: Rc::new(LentFolder::new(account.folder(&environment.cache))),
         offline: environment.offline,
     };
-    Hub::new(
-        Box::new(http),
-        endpoint.or(environment.endpoint).as_deref(),
-        id,
-        token.as_deref(),
-        Some(cache),
-    )
+    let endpoint = endpoint.or(environment.endpoint);
+    Hub::new(http, endpoint.as_deref(), id, token.as_deref(), Some(cache))
+}
+
+/// The token that the environment gives, or else the one that was saved by logging in.
+async fn account_token(
+    account: &JsAccount,
+    environment: &Environment,
+) -> hexquant_core::Result<Option<String>> {
+    if environment.token.is_some() {
+        return Ok(environment.token.clone());
+    }
+    let current_folder = LentFolder::new(account.folder("."));
+    match current_folder.open(&environment.token_path).await? {
+        Some(file) => read_text(&*file).await.map(Some),
+        None => Ok(None),
+    }
 }
 
 struct Fetch {
     stall_seconds: u32,
 }
 
+impl Fetch {
+    /// Aborts the request if the server stalls. Dropping the watchdog calls it off.
+    fn watchdog(&self, abort: &AbortController) -> Timeout {
+        let abort = abort.clone();
+        let milliseconds = self.stall_seconds.saturating_mul(1000);
+        Timeout::new(milliseconds, move || {
+            abort.abort_with_reason(&js_sys::Error::new("the server sends nothing"));
+        })
+    }
+
+    /// Reads piece by piece, so that a stall or an endless body is noticed.
+    async fn read_body(
+        &self,
+        stream: ReadableStream,
+        abort: &AbortController,
+    ) -> Result<Vec<u8>, String> {
+        let reader: ReadableStreamDefaultReader = stream.get_reader().unchecked_into();
+        let mut body = Vec::new();
+        loop {
+            let _watchdog = self.watchdog(abort);
+            let piece = JsFuture::from(reader.read()).await;
+            let piece = piece.map_err(|cause| describe(&cause))?;
+            let piece: ReadableStreamReadResult = piece.unchecked_into();
+            // The last piece has no value.
+            let Ok(bytes) = piece.get_value().dyn_into::<Uint8Array>() else {
+                return Ok(body);
+            };
+            body.extend(bytes.to_vec());
+            if body.len() as u64 > MAX_TEXT_BYTES {
+                abort.abort();
+                return Err("the server ignores range requests".into());
+            }
+        }
+    }
+}
+
 #[async_trait(?Send)]
 impl Http for Fetch {
     async fn get(&self, url: &str, range: &str, token: Option<&str>) -> Result<Response, String> {
         let abort = AbortController::new().map_err(|cause| describe(&cause))?;
-        // Each is called off when it is dropped.
-        let watchdog = || {
-            let abort = abort.clone();
-            let stalled =
-                move || abort.abort_with_reason(&js_sys::Error::new("the server sends nothing"));
-            Timeout::new(self.stall_seconds.saturating_mul(1000), stalled)
-        };
         let mut request = Request::get(url)
             .header("range", range)
             .cache(RequestCache::NoStore)
@@ -101,37 +127,16 @@ impl Http for Fetch {
         if let Some(token) = token {
             request = request.header("authorization", &format!("Bearer {token}"));
         }
-        let waiting = watchdog();
+        let watchdog = self.watchdog(&abort);
         let response = request.send().await.map_err(|cause| cause.to_string())?;
-        drop(waiting);
-        let mut body = Vec::new();
-        let reader = response.body().map(|stream| {
-            stream
-                .get_reader()
-                .unchecked_into::<ReadableStreamDefaultReader>()
-        });
-        while let Some(reader) = &reader {
-            let _waiting = watchdog();
-            let piece = JsFuture::from(reader.read())
-                .await
-                .map_err(|cause| describe(&cause))?;
-            let Ok(bytes) = piece
-                .unchecked_into::<ReadableStreamReadResult>()
-                .get_value()
-                .dyn_into::<Uint8Array>()
-            else {
-                break;
-            };
-            body.extend(bytes.to_vec());
-            if body.len() as u64 > MAX_TEXT_BYTES {
-                abort.abort();
-                return Err("the server ignores range requests".into());
-            }
-        }
-        let headers = response.headers().entries().collect();
+        drop(watchdog);
+        let body = match response.body() {
+            Some(stream) => self.read_body(stream, &abort).await?,
+            None => Vec::new(),
+        };
         Ok(Response {
             status: response.status(),
-            headers,
+            headers: response.headers().entries().collect(),
             is_from_elsewhere: response.redirected(),
             body,
         })

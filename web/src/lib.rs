@@ -8,6 +8,7 @@ mod files;
 mod hub;
 mod model;
 mod quantize;
+mod storage;
 
 use wasm_bindgen::prelude::*;
 

@@ -7,6 +7,7 @@ use hexquant_core::backend::{self, Backend, DeviceChoice};
 use hexquant_core::calibrate::{self, BuiltIn, Effort, Options};
 use hexquant_core::quant::KvFormat;
 use hexquant_core::recipe::{Budget, Recipe};
+use hexquant_core::run_folder::{Caller, RunFolder};
 use hexquant_core::text::Windows;
 use js_sys::Function;
 use serde::Deserialize;
@@ -16,6 +17,7 @@ use wasm_bindgen::prelude::*;
 use crate::checkpoint::Checkpoint;
 use crate::convert::{Result, from_js, to_js};
 use crate::files::{JsFile, JsFolder, LentFolder, data};
+use crate::storage::{JsStorage, LentStorage};
 
 /// The plain-data part of the package's `QuantizeOptions`.
 #[derive(Default, Deserialize)]
@@ -35,88 +37,99 @@ struct Settings {
 }
 
 impl Settings {
-    fn options(&self) -> hexquant_core::Result<Options> {
-        let recipe = match &self.recipe {
-            Value::Null => Recipe::preset("auto")?,
+    fn recipe(&self) -> hexquant_core::Result<Recipe> {
+        match &self.recipe {
+            Value::Null => Recipe::preset("auto"),
             // No preset's name has an equals sign or a line end.
-            Value::String(text) if text.contains(['=', '\n']) => Recipe::from_toml(text, "recipe")?,
-            Value::String(name) => Recipe::preset(name)?,
-            object => Recipe::from_json(object.clone())?,
-        };
-        let budget: Option<Budget> = match &self.budget {
+            Value::String(text) if text.contains(['=', '\n']) => Recipe::from_toml(text, "recipe"),
+            Value::String(name) => Recipe::preset(name),
+            object => Recipe::from_json(object.clone()),
+        }
+    }
+
+    fn budget(&self) -> hexquant_core::Result<Option<Budget>> {
+        Ok(match &self.budget {
             Value::Null => None,
             Value::String(size) => Some(size.parse()?),
             bytes => Some(bytes.to_string().parse()?),
-        };
-        let defaults = Options::new(recipe.overridden(budget, self.kv));
-        Ok(Options {
-            activation_memory: self.activation_memory.unwrap_or(defaults.activation_memory),
-            effort: self.effort.unwrap_or_default(),
-            windows: Windows {
-                count: self.windows,
-                len: self.window_length,
-            },
-            calibration_only: self.calibration_only,
-            seed: self.seed.unwrap_or_default(),
-            report: self.report.unwrap_or(true),
-            ..defaults
         })
+    }
+
+    fn options(&self) -> hexquant_core::Result<Options> {
+        let recipe = self.recipe()?;
+        let budget = self.budget()?;
+        let mut options = Options::new(recipe.overridden(budget, self.kv));
+        options.effort = self.effort.unwrap_or_default();
+        options.windows = Windows {
+            count: self.windows,
+            len: self.window_length,
+        };
+        options.calibration_only = self.calibration_only;
+        options.seed = self.seed.unwrap_or_default();
+        options.report = self.report.unwrap_or(true);
+        if let Some(bytes) = self.activation_memory {
+            options.activation_memory = bytes;
+        }
+        Ok(options)
     }
 }
 
+/// Resolves to a `Plan`.
 #[wasm_bindgen]
 pub async fn plan(checkpoint: &Checkpoint, settings: JsValue) -> Result<JsValue> {
-    let options = from_js::<Settings>(settings, "options")?.options()?;
-    Ok(to_js(&calibrate::forecast(&checkpoint.0, &options).await?))
+    let settings: Settings = from_js(settings, "options")?;
+    let options = settings.options()?;
+    let forecast = calibrate::forecast(&checkpoint.0, &options).await?;
+    Ok(to_js(&forecast))
 }
 
-/// Leaves the artifact in `folder`, and resolves to a `Run`.
+/// Has `storage` publish the artifact, and resolves to a `Run`.
 #[wasm_bindgen]
 pub async fn quantize(
     checkpoint: &Checkpoint,
     settings: JsValue,
     calibration: Vec<JsFile>,
     built_in: JsFolder,
-    folder: JsFolder,
+    storage: JsStorage,
     on_progress: Function,
 ) -> Result<JsValue> {
+    let checkpoint = &checkpoint.0;
     let settings: Settings = from_js(settings, "options")?;
-    let (calibration, built_in) = (
-        data(calibration, &checkpoint.0.config)?,
-        BuiltIn(Rc::new(LentFolder::new(built_in))),
-    );
-    let (options, backend) = (
-        Options {
-            calibration,
-            built_in,
-            ..settings.options()?
-        },
-        backend::open(settings.device.unwrap_or_default()).await?,
-    );
+    let mut options = settings.options()?;
+    options.calibration = data(calibration, &checkpoint.config)?;
+    options.built_in = BuiltIn(Rc::new(LentFolder::new(built_in)));
+    let backend = backend::open(settings.device.unwrap_or_default()).await?;
+    let folder = RunFolder::claim(LentStorage::new(storage), Caller::Package).await?;
+
     let on_progress = |progress: calibrate::Progress| {
         let mut progress = json!(progress);
         progress["device"] = json!(backend.info());
         _ = on_progress.call1(&JsValue::NULL, &to_js(&progress));
     };
-    let failure = calibrate::quantize(
-        backend.clone(),
-        &checkpoint.0,
-        &options,
-        &LentFolder::new(folder),
-        &on_progress,
-    )
-    .await?;
-    let failure = failure.map(|failure| failure.message);
-    Ok(to_js(
-        &json!({ "device": backend.info(), "dispatches": backend.dispatches(), "report_failure": failure }),
-    ))
+    let storage = folder.storage();
+    let outcome =
+        calibrate::quantize(backend.clone(), checkpoint, &options, storage, &on_progress).await;
+    let report_failure = match outcome {
+        Ok(report_failure) => report_failure,
+        Err(failure) => return Err(folder.abandon(failure).await.into()),
+    };
+    let published = storage.publish().await;
+    folder.finish(published).await?;
+
+    Ok(to_js(&json!({
+        "device": backend.info(),
+        "dispatches": backend.dispatches(),
+        "report_failure": report_failure.map(|failure| failure.message),
+    })))
 }
 
-/// Resolves to a `DeviceCheck`: of the device that would be used, with the adapter that there is.
+/// Resolves to a `DeviceCheck` of the device that would be used. It also names any adapter.
 #[wasm_bindgen(js_name = checkDevice)]
 pub async fn check_device(choice: JsValue) -> Result<JsValue> {
     let backend = backend::open(from_js(choice, "device")?).await?;
-    let mut check = json!(calibrate::check_device(&*backend).await?);
-    check["adapter"] = json!(Gpu::open(None).await.ok().map(|gpu| gpu.info()));
+    let check = calibrate::check_device(&*backend).await?;
+    let adapter = Gpu::open(None).await.ok().map(|gpu| gpu.info());
+    let mut check = json!(check);
+    check["adapter"] = json!(adapter);
     Ok(to_js(&check))
 }

@@ -1,9 +1,11 @@
 import { proxy } from "comlink";
 import { host } from "#host";
+import { typed } from "./errors.js";
 import type { FileReference } from "./files.js";
 import { dataOf, inputOf, withoutUndefined } from "./inputs.js";
 import { Model } from "./model.js";
-import { Session, typed, withSession } from "./session.js";
+import type { Replaces } from "./platform.js";
+import { type Action, Session, withSession } from "./session.js";
 import type {
   AudioQuality,
   Data,
@@ -23,11 +25,11 @@ export class Artifact extends Model {
   /** The `.hexq` file. */
   readonly blob: Blob;
   readonly summary: Summary;
-  /** Null if it was made without one. */
+  /** This is null if the artifact was made without a report. */
   readonly report: Report | null;
   /** The text of a recipe file that reproduces it. */
   readonly recipe: string;
-  /** Null for an artifact that was opened rather than made. */
+  /** This is null for an artifact that was opened rather than made. */
   readonly run: Run | null;
   readonly #file: FileReference;
 
@@ -49,14 +51,10 @@ export class Artifact extends Model {
 
   /** @internal */
   static async open(file: FileReference, run: Run | null, signal?: AbortSignal): Promise<Artifact> {
-    const [blob, session] = [await host.blobOf(file.content), new Session()];
-    return new Artifact(
-      session,
-      file,
-      blob,
-      await session.guard((api) => api.open(file), signal),
-      run,
-    );
+    const blob = await host.blobOf(file.content);
+    const session = new Session();
+    const description = await session.guard((api) => api.open(file), signal);
+    return new Artifact(session, file, blob, description, run);
   }
 
   /** A string is a path in Node, and in a browser the name to download it as. */
@@ -64,14 +62,16 @@ export class Artifact extends Model {
     destination: WritableStream<Uint8Array> | FileSystemFileHandle | string,
     { force }: SaveOptions = {},
   ): Promise<void> {
-    const unforced = this.report?.grade === "ruined" ? "none" : "artifact";
-    if (typeof destination === "string")
-      return host
-        .saveAs(this.blob, destination, force ? "any" : unforced)
-        .catch((error: unknown) => Promise.reject(typed(error)));
-    await this.blob
-      .stream()
-      .pipeTo("createWritable" in destination ? await destination.createWritable() : destination);
+    if (typeof destination === "string") {
+      try {
+        return await host.saveAs(this.blob, destination, this.#replaces(force));
+      } catch (error) {
+        throw typed(error);
+      }
+    }
+    const stream =
+      "createWritable" in destination ? await destination.createWritable() : destination;
+    await this.blob.stream().pipeTo(stream);
   }
 
   /** Scores it against its original, on your own text or audio. */
@@ -80,17 +80,18 @@ export class Artifact extends Model {
     data: Data,
     options: EvaluateOptions = {},
   ): Promise<Quality & AudioQuality> {
-    const { endpoint, token, signal, onProgress, ...settings } = options;
-    const [input, files] = [await inputOf(reference, { endpoint, token }), await dataOf(data)];
-    const listener = proxy((fraction: number) => void onProgress?.(fraction));
-    const scoring = withSession(
-      (api) =>
-        api
-          .open(this.#file)
-          .then(() => api.evaluate(input, files, withoutUndefined(settings), listener)),
+    const { endpoint, token, signal, onProgress, ...others } = options;
+    const settings = withoutUndefined(others);
+    const input = await inputOf(reference, { endpoint, token });
+    const files = await dataOf(data);
+    const listener = proxy((fraction: number) => {
+      onProgress?.(fraction);
+    });
+    const quality = await this.#inOwnWorker(
+      (api) => api.evaluate(input, files, settings, listener),
       signal,
     );
-    return scoring as Promise<Quality & AudioQuality>;
+    return quality as Quality & AudioQuality;
   }
 
   /** The files of a float32 checkpoint for `transformers`, or of the ONNX graphs. */
@@ -98,11 +99,21 @@ export class Artifact extends Model {
     format: "hf" | "onnx",
     { signal, ...settings }: ExportOptions = {},
   ): Promise<File[]> {
-    const files = await withSession(
-      (api) =>
-        api.open(this.#file).then(() => api.export({ format, ...withoutUndefined(settings) })),
-      signal,
-    );
-    return files.map(([name, blob]) => new File([blob], name));
+    const request = { format, ...withoutUndefined(settings) };
+    const files = await this.#inOwnWorker((api) => api.export(request), signal);
+    return files.map(({ name, blob }) => new File([blob], name));
+  }
+
+  #replaces(force: boolean | undefined): Replaces {
+    if (force) return "any";
+    return this.report?.grade === "ruined" ? "none" : "artifact";
+  }
+
+  /** Opens the artifact again for one long job, so that cancelling the job leaves this object usable. */
+  #inOwnWorker<T>(action: Action<T>, signal: AbortSignal | undefined): Promise<T> {
+    return withSession(async (api) => {
+      await api.open(this.#file);
+      return action(api);
+    }, signal);
   }
 }

@@ -10,7 +10,7 @@ export interface LentFile {
   readonly name: string;
   size(): number;
   read(at: number, bytes: Uint8Array): void;
-  /** If it is there, it is awaited before each read. */
+  /** If a file has this method, it is awaited before each read. */
   prepare?(at: number, length: number): Promise<void>;
 }
 
@@ -19,38 +19,14 @@ export interface WritableFile extends LentFile {
   truncate(size: number): void;
 }
 
-export interface RunFolder {
+export interface LentFolder {
   readonly name: string;
-  open(name: string): Promise<WritableFile>;
-  hasRoom(bytes: number): Promise<boolean>;
+  /** Resolves to undefined if there is no such file. */
+  open(name: string): Promise<LentFile | undefined>;
 }
 
-/** What tells one run from another, and what a stored one is listed with. */
-export interface Job {
-  model: string;
-  files: LentFile[];
-  settings: object;
-  fromHub: boolean;
-}
-
-export interface Finished<T> {
-  result: T;
-  artifact: FileReference["content"];
-  /** The stored run that holds the artifact. */
-  stored?: string;
-}
-
-/** The core's name for the file that becomes the artifact. */
-export const DRAFT = "draft";
-export const KEPT_MILLISECONDS = 7 * 24 * 3600 * 1000;
-export const BUSY =
-  "this model is being quantized with these options already, perhaps in another tab or process. Wait for that, or cancel it.";
-const SAMPLE_BYTES = 65_536;
-
-/** An error whose name is its code, since a name survives the trip out of a worker. */
-export function coded(code: string, message: string): Error {
-  return Object.assign(new Error(message), { name: code });
-}
+/** A file in memory grows by this factor. Doubling would waste too much beside a large model. */
+const GROWTH = 1.3;
 
 export class MemoryFile implements WritableFile {
   readonly name: string;
@@ -76,37 +52,17 @@ export class MemoryFile implements WritableFile {
   }
 
   write(at: number, bytes: Uint8Array): void {
-    if (at + bytes.length > this.#bytes.length) {
-      const larger = new Uint8Array(Math.ceil(1.3 * (at + bytes.length)));
+    const end = at + bytes.length;
+    if (end > this.#bytes.length) {
+      const larger = new Uint8Array(Math.ceil(GROWTH * end));
       larger.set(this.bytes);
       this.#bytes = larger;
     }
     this.#bytes.set(bytes, at);
-    this.#size = at + bytes.length;
+    this.#size = end;
   }
 
   truncate(size: number): void {
     this.#size = size;
   }
-}
-
-/** Tells jobs apart cheaply. Whether a folder's progress really is this job's, the core checks. */
-export async function jobName({ model, files, settings, fromHub }: Job): Promise<string> {
-  const samples = files
-    .toSorted((a, b) => a.name.localeCompare(b.name))
-    .flatMap((file) => {
-      const ends = [0, Math.max(0, file.size() - SAMPLE_BYTES)].map((at) => {
-        const bytes = new Uint8Array(Math.min(SAMPLE_BYTES, file.size()));
-        file.read(at, bytes);
-        return bytes;
-      });
-      return [file.name, ...ends];
-    });
-  const given = Object.entries(settings).filter(
-    ([key, value]) => value !== undefined && key !== "report",
-  );
-  const description = new Blob([...samples, JSON.stringify([fromHub && model, given.toSorted()])]);
-  return String(
-    new BigUint64Array(await crypto.subtle.digest("SHA-256", await description.arrayBuffer()))[0],
-  );
 }

@@ -3,12 +3,15 @@
 import { proxy } from "comlink";
 import { host } from "#host";
 import { Artifact } from "./artifact.js";
-import { dataOf, inputOf, nameOf, oneFile, send } from "./inputs.js";
+import { HexquantError } from "./errors.js";
+import type { FileReference } from "./files.js";
+import { dataOf, inputOf, isFolderHandle, nameOf, oneFile, send } from "./inputs.js";
 import { Model } from "./model.js";
-import { HexquantError, Session, withSession } from "./session.js";
+import { Session, withSession } from "./session.js";
 import type * as types from "./types.js";
 
-export { configure, type ErrorCode, HexquantError } from "./session.js";
+export { type ErrorCode, HexquantError } from "./errors.js";
+export { configure } from "./session.js";
 export type * from "./types.js";
 export type { Artifact, Model };
 
@@ -18,18 +21,20 @@ export async function quantize(
   options: types.QuantizeOptions = {},
 ): Promise<Artifact> {
   const { calibration, rotation, name, signal, onProgress, endpoint, token, ...settings } = options;
-  const source = typeof given === "string" || "getFileHandle" in given ? given : [...given];
-  const [input, data] = [
-    await inputOf(source, { endpoint, token }, rotation),
-    calibration === undefined ? [] : await dataOf(calibration),
-  ];
-  const listener = proxy((progress: types.Progress) => void onProgress?.(progress));
-  const finished = await withSession(
-    (api) => api.quantize(input, name ?? nameOf(source), settings, data, listener),
+  // A list of files is read twice below, and an iterator would be empty the second time.
+  const source = typeof given === "string" || isFolderHandle(given) ? given : [...given];
+  const input = await inputOf(source, { endpoint, token }, rotation);
+  const label = name ?? nameOf(source);
+  const data = calibration === undefined ? [] : await dataOf(calibration);
+  const listener = proxy((progress: types.Progress) => {
+    onProgress?.(progress);
+  });
+  const { run, published } = await withSession(
+    (api) => api.quantize(input, label, settings, data, listener),
     signal,
   );
-  host.keep(finished);
-  return Artifact.open({ name: "the artifact", content: finished.artifact }, finished.result);
+  host.keep(published);
+  return Artifact.open({ name: "the artifact", content: published.artifact }, run);
 }
 
 /** Says what `quantize` would make, from the files' headers alone. */
@@ -47,31 +52,41 @@ export async function open(
   source: Blob | URL | string,
   { signal }: types.Cancellable = {},
 ): Promise<Artifact> {
-  if (source instanceof Blob)
-    return Artifact.open(await send(source, "the artifact"), null, signal);
-  if (typeof source === "string" && (await host.filesAt(source)))
-    return Artifact.open(await oneFile({ path: source }), null, signal);
-  const blob = await fetch(source, { signal })
-    .then((response) =>
-      response.ok ? response.blob() : Promise.reject(new Error(`status ${response.status}`)),
-    )
-    .catch((cause: Error) => {
-      signal?.throwIfAborted();
-      throw new HexquantError(
-        "io",
-        `${source} can't be fetched (${cause.message}). Check the address.`,
-      );
-    });
-  return Artifact.open(await send(blob, String(source)), null, signal);
+  const file = await artifactFile(source, signal);
+  return Artifact.open(file, null, signal);
 }
 
-/** Opens a model as it was trained, in float, to compare with. It may take at most 2 GB so. */
+async function artifactFile(
+  source: Blob | URL | string,
+  signal: AbortSignal | undefined,
+): Promise<FileReference> {
+  if (source instanceof Blob) return send(source, "the artifact");
+  if (typeof source === "string" && (await host.filesAt(source))) return oneFile({ path: source });
+  const blob = await download(source, signal);
+  return send(blob, String(source));
+}
+
+async function download(url: URL | string, signal: AbortSignal | undefined): Promise<Blob> {
+  try {
+    const response = await fetch(url, { signal });
+    if (!response.ok) throw new Error(`status ${response.status}`);
+    return await response.blob();
+  } catch (error) {
+    signal?.throwIfAborted();
+    const cause = (error as Error).message;
+    throw new HexquantError("io", `${url} can't be fetched (${cause}). Check the address.`);
+  }
+}
+
+/** Opens a model as it was trained, in float, to compare with. Its float weights may take at most 2 GB. */
 export async function openOriginal(
   source: types.Source,
   options: types.HubOptions & types.Cancellable = {},
 ): Promise<Model> {
-  const [input, session] = [await inputOf(source, options), new Session()];
-  return new Model(session, (await session.guard((api) => api.open(input), options.signal)).model);
+  const input = await inputOf(source, options);
+  const session = new Session();
+  const description = await session.guard((api) => api.open(input), options.signal);
+  return new Model(session, description.model);
 }
 
 /** The same as `artifact.evaluate`. */
@@ -93,7 +108,11 @@ export function checkDevice({
 }
 
 /** The runs that a browser keeps, newest first: finished files, and progress that `quantize` would resume. */
-export const storedRuns = (): Promise<types.StoredRun[]> => host.storedRuns();
+export function storedRuns(): Promise<types.StoredRun[]> {
+  return host.storedRuns();
+}
 
 /** Resolves to false, and deletes nothing, while the run is at work. An `Artifact` made by it loses its file. */
-export const deleteStoredRun = (id: string): Promise<boolean> => host.deleteStoredRun(id);
+export function deleteStoredRun(id: string): Promise<boolean> {
+  return host.deleteStoredRun(id);
+}

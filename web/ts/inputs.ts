@@ -1,87 +1,105 @@
 // Turns what callers give into what a worker can be sent.
 
 import { host } from "#host";
+import { HexquantError } from "./errors.js";
 import type { FileReference } from "./files.js";
-import { HexquantError } from "./session.js";
 import type { Data, HubOptions, Source } from "./types.js";
 import type { Input } from "./worker.js";
 
-/** What can only be a path. The core judges the rest, as ids and addresses. */
+/** A string that starts so can only be a path. The core judges the rest, as ids and addresses. */
 const PATH = /^[./\\~]|^\w:/;
 
-export const send = (blob: Blob, name = "the file"): Promise<FileReference> =>
-  host.send(blob, blob instanceof File ? blob.name : name);
+export function send(blob: Blob, name = "the file"): Promise<FileReference> {
+  return host.send(blob, blob instanceof File ? blob.name : name);
+}
+
+function sendAll(files: Iterable<File>): Promise<FileReference[]> {
+  return Promise.all([...files].map((file) => send(file)));
+}
+
+export function isFolderHandle(source: Source): source is FileSystemDirectoryHandle {
+  return typeof source !== "string" && "getFileHandle" in source;
+}
 
 export async function inputOf(
   source: Source,
   { endpoint, token }: HubOptions,
-  rotation?: File,
+  rotationFile?: File,
 ): Promise<Input> {
-  const input = { endpoint, token, rotation: rotation && (await send(rotation)) };
-  const files =
-    typeof source === "string"
-      ? await host.filesAt(source)
-      : await Promise.all((await filesOf(source)).map((file) => send(file)));
-  if (files?.length === 0)
+  const rotation = rotationFile && (await send(rotationFile));
+  const name = typeof source === "string" ? source : "the chosen files";
+  const files = await modelFiles(source);
+  if (files?.length === 0) {
     throw new HexquantError(
       "io",
       "config.json is missing, as is every other file. Choose the folder that holds it.",
     );
-  if (!files && PATH.test(String(source)) && typeof window === "undefined") {
-    throw new HexquantError(
-      "io",
-      `${String(source)} is not a folder. Give the model's folder, or its Hugging Face id.`,
-    );
   }
-  return {
-    ...input,
-    name: typeof source === "string" ? source : "the chosen files",
-    files: files ?? [],
-  };
+  return { name, files: files ?? [], rotation, endpoint, token };
 }
 
-export function nameOf(source: Source): string {
-  if (typeof source === "string") return source;
-  return "getFileHandle" in source
-    ? source.name
-    : ([...source][0]?.webkitRelativePath?.split("/")[0] ?? "");
+/** The result is undefined for a model on the Hub. */
+async function modelFiles(source: Source): Promise<FileReference[] | undefined> {
+  if (typeof source !== "string") return sendAll(await topLevelFiles(source));
+  const files = await host.filesAt(source);
+  const isInNode = typeof window === "undefined";
+  if (!files && isInNode && PATH.test(source)) {
+    throw new HexquantError(
+      "io",
+      `${source} is not a folder. Give the model's folder, or its Hugging Face id.`,
+    );
+  }
+  return files;
 }
 
 /** The files at the top of the model's folder. Those in subfolders, such as `onnx/`, are other copies. */
-async function filesOf(source: Exclude<Source, string>): Promise<File[]> {
-  if ("getFileHandle" in source) {
-    const files: File[] = [];
-    for await (const entry of source.values()) {
-      if (entry.kind === "file") files.push(await (entry as FileSystemFileHandle).getFile());
-    }
-    return files;
+async function topLevelFiles(source: Exclude<Source, string>): Promise<File[]> {
+  if (!isFolderHandle(source)) return [...source].filter((file) => pathOf(file).length <= 2);
+  const files: File[] = [];
+  for await (const entry of source.values()) {
+    if (entry.kind === "file") files.push(await (entry as FileSystemFileHandle).getFile());
   }
-  return [...source].filter((file) => (file.webkitRelativePath ?? "").split("/").length <= 2);
+  return files;
+}
+
+/** The parts of a picked file's path, from the name of the folder that was picked. */
+function pathOf(file: File): string[] {
+  return (file.webkitRelativePath ?? "").split("/");
+}
+
+/** What a stored run calls the model, if the caller gives it no name. */
+export function nameOf(source: Source): string {
+  if (typeof source === "string") return source;
+  if (isFolderHandle(source)) return source.name;
+  const [first] = source;
+  if (!first) return "";
+  return pathOf(first)[0] ?? "";
 }
 
 export async function dataOf(data: Data): Promise<FileReference[]> {
   if (typeof data === "string") return [await send(new File([data], "text.txt"))];
   if (data instanceof Blob) return [await send(data)];
-  const all =
-    "path" in data
-      ? await host.filesAt(data.path, true)
-      : await Promise.all([...data].map((file) => send(file)));
-  const files = all?.filter(({ name }) => all.length === 1 || !name.startsWith("."));
-  if (!files?.length)
-    throw new HexquantError(
-      "io",
-      `${"path" in data ? data.path : "the data"} holds no text or audio file. Check it.`,
-    );
+  const found = "path" in data ? await host.filesAt(data.path, true) : await sendAll(data);
+  let files = found ?? [];
+  // A hidden file counts only if it is all that was given.
+  if (files.length > 1) files = files.filter(({ name }) => !name.startsWith("."));
+  if (files.length === 0) {
+    const place = "path" in data ? data.path : "the data";
+    throw new HexquantError("io", `${place} holds no text or audio file. Check it.`);
+  }
   return files;
 }
 
 export async function oneFile(data: Blob | { path: string }): Promise<FileReference> {
   const [file, ...others] = await dataOf(data);
-  if (!file || others.length > 0)
+  if (!file || others.length > 0) {
     throw new HexquantError("io", "one file is needed, not a folder of them");
+  }
   return file;
 }
 
+/** The core takes a missing option for its default, but would refuse one that is undefined. */
 export function withoutUndefined(object: object): object {
-  return Object.fromEntries(Object.entries(object).filter(([, value]) => value !== undefined));
+  const given = Object.entries(object).filter(([, value]) => value !== undefined);
+  return Object.fromEntries(given);
 }

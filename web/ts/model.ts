@@ -1,4 +1,5 @@
 import { oneFile, withoutUndefined } from "./inputs.js";
+import { pump } from "./pump.js";
 import type { Session } from "./session.js";
 import type {
   Codes,
@@ -12,6 +13,10 @@ import type {
 
 /** The seconds of audio in one call to the worker, so that a long clip can be cancelled. */
 const PIECE_SECONDS = 10;
+// These two rates are about Mimi's. They only size the pieces, so they need not be exact.
+const PIECE_SAMPLES = 24_000 * PIECE_SECONDS;
+const PIECE_FRAMES = 12 * PIECE_SECONDS;
+const DEFAULT_CODEBOOKS = 8;
 
 /** A model that can be run: an `Artifact`, or an original in float from `openOriginal`. */
 export class Model {
@@ -31,7 +36,8 @@ export class Model {
   ): AsyncGenerator<string, StopReason> {
     const { raw, signal, ...settings } = options;
     const messages = typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt;
-    const request = { ...withoutUndefined(settings), ...(raw ? { raw: prompt } : { messages }) };
+    const content = raw ? { raw: prompt } : { messages };
+    const request = { ...withoutUndefined(settings), ...content };
     const id = await this.#session.call((api) => api.startReply(request));
     try {
       for (;;) {
@@ -45,18 +51,18 @@ export class Model {
     }
   }
 
-  /** Mono samples in, in pieces of any length. The codes of whole frames out, frame by frame. */
+  /** Takes mono samples in pieces of any length, and gives the codes of whole frames, frame by frame. */
   encoder(options: EncodeOptions = {}): TransformStream<Float32Array, Uint16Array> {
     return this.#stream(options, (id, samples) =>
       this.#session.call((api) => api.encode(id, samples)),
     );
   }
 
-  /** The codes of whole frames in, frame by frame. Samples out. */
+  /** Takes the codes of whole frames, frame by frame, and gives samples. */
   decoder(options: StreamOptions = {}): TransformStream<ArrayLike<number>, Float32Array> {
-    return this.#stream(options, (id, codes) =>
-      this.#session.call((api) => api.decode(id, Float64Array.from(codes ?? []))),
-    );
+    return this.#stream(options, (id, codes) => {
+      return this.#session.call((api) => api.decode(id, Float64Array.from(codes ?? [])));
+    });
   }
 
   /** Encodes a whole clip: samples, or a WAV, FLAC, MP3 or Ogg Vorbis file. */
@@ -66,24 +72,21 @@ export class Model {
   ): Promise<Codes> {
     const isSamples = audio instanceof Float32Array;
     const samples = isSamples ? audio : await this.readAudio(audio);
-    const codebooks = options.codebooks ?? Math.min(8, Number(this.config["num_quantizers"]));
-    const encoder = this.encoder({
-      ...options,
-      sampleRate: isSamples ? options.sampleRate : undefined,
-    });
-    return { codebooks, values: await pump(samples, 24_000 * PIECE_SECONDS, encoder, Uint16Array) };
+    // A file has been brought to the codec's own rate by now.
+    const sampleRate = isSamples ? options.sampleRate : undefined;
+    const encoder = this.encoder({ ...options, sampleRate });
+    const values = await pump(samples, PIECE_SAMPLES, encoder, Uint16Array);
+    const available = Number(this.config["num_quantizers"]);
+    const codebooks = options.codebooks ?? Math.min(DEFAULT_CODEBOOKS, available);
+    return { codebooks, values };
   }
 
   async decode({ codebooks, values }: Codes, options: StreamOptions = {}): Promise<Float32Array> {
-    return pump(
-      values,
-      12 * PIECE_SECONDS * codebooks,
-      this.decoder({ ...options, codebooks }),
-      Float32Array,
-    );
+    const decoder = this.decoder({ ...options, codebooks });
+    return pump(values, PIECE_FRAMES * codebooks, decoder, Float32Array);
   }
 
-  /** A file's samples, as mono at the codec's rate. With no file, a sample of synthesized speech. */
+  /** Reads a file as mono at the codec's rate. With no file, it gives a sample of synthesized speech. */
   async readAudio(file?: Blob | { path: string }, seconds = Infinity): Promise<Float32Array> {
     const reference = file && (await oneFile(file));
     return this.#session.call((api) => api.readAudio(reference, seconds));
@@ -97,11 +100,10 @@ export class Model {
 
   /** A `.npy` file of shape (1, codebooks, frames), which the original model decodes. */
   async writeCodes({ codebooks, values }: Codes): Promise<Blob> {
-    return new Blob([
-      (await this.#session.call((api) =>
-        api.writeCodes(codebooks, Float64Array.from(values)),
-      )) as Uint8Array<ArrayBuffer>,
-    ]);
+    const bytes = await this.#session.call((api) =>
+      api.writeCodes(codebooks, Float64Array.from(values)),
+    );
+    return new Blob([bytes as Uint8Array<ArrayBuffer>]);
   }
 
   /** Ends its worker. An artifact's `blob` and `save` still work. */
@@ -129,11 +131,14 @@ export class Model {
       }
     };
     const transformer = {
-      start: async () =>
-        void (id = await this.#session.call((api) => api.startStream(withoutUndefined(settings)))),
+      start: async () => {
+        id = await this.#session.call((api) => api.startStream(withoutUndefined(settings)));
+      },
       transform: advance,
-      flush: (controller: TransformStreamDefaultController<Out>) =>
-        advance(undefined, controller).then(() => this.#release(id)),
+      flush: async (controller: TransformStreamDefaultController<Out>) => {
+        await advance(undefined, controller);
+        await this.#release(id);
+      },
       cancel: () => this.#release(id),
     };
     return new TransformStream(transformer);
@@ -143,31 +148,4 @@ export class Model {
   async #release(id: number): Promise<void> {
     await this.#session.call((api) => api.release(id)).catch(() => undefined);
   }
-}
-
-interface Numbers<Self> extends ArrayLike<number> {
-  slice(start: number, end: number): Self;
-  set(values: ArrayLike<number>, at: number): void;
-}
-
-async function pump<In extends Numbers<In>, Out extends Numbers<Out>>(
-  input: In,
-  step: number,
-  stream: ReadableWritablePair<Out, In>,
-  kind: new (length: number) => Out,
-): Promise<Out> {
-  let start = 0;
-  const source = new ReadableStream<In>({
-    pull: (controller) =>
-      start < input.length
-        ? controller.enqueue(input.slice(start, (start += step)))
-        : controller.close(),
-  });
-  const parts: Out[] = [];
-  await source
-    .pipeThrough(stream)
-    .pipeTo(new WritableStream({ write: (part) => void parts.push(part) }));
-  const whole = new kind(parts.reduce((total, { length }) => total + length, 0));
-  parts.reduce((at, part) => (whole.set(part, at), at + part.length), 0);
-  return whole;
 }

@@ -2,42 +2,13 @@
 
 import { type Remote, wrap } from "comlink";
 import { host } from "#host";
+import { HexquantError, typed } from "./errors.js";
+import type { SpawnedWorker } from "./platform.js";
 import type { Configuration } from "./types.js";
 import type { WorkerApi } from "./worker.js";
 
-const CODES = [
-  "io",
-  "bad-input",
-  "unsupported",
-  "bad-recipe",
-  "bad-artifact",
-  "device",
-  "busy",
-  "disposed",
-  "internal",
-] as const;
-export type ErrorCode = (typeof CODES)[number];
-
-/** The message is for people; the code is for programs, and never changes. */
-export class HexquantError extends Error {
-  override readonly name = "HexquantError";
-  readonly code: ErrorCode;
-
-  constructor(code: ErrorCode, message: string) {
-    super(message);
-    this.code = code;
-  }
-}
-
-export function typed(thrown: unknown): HexquantError {
-  if (thrown instanceof HexquantError) return thrown;
-  const { name, message } = thrown instanceof Error ? thrown : new Error(String(thrown));
-  // Node's own failures to use a file begin with their code, such as ENOENT.
-  return new HexquantError(
-    CODES.find((code) => code === name) ?? (/^E[A-Z]+:/.test(message) ? "io" : "internal"),
-    message,
-  );
-}
+/** @internal */
+export type Action<T> = (api: Remote<WorkerApi>) => Promise<T>;
 
 let configuration: Configuration = {};
 
@@ -46,45 +17,39 @@ export function configure(urls: Configuration): void {
   configuration = { ...configuration, ...urls };
 }
 
-const absolute = (url: string | URL | undefined): string | undefined =>
-  url && String(new URL(url, globalThis.location?.href));
+/** A worker would resolve a relative address against its own, and not against the page's. */
+function absolute(url: string | URL | undefined): string | undefined {
+  return url && String(new URL(url, globalThis.location?.href));
+}
 
 /** @internal */
 export class Session {
-  readonly #worker;
+  readonly #worker: SpawnedWorker;
   readonly #api: Remote<WorkerApi>;
   readonly #started: Promise<void>;
   readonly #closed = new AbortController();
-  #calls = 0;
+  #callsUnderWay = 0;
 
   constructor() {
     const { workerUrl, wasmUrl, dataUrl } = configuration;
     this.#worker = host.spawn(absolute(workerUrl), (cause) => {
-      this.close(
-        new HexquantError(
-          "internal",
-          `hexquant's worker stopped (${cause}). It may be out of memory.`,
-        ),
-      );
+      const message = `hexquant's worker stopped (${cause}). It may be out of memory.`;
+      this.close(new HexquantError("internal", message));
     });
     this.#api = wrap<WorkerApi>(this.#worker.endpoint);
     this.#started = this.#api.start({ wasm: absolute(wasmUrl), data: absolute(dataUrl) });
   }
 
-  call<T>(action: (api: Remote<WorkerApi>) => Promise<T>): Promise<T> {
+  /** A worker that has ended never answers, so closing the session rejects the call. */
+  call<T>(action: Action<T>): Promise<T> {
     const { signal } = this.#closed;
     return new Promise((resolve, reject) => {
       signal.throwIfAborted();
       const onClose = (): void => reject(signal.reason);
       signal.addEventListener("abort", onClose);
-      this.#worker.hold(++this.#calls > 0);
-      this.#started
-        .then(() => action(this.#api))
-        .finally(() => {
-          signal.removeEventListener("abort", onClose);
-          this.#worker.hold(--this.#calls > 0);
-        })
-        .then(resolve, (thrown: unknown) => reject(typed(thrown)));
+      this.#run(action)
+        .finally(() => signal.removeEventListener("abort", onClose))
+        .then(resolve, reject);
     });
   }
 
@@ -95,7 +60,7 @@ export class Session {
   }
 
   /** Runs `action`, and closes the session if that fails or is cancelled. */
-  async guard<T>(action: (api: Remote<WorkerApi>) => Promise<T>, signal?: AbortSignal): Promise<T> {
+  async guard<T>(action: Action<T>, signal?: AbortSignal): Promise<T> {
     const onAbort = (): void => this.close(signal?.reason);
     signal?.addEventListener("abort", onAbort);
     const result = this.call(action);
@@ -109,17 +74,32 @@ export class Session {
       signal?.removeEventListener("abort", onAbort);
     }
   }
+
+  async #run<T>(action: Action<T>): Promise<T> {
+    this.#callsUnderWay += 1;
+    this.#worker.setBusy(true);
+    try {
+      await this.#started;
+      return await action(this.#api);
+    } catch (thrown) {
+      throw typed(thrown);
+    } finally {
+      this.#callsUnderWay -= 1;
+      this.#worker.setBusy(this.#callsUnderWay > 0);
+    }
+  }
 }
 
 /**
  * Runs one job in a worker of its own. WebAssembly memory never shrinks, so that is how it is given back.
  * @internal
  */
-export async function withSession<T>(
-  action: (api: Remote<WorkerApi>) => Promise<T>,
-  signal?: AbortSignal,
-): Promise<T> {
+export async function withSession<T>(action: Action<T>, signal?: AbortSignal): Promise<T> {
   signal?.throwIfAborted();
   const session = new Session();
-  return session.guard(action, signal).finally(() => session.close());
+  try {
+    return await session.guard(action, signal);
+  } finally {
+    session.close();
+  }
 }

@@ -1,9 +1,11 @@
-// The worker: it owns the WebAssembly module, so that the caller's thread never freezes.
+// The worker. It owns the WebAssembly module, so that the caller's thread never freezes.
 
 import { expose } from "comlink";
 import { guest } from "#guest";
 import init, * as wasm from "../wasm/hexquant_web.js";
-import { coded, type FileReference, type Finished, type LentFile, MemoryFile } from "./files.js";
+import { BuiltInData, loadWasm } from "./assets.js";
+import type { FileReference } from "./files.js";
+import type { Published } from "./storage.js";
 import type * as types from "./types.js";
 
 /** A model: its files or, if there are none, its id on the Hub. */
@@ -22,76 +24,48 @@ export interface Description {
   recipe: string;
 }
 
-// Each is written out, so that a bundler finds it.
-const WASM = new URL("./hexquant.wasm", import.meta.url);
-const DATA: Record<string, URL> = {
-  "calibration.jsonl": new URL("./calibration.jsonl", import.meta.url),
-  "held-out.jsonl": new URL("./held-out.jsonl", import.meta.url),
-  "calibration.ogg": new URL("./calibration.ogg", import.meta.url),
-  "held-out.ogg": new URL("./held-out.ogg", import.meta.url),
-};
-
-let dataUrl: string | undefined;
+const builtIn = new BuiltInData();
 let opened: wasm.Model | undefined;
+/** The replies and streams that are under way. The caller knows each by a number. */
 const handles = new Map<number, wasm.Reply | wasm.Stream>();
 let lastHandle = 0;
-
-async function load(url: string): Promise<Response> {
-  const response = await guest.load(url).catch((cause: Error) => cause);
-  if (response instanceof Response && response.ok) return response;
-  const cause = response instanceof Response ? `status ${response.status}` : response.message;
-  throw coded(
-    "io",
-    `${url} can't be loaded (${cause}). Serve it, or give its address to configure().`,
-  );
-}
-
-const builtIn = {
-  name: "the built-in data",
-  async open(name: string): Promise<LentFile> {
-    const response = await load(
-      dataUrl ? `${dataUrl.replace(/\/?$/, "/")}${name}` : String(DATA[name]),
-    );
-    return new MemoryFile(name, new Uint8Array(await response.arrayBuffer()));
-  },
-};
 
 function model(): wasm.Model {
   if (!opened) throw new Error("no model is open");
   return opened;
 }
 
-function hold(handle: wasm.Reply | wasm.Stream): number {
-  handles.set(++lastHandle, handle);
+function register(handle: wasm.Reply | wasm.Stream): number {
+  lastHandle += 1;
+  handles.set(lastHandle, handle);
   return lastHandle;
 }
 
-function checkpoint({ name, files, rotation, endpoint, token }: Input): Promise<wasm.Checkpoint> {
-  return wasm.Checkpoint.open(
-    name,
-    files.map(guest.lend),
-    rotation && guest.lend(rotation),
-    endpoint,
-    token,
-    guest.account,
-  );
+function openCheckpoint(input: Input): Promise<wasm.Checkpoint> {
+  const { name, endpoint, token } = input;
+  const files = input.files.map(guest.lend);
+  const rotation = input.rotation && guest.lend(input.rotation);
+  return wasm.Checkpoint.open(name, files, rotation, endpoint, token, guest.account);
+}
+
+/** WebAssembly calls a listener through `Function.prototype.call`, which a proxy would forward. */
+function unproxied<T>(listener: (value: T) => void): (value: T) => void {
+  return (value) => listener(value);
 }
 
 const api = {
   async start(urls: { wasm?: string; data?: string }): Promise<void> {
-    dataUrl = urls.data;
-    const response = await load(urls.wasm ?? String(WASM));
-    await init({
-      module_or_path:
-        response.headers.get("content-type") === "application/wasm"
-          ? response
-          : response.arrayBuffer(),
-    });
+    builtIn.folderUrl = urls.data;
+    await init({ module_or_path: await loadWasm(urls.wasm) });
   },
 
-  checkDevice: (device: types.Device): Promise<types.DeviceCheck> => wasm.checkDevice(device),
-  plan: async (input: Input, settings: object): Promise<types.Plan> =>
-    wasm.plan(await checkpoint(input), settings),
+  checkDevice(device: types.Device): Promise<types.DeviceCheck> {
+    return wasm.checkDevice(device);
+  },
+
+  async plan(input: Input, settings: object): Promise<types.Plan> {
+    return wasm.plan(await openCheckpoint(input), settings);
+  },
 
   async quantize(
     input: Input,
@@ -99,18 +73,21 @@ const api = {
     settings: object,
     data: FileReference[],
     onProgress: (progress: types.Progress) => void,
-  ): Promise<Finished<types.Run>> {
-    const [source, calibration] = [await checkpoint(input), data.map(guest.lend)];
-    const files = [
-      ...[...input.files, input.rotation].filter((file) => file !== undefined).map(guest.lend),
-      ...calibration,
-    ];
-    // Wrapped, because WebAssembly calls it through `Function.prototype.call`, which a proxy would forward.
-    const listener = (progress: types.Progress): void => onProgress(progress);
-    const job = { model: label, files, settings, fromHub: input.files.length === 0 };
-    return guest.inRunFolder(job, (folder) =>
-      wasm.quantize(source, settings, calibration, builtIn, folder, listener),
-    );
+  ): Promise<{ run: types.Run; published: Published }> {
+    const checkpoint = await openCheckpoint(input);
+    const calibration = data.map(guest.lend);
+    const files = input.files.map(guest.lend);
+    if (input.rotation) files.push(guest.lend(input.rotation));
+    const storage = await guest.storageFor({
+      model: label,
+      files: [...files, ...calibration],
+      settings,
+      fromHub: input.files.length === 0,
+    });
+    const listener = unproxied(onProgress);
+    const run = await wasm.quantize(checkpoint, settings, calibration, builtIn, storage, listener);
+    if (!storage.published) throw new Error("the run published no file");
+    return { run, published: storage.published };
   },
 
   async evaluate(
@@ -119,56 +96,78 @@ const api = {
     settings: object,
     onProgress: (fraction: number) => void,
   ): Promise<object> {
-    return wasm.evaluate(
-      model(),
-      await checkpoint(input),
-      data.map(guest.lend),
-      settings,
-      (fraction: number) => onProgress(fraction),
-    );
+    const reference = await openCheckpoint(input);
+    const files = data.map(guest.lend);
+    return wasm.evaluate(model(), reference, files, settings, unproxied(onProgress));
   },
 
+  /** Opens an artifact, or an original model, for the calls below. */
   async open(source: FileReference | Input): Promise<Description> {
-    opened = await ("content" in source
-      ? wasm.Model.open(guest.lend(source))
-      : wasm.Model.original(await checkpoint(source)));
+    if ("content" in source) {
+      opened = await wasm.Model.open(guest.lend(source));
+    } else {
+      opened = await wasm.Model.original(await openCheckpoint(source));
+    }
     return opened.describe();
   },
 
-  async export(request: object): Promise<[string, Blob][]> {
+  async export(request: object): Promise<{ name: string; blob: Blob }[]> {
     const files = new Map<string, Blob[]>();
-    await model().export(request, (name: string) => {
+    const createFile = (name: string): object => {
       const parts: Blob[] = [];
       files.set(name, parts);
       return {
         name,
         size: () => 0,
-        write: (_: number, bytes: Uint8Array<ArrayBuffer>) => parts.push(new Blob([bytes])),
+        // An export only appends, so the offset is not needed.
+        write(_at: number, bytes: Uint8Array<ArrayBuffer>): void {
+          parts.push(new Blob([bytes]));
+        },
       };
-    });
-    return [...files].map(([name, parts]) => [name, new Blob(parts)]);
+    };
+    await model().export(request, createFile);
+    return [...files].map(([name, parts]) => ({ name, blob: new Blob(parts) }));
   },
 
-  startReply: async (request: object): Promise<number> => hold(await model().reply(request)),
-  continueReply: (id: number): Promise<IteratorResult<string, types.StopReason>> =>
-    (handles.get(id) as wasm.Reply).next(),
+  async startReply(request: object): Promise<number> {
+    return register(await model().reply(request));
+  },
 
-  startStream: async (settings: object): Promise<number> => hold(await model().stream(settings)),
-  encode: (id: number, samples?: Float32Array): Promise<Uint16Array> =>
-    (handles.get(id) as wasm.Stream).encode(samples),
-  decode: (id: number, codes: Float64Array): Promise<Float32Array> =>
-    (handles.get(id) as wasm.Stream).decode(codes),
+  continueReply(id: number): Promise<IteratorResult<string, types.StopReason>> {
+    const reply = handles.get(id) as wasm.Reply;
+    return reply.next();
+  },
+
+  async startStream(settings: object): Promise<number> {
+    return register(await model().stream(settings));
+  },
+
+  encode(id: number, samples?: Float32Array): Promise<Uint16Array> {
+    const stream = handles.get(id) as wasm.Stream;
+    return stream.encode(samples);
+  },
+
+  decode(id: number, codes: Float64Array): Promise<Float32Array> {
+    const stream = handles.get(id) as wasm.Stream;
+    return stream.decode(codes);
+  },
 
   async readAudio(file: FileReference | undefined, seconds: number): Promise<Float32Array> {
-    return model().readAudio(file ? guest.lend(file) : await builtIn.open("held-out.ogg"), seconds);
+    const audio = file ? guest.lend(file) : await builtIn.open("held-out.ogg");
+    return model().readAudio(audio, seconds);
   },
+
   async readCodes(file: FileReference): Promise<types.Codes> {
+    // The fields are copied into a plain object, since an object of WebAssembly's can't be sent.
     const { codebooks, values } = await model().readCodes(guest.lend(file));
     return { codebooks, values };
   },
-  writeCodes: (codebooks: number, values: Float64Array): Uint8Array =>
-    model().writeCodes(codebooks, values),
 
+  writeCodes(codebooks: number, values: Float64Array): Uint8Array {
+    return model().writeCodes(codebooks, values);
+  },
+
+  /** Frees a reply or a stream. */
   release(id: number): void {
     handles.get(id)?.free();
     handles.delete(id);

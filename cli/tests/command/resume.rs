@@ -17,9 +17,9 @@ fn under_way(workspace: &Workspace) -> Child {
         .spawn()
         .unwrap();
     // The second block's entry replaces a small one, and is begun only once the first block's is whole.
-    while !fs::metadata(workspace.path("a.hexq.partial/progress-0"))
-        .is_ok_and(|file| file.len() > 1_000_000)
-    {
+    let journal = workspace.path("a.hexq.partial/progress-0");
+    let has_second_entry = || fs::metadata(&journal).is_ok_and(|file| file.len() > 1_000_000);
+    while !has_second_entry() {
         assert!(child.try_wait().unwrap().is_none(), "it ended too soon");
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -30,19 +30,20 @@ fn under_way(workspace: &Workspace) -> Child {
 fn a_killed_run_resumes_byte_for_byte() {
     let workspace = Workspace::new();
     let mut child = under_way(&workspace);
-    child.kill().and_then(|()| child.wait()).unwrap();
+    child.kill().unwrap();
+    child.wait().unwrap();
     assert!(!workspace.path("a.hexq").exists());
     // A mistake in between costs nothing.
     workspace.refuses(&format!("{SLOW} --budget 1kB"), &["too small"]);
 
     let resumed = workspace.command(SLOW).output().unwrap();
-    assert!(
-        resumed.status.success() && String::from_utf8_lossy(&resumed.stderr).contains("Resuming")
-    );
+    assert!(resumed.status.success());
+    assert!(String::from_utf8_lossy(&resumed.stderr).contains("Resuming"));
+
     workspace.succeeds(&SLOW.replace("a.hexq", "b.hexq"));
-    assert!(
-        fs::read(workspace.path("a.hexq")).unwrap() == fs::read(workspace.path("b.hexq")).unwrap()
-    );
+    let interrupted = fs::read(workspace.path("a.hexq")).unwrap();
+    let uninterrupted = fs::read(workspace.path("b.hexq")).unwrap();
+    assert!(interrupted == uninterrupted, "the two files differ");
     assert!(!workspace.path("a.hexq.partial").exists());
 }
 

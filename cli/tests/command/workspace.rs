@@ -1,6 +1,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 use std::sync::OnceLock;
 
 use hexquant_qnn::{Platform, install};
@@ -26,28 +26,19 @@ pub fn libraries() -> PathBuf {
 
 impl Workspace {
     pub fn new() -> Self {
-        let (workspace, core) = (
-            Self(tempfile::tempdir().unwrap()),
-            Path::new(env!("CARGO_MANIFEST_DIR")).join("../core"),
-        );
-        fs::create_dir(workspace.path("model")).unwrap();
-        for file in core
-            .join("tests/fixtures/tied")
-            .read_dir()
-            .unwrap()
-            .map(Result::unwrap)
-        {
-            fs::copy(file.path(), workspace.path("model").join(file.file_name())).unwrap();
+        let workspace = Self(tempfile::tempdir().unwrap());
+        let model = workspace.path("model");
+        fs::create_dir(&model).unwrap();
+        for file in fixture("tied").read_dir().unwrap() {
+            let file = file.unwrap();
+            fs::copy(file.path(), model.join(file.file_name())).unwrap();
         }
-        fs::copy(
-            core.join("data/held-out.jsonl"),
-            workspace.path("text.jsonl"),
-        )
-        .unwrap();
+        let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("../core/data/held-out.jsonl");
+        fs::copy(text, workspace.path("text.jsonl")).unwrap();
         workspace
     }
 
-    /// With the tiny model quantized as `a.hexq`.
+    /// A workspace that also holds the tiny model, quantized as `a.hexq`.
     pub fn quantized() -> Self {
         let workspace = Self::new();
         workspace.succeeds(crate::QUANTIZE);
@@ -57,15 +48,9 @@ impl Workspace {
     /// Adds a tiny codec as `codec.hexq`, and `tone.flac`.
     pub fn with_codec(self) -> Self {
         fs::copy(fixture("tone.flac"), self.path("tone.flac")).unwrap();
-        let arguments = "quantize -o codec.hexq --windows 4 --device cpu";
-        assert!(
-            self.command(arguments)
-                .arg(fixture("mimi"))
-                .output()
-                .unwrap()
-                .status
-                .success()
-        );
+        let mut command = self.command("quantize -o codec.hexq --windows 4 --device cpu");
+        let output = command.arg(fixture("mimi")).output().unwrap();
+        assert!(output.status.success());
         self
     }
 
@@ -82,13 +67,11 @@ impl Workspace {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hexquant"));
         command.args(line.split(' ')).current_dir(self.0.path());
+        command.env("HEXQUANT_LIBRARIES", libraries());
+        command.env("HEXQUANT_CACHE", self.path("model/cache"));
         // No test may reach the real Hub, or read a saved token.
-        command
-            .env("HEXQUANT_LIBRARIES", libraries())
-            .env("HEXQUANT_CACHE", self.path("model/cache"));
-        command
-            .env("HF_ENDPOINT", "unset:")
-            .env("HF_HOME", self.0.path());
+        command.env("HF_ENDPOINT", "unset:");
+        command.env("HF_HOME", self.0.path());
         for name in [
             "HF_TOKEN",
             "HUGGING_FACE_HUB_TOKEN",
@@ -103,17 +86,10 @@ impl Workspace {
 
     #[track_caller]
     pub fn succeeds(&self, line: &str) -> String {
-        let Output {
-            status,
-            stdout,
-            stderr,
-        } = self.command(line).output().unwrap();
-        assert!(
-            status.success(),
-            "{line}: {}",
-            String::from_utf8_lossy(&stderr)
-        );
-        String::from_utf8(stdout).unwrap()
+        let output = self.command(line).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{line}: {message}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     #[track_caller]
@@ -124,19 +100,15 @@ impl Workspace {
     /// The command must fail with a message, and leave no file behind.
     #[track_caller]
     pub fn fails(&self, command: &mut Command, phrases: &[&str]) {
-        let before = self.0.path().read_dir().unwrap().count();
+        let count_files = || self.0.path().read_dir().unwrap().count();
+        let before = count_files();
         let output = command.output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(1), "{message}");
-        assert!(
-            phrases.iter().all(|phrase| message.contains(phrase)),
-            "{message:?} lacks one of {phrases:?}"
-        );
-        assert_eq!(
-            self.0.path().read_dir().unwrap().count(),
-            before,
-            "it left a file behind"
-        );
+        for phrase in phrases {
+            assert!(message.contains(phrase), "{message:?} lacks {phrase:?}");
+        }
+        assert_eq!(count_files(), before, "it left a file behind");
     }
 
     #[track_caller]

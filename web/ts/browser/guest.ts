@@ -1,49 +1,75 @@
 import type { Endpoint } from "comlink";
 import { type LentFile, MemoryFile } from "../files.js";
 import type { Guest } from "../platform.js";
-import { inRunFolder } from "./workspace.js";
+import { MemoryStorage } from "./memory-storage.js";
+import { runsFolder } from "./runs.js";
+import { BrowserStorage } from "./storage.js";
 
-/** Only workers have it. */
+/** Only workers have this, so the DOM's types lack it. */
 declare const FileReaderSync: new () => { readAsArrayBuffer(blob: Blob): ArrayBuffer };
 
-/** Each read of a blob is a trip to another process, so small ones are served from a larger one. */
-const READ_AHEAD = 1 << 16;
+/** Each read of a blob is a trip to another process, so small reads are served from a larger one. */
+const READ_AHEAD_BYTES = 65_536;
 
-function lendBlob(name: string, blob: Blob): LentFile {
-  const reader = new FileReaderSync();
-  let [start, held] = [0, new Uint8Array()];
-  return {
-    name,
-    size: () => blob.size,
-    // Each large read leaves a buffer behind, and Chromium frees those only while the worker waits.
-    async prepare(at, length) {
-      if (length > READ_AHEAD)
-        [start, held] = [at, new Uint8Array(await blob.slice(at, at + length).arrayBuffer())];
-    },
-    read(at, bytes) {
-      if (at < start || at + bytes.length > start + held.length) {
-        [start, held] = [
-          at,
-          new Uint8Array(
-            reader.readAsArrayBuffer(blob.slice(at, at + Math.max(bytes.length, READ_AHEAD))),
-          ),
-        ];
-      }
-      if (at + bytes.length > start + held.length) throw new Error("it ended early");
-      bytes.set(held.subarray(at - start, at - start + bytes.length));
-      if (held.length > READ_AHEAD) held = new Uint8Array();
-    },
-  };
+class BlobFile implements LentFile {
+  readonly name: string;
+  readonly #blob: Blob;
+  readonly #reader = new FileReaderSync();
+  /** The bytes that were last read from the blob. */
+  #held = new Uint8Array();
+  #heldAt = 0;
+
+  constructor(name: string, blob: Blob) {
+    this.name = name;
+    this.#blob = blob;
+  }
+
+  size(): number {
+    return this.#blob.size;
+  }
+
+  /** Each large read leaves a buffer behind, and Chromium frees those only while the worker waits. */
+  async prepare(at: number, length: number): Promise<void> {
+    if (length <= READ_AHEAD_BYTES) return;
+    const slice = this.#blob.slice(at, at + length);
+    this.#hold(at, await slice.arrayBuffer());
+  }
+
+  read(at: number, bytes: Uint8Array): void {
+    if (!this.#holds(at, bytes.length)) {
+      const slice = this.#blob.slice(at, at + Math.max(bytes.length, READ_AHEAD_BYTES));
+      this.#hold(at, this.#reader.readAsArrayBuffer(slice));
+    }
+    if (!this.#holds(at, bytes.length)) throw new Error("it ended early");
+    const start = at - this.#heldAt;
+    bytes.set(this.#held.subarray(start, start + bytes.length));
+    if (this.#held.length > READ_AHEAD_BYTES) this.#held = new Uint8Array();
+  }
+
+  #hold(at: number, buffer: ArrayBuffer): void {
+    this.#heldAt = at;
+    this.#held = new Uint8Array(buffer);
+  }
+
+  #holds(at: number, length: number): boolean {
+    return at >= this.#heldAt && at + length <= this.#heldAt + this.#held.length;
+  }
 }
 
 export const guest: Guest = {
   endpoint: globalThis as Endpoint,
-  lend: ({ name, content }) =>
-    content instanceof Blob
-      ? lendBlob(name, content)
-      : new MemoryFile(name, content as Uint8Array<ArrayBuffer>),
+
+  lend({ name, content }) {
+    if (content instanceof Blob) return new BlobFile(name, content);
+    return new MemoryFile(name, content as Uint8Array<ArrayBuffer>);
+  },
+
   load: (url) => fetch(url),
-  inRunFolder,
+
+  async storageFor(job) {
+    const runs = await runsFolder();
+    return runs ? new BrowserStorage(runs, job) : new MemoryStorage();
+  },
 };
 
 // A trap in async WebAssembly leaves its promise pending. As an error event, it reaches the caller.

@@ -1,25 +1,47 @@
 import type { Host } from "../platform.js";
 import { deleteStoredRun, pin, storedRuns } from "./runs.js";
 
+/** A browser does not say when it has begun a download, so the address is kept for this long. */
+const DOWNLOAD_MILLISECONDS = 60_000;
+
+function startWorker(url: string | undefined): Worker {
+  if (url) return new Worker(url, { type: "module" });
+  // Bundlers find the worker only when this is written just so.
+  return new Worker(new URL("./worker.js", import.meta.url), { type: "module" });
+}
+
 export const host: Host = {
   spawn(url, onError) {
-    // Bundlers know the second form, and only when it is written just so.
-    const worker = url
-      ? new Worker(url, { type: "module" })
-      : new Worker(new URL("./worker.js", import.meta.url), { type: "module" });
+    const worker = startWorker(url);
     worker.addEventListener("error", (event) => onError(event.message || "it could not be loaded"));
-    return { endpoint: worker, terminate: () => worker.terminate(), hold: () => undefined };
+    return {
+      endpoint: worker,
+      terminate: () => worker.terminate(),
+      setBusy: () => undefined,
+    };
   },
+
   filesAt: async () => undefined,
   send: async (content, name) => ({ name, content }),
-  blobOf: async (content) =>
-    content instanceof Blob ? content : new Blob([content as Uint8Array<ArrayBuffer>]),
-  keep: ({ stored }) => void (stored && pin(stored)),
-  async saveAs(blob, download) {
-    const href = URL.createObjectURL(blob);
-    Object.assign(document.createElement("a"), { href, download }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+
+  async blobOf(content) {
+    if (content instanceof Blob) return content;
+    return new Blob([content as Uint8Array<ArrayBuffer>]);
   },
+
+  keep({ stored }) {
+    if (stored) pin(stored);
+  },
+
+  async saveAs(blob, name) {
+    const url = URL.createObjectURL(blob);
+    const link = document.createElement("a");
+    link.href = url;
+    link.download = name;
+    link.click();
+    setTimeout(() => URL.revokeObjectURL(url), DOWNLOAD_MILLISECONDS);
+  },
+
   storedRuns,
   deleteStoredRun,
 };

@@ -1,52 +1,54 @@
-import { createWriteStream, openAsBlob, rmSync } from "node:fs";
-import { readdir, realpath, rename, rm, stat } from "node:fs/promises";
+import { openAsBlob, rmSync } from "node:fs";
+import { readdir, stat } from "node:fs/promises";
 import { basename, join, sep } from "node:path";
-import { pipeline } from "node:stream/promises";
 import { Worker } from "node:worker_threads";
-import { coded } from "../files.js";
-import type { Host, Replaces } from "../platform.js";
+import type { FileReference } from "../files.js";
+import type { Host } from "../platform.js";
 import { endpointOf } from "./endpoint.js";
+import { saveAs } from "./save.js";
 
 const workers = new Set<Worker>();
-const temporary = new Set<string>();
-/** How an artifact's header starts, after the eight bytes of its length. */
-const SIGNATURE = '{"__metadata__":{"hexquant":';
+/** The files of finished runs, which are deleted when the process ends. */
+const temporaryFiles = new Set<string>();
+
+function deleteTemporaryFiles(): void {
+  for (const path of temporaryFiles) rmSync(path, { force: true });
+}
+
+function isHidden(relativePath: string): boolean {
+  return relativePath.split(sep).some((part) => part.startsWith("."));
+}
 
 async function pathsIn(folder: string, recursive: boolean): Promise<string[]> {
   const names = await readdir(folder, { recursive });
-  const shown = names.filter((name) => !name.split(sep).some((part) => part.startsWith(".")));
+  const shown = names.filter((name) => !isHidden(name));
   return shown.toSorted().map((name) => join(folder, name));
 }
 
-async function requireReplaceable(path: string, replaces: Replaces): Promise<void> {
-  const old = await stat(path).catch(() => undefined);
-  if (old && !old.isFile())
-    throw coded("io", `${path} exists, and is not a file. Choose another name.`);
-  if (!old?.size || replaces === "any") return;
-  const isOurs =
-    (await (await openAsBlob(path)).slice(8, 8 + SIGNATURE.length).text()) === SIGNATURE;
-  if (isOurs && replaces === "artifact") return;
-  const cause = isOurs ? "this model is ruined" : "hexquant did not make it";
-  throw coded(
-    "io",
-    `${path} exists, and ${cause}. Choose another name, or replace it with { force: true }.`,
-  );
+async function referenceTo(path: string): Promise<FileReference | undefined> {
+  const found = await stat(path).catch(() => undefined);
+  return found?.isFile() ? { name: basename(path), content: { path } } : undefined;
 }
 
 export const host: Host = {
   spawn(url, onError) {
-    // The others' ids tell it which of this process's locks are still held.
+    // The other workers' ids tell the new one which of this process's locks are still held.
     const workerData = [...workers].map(({ threadId }) => threadId);
-    const worker = new Worker(new URL(url ?? "./node-worker.js", import.meta.url), {
-      workerData,
-      execArgv: [],
-    });
-    workers.add(worker.on("error", (error: Error) => onError(error.message)));
+    const script = new URL(url ?? "./node-worker.js", import.meta.url);
+    const worker = new Worker(script, { workerData, execArgv: [] });
+    worker.on("error", (error: Error) => onError(error.message));
+    workers.add(worker);
     return {
       endpoint: endpointOf(worker),
-      terminate: () => void (workers.delete(worker) && worker.terminate()),
+      terminate() {
+        const wasRunning = workers.delete(worker);
+        if (wasRunning) void worker.terminate();
+      },
       // An artifact that is merely open must not keep the process alive.
-      hold: (busy) => (busy ? worker.ref() : worker.unref()),
+      setBusy(isBusy) {
+        if (isBusy) worker.ref();
+        else worker.unref();
+      },
     };
   },
 
@@ -54,40 +56,26 @@ export const host: Host = {
     const found = await stat(path).catch(() => undefined);
     if (!found) return undefined;
     const paths = found.isDirectory() ? await pathsIn(path, deep) : [path];
-    const kinds = await Promise.all(paths.map((each) => stat(each).catch(() => undefined)));
-    return paths
-      .filter((_, index) => kinds[index]?.isFile())
-      .map((each) => ({ name: basename(each), content: { path: each } }));
+    const references = await Promise.all(paths.map(referenceTo));
+    return references.filter((reference) => reference !== undefined);
   },
 
-  // A worker can't read a blob without waiting, and one that stands for a file can't be sent at all.
-  send: async (blob, name) => ({ name, content: new Uint8Array(await blob.arrayBuffer()) }),
-  blobOf: async (content) =>
-    "path" in content ? ((await openAsBlob(content.path)) as Blob) : new Blob([content]),
+  // A worker can't read a blob without waiting, and a blob that stands for a file can't be sent at all.
+  async send(blob, name) {
+    return { name, content: new Uint8Array(await blob.arrayBuffer()) };
+  },
+
+  async blobOf(content) {
+    if ("path" in content) return (await openAsBlob(content.path)) as Blob;
+    return new Blob([content]);
+  },
 
   keep({ artifact }) {
-    if (temporary.size === 0)
-      process.once("exit", () => temporary.forEach((path) => rmSync(path, { force: true })));
-    if ("path" in artifact) temporary.add(artifact.path);
+    if (temporaryFiles.size === 0) process.once("exit", deleteTemporaryFiles);
+    if ("path" in artifact) temporaryFiles.add(artifact.path);
   },
 
-  async saveAs(blob, given, replaces) {
-    // A link is followed, so that it still leads to the result.
-    const path = await realpath(given).catch(() => given);
-    await requireReplaceable(path, replaces);
-    const draft = `${path}.${crypto.randomUUID()}.partial`;
-    try {
-      await pipeline(blob.stream(), createWriteStream(draft));
-      await rename(draft, path);
-    } catch (error) {
-      await rm(draft, { force: true });
-      throw coded(
-        "io",
-        `${path} can't be written: ${(error as Error).message}. Check that its folder exists and has room.`,
-      );
-    }
-  },
-
+  saveAs,
   storedRuns: async () => [],
   deleteStoredRun: async () => false,
 };
