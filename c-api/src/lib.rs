@@ -7,6 +7,7 @@
     reason = "a C interface, with the one contract above"
 )]
 
+mod state;
 mod status;
 
 use std::ffi::{CString, c_char, c_void};
@@ -16,12 +17,9 @@ use std::sync::{Mutex, TryLockError};
 
 use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::doctor::{Finding, Surroundings};
-use hexquant_qnn::{
-    Chat, CodecStep, Decoder, Device, Encoder, GenerationOptions, Libraries, Model, Platform,
-    Settings, StopReason,
-};
-use pollster::block_on;
+use hexquant_qnn::{Device, GenerationOptions, Libraries, Model, Platform, Settings, StopReason};
 
+use crate::state::{State, Streams};
 pub use crate::status::HexquantStatus;
 use crate::status::{c_string, guarded, required, string};
 
@@ -60,22 +58,27 @@ pub struct HexquantSampling {
     pub no_think: bool,
 }
 
+/// In C's structs, a zero stands for a setting that is not given.
+fn unless_zero<T: Default + PartialEq>(value: T) -> Option<T> {
+    if value == T::default() {
+        None
+    } else {
+        Some(value)
+    }
+}
+
 impl HexquantSampling {
     fn options(&self) -> GenerationOptions {
         let defaults = GenerationOptions::default();
-        let unless_zero = |value: f32| (value != 0.0).then_some(value);
+        let temperature = if self.temperature < 0.0 {
+            None
+        } else {
+            Some(self.temperature)
+        };
         GenerationOptions {
-            max_tokens: if self.max_tokens > 0 {
-                self.max_tokens as usize
-            } else {
-                defaults.max_tokens
-            },
-            temperature: if self.temperature < 0.0 {
-                None
-            } else {
-                Some(self.temperature)
-            },
-            top_k: (self.top_k > 0).then_some(self.top_k as usize),
+            max_tokens: unless_zero(self.max_tokens as usize).unwrap_or(defaults.max_tokens),
+            temperature,
+            top_k: unless_zero(self.top_k as usize),
             top_p: unless_zero(self.top_p),
             repetition_penalty: unless_zero(self.repetition_penalty),
             seed: self.seed,
@@ -91,6 +94,17 @@ pub enum HexquantStop {
     MaxTokens,
     ContextFull,
     Cancelled,
+}
+
+impl From<Option<StopReason>> for HexquantStop {
+    fn from(reason: Option<StopReason>) -> Self {
+        match reason {
+            Some(StopReason::End) => Self::End,
+            Some(StopReason::MaxTokens) => Self::MaxTokens,
+            Some(StopReason::ContextFull) => Self::ContextFull,
+            None => Self::Cancelled,
+        }
+    }
 }
 
 /// The sizes of a codec's frames.
@@ -111,55 +125,62 @@ pub struct HexquantModel {
     notices: CString,
 }
 
-enum State {
-    Chat(Box<Chat>),
-    Codec(Box<Streams>),
-}
-
-struct Streams {
-    model: Box<dyn CodecStep>,
-    encoder: Encoder,
-    decoder: Decoder,
-}
-
-impl State {
-    fn codec(&mut self) -> Result<&mut Streams> {
-        let Self::Codec(streams) = self else {
-            return Err(error!(Unsupported, "this model is not an audio codec"));
-        };
-        Ok(streams)
-    }
-}
-
-unsafe fn read_settings(given: *const HexquantSettings) -> Result<Settings> {
-    let Some(given) = (unsafe { given.as_ref() }) else {
-        return Ok(Settings {
-            device: Device::Htp,
-            ..Settings::default()
-        });
+/// A null pointer gives settings of all zeros.
+unsafe fn or_defaults<'a>(given: *const HexquantSettings) -> &'a HexquantSettings {
+    const ZEROS: &HexquantSettings = &HexquantSettings {
+        libraries: std::ptr::null(),
+        cache: std::ptr::null(),
+        soc: std::ptr::null(),
+        system: std::ptr::null(),
+        context: 0,
+        codebooks: 0,
+        on_cpu: false,
     };
+    unsafe { given.as_ref() }.unwrap_or(ZEROS)
+}
+
+unsafe fn read_settings(given: &HexquantSettings) -> Result<Settings> {
+    let soc = unsafe { string(given.soc) }?;
+    let soc = soc.map(str::parse).transpose()?;
+    let libraries = unsafe { string(given.libraries) }?;
+    let cache = unsafe { string(given.cache) }?;
     Ok(Settings {
         device: if given.on_cpu {
             Device::Cpu
         } else {
             Device::Htp
         },
-        soc: unsafe { string(given.soc) }?.map(str::parse).transpose()?,
-        libraries: unsafe { string(given.libraries) }?.map(PathBuf::from),
-        cache: unsafe { string(given.cache) }?.map(PathBuf::from),
-        context: Some(given.context as usize).filter(|&context| context > 0),
+        soc,
+        libraries: libraries.map(PathBuf::from),
+        cache: cache.map(PathBuf::from),
+        context: unless_zero(given.context as usize),
     })
 }
 
-unsafe fn diagnose(settings: *const HexquantSettings) -> Result<Vec<Finding>> {
-    let Settings { libraries, soc, .. } = unsafe { read_settings(settings) }?;
-    Ok(Surroundings::here(
-        Libraries::locate(Platform::host()?, libraries.as_deref())?,
-        soc,
-    )
-    .diagnose())
+unsafe fn diagnose(given: *const HexquantSettings) -> Result<Vec<Finding>> {
+    let settings = unsafe { read_settings(or_defaults(given)) }?;
+    let libraries = Libraries::locate(Platform::host()?, settings.libraries.as_deref())?;
+    Ok(Surroundings::here(libraries, settings.soc).diagnose())
 }
 
+unsafe fn open(path: &str, given: &HexquantSettings) -> Result<HexquantModel> {
+    let settings = unsafe { read_settings(given) }?;
+    let mut model = Model::open(path.as_ref(), settings)?;
+    let state = if model.artifact.codec().is_ok() {
+        let codec = model.codec(unless_zero(given.codebooks as usize))?;
+        State::Codec(Box::new(Streams::new(codec)?))
+    } else {
+        let system = unsafe { string(given.system) }?;
+        State::Chat(Box::new(model.chat(system)?))
+    };
+    Ok(HexquantModel {
+        state: Mutex::new(state),
+        cancelled: AtomicBool::new(false),
+        notices: c_string(&model.take_notices().join("\n")),
+    })
+}
+
+/// Gives `call` the model's state and its flag for cancelling, unless another call has them.
 unsafe fn with_state(
     model: *const HexquantModel,
     call: impl FnOnce(&mut State, &AtomicBool) -> Result<()>,
@@ -181,9 +202,8 @@ unsafe fn with_state(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_device_supported(settings: *const HexquantSettings) -> bool {
     let status = guarded(|| {
-        unsafe { diagnose(settings) }?
-            .into_iter()
-            .try_for_each(Finding::into_result)
+        let findings = unsafe { diagnose(settings) }?;
+        findings.into_iter().try_for_each(Finding::into_result)
     });
     matches!(status, HexquantStatus::Ok)
 }
@@ -196,12 +216,12 @@ pub unsafe extern "C" fn hexquant_doctor(
     user: *mut c_void,
 ) -> HexquantStatus {
     guarded(|| {
-        let (on_line, findings) = (required(on_line, "on_line")?, unsafe {
-            diagnose(settings)
-        }?);
-        findings
-            .iter()
-            .for_each(|finding| on_line(c_string(&finding.to_string()).as_ptr(), user));
+        let on_line = required(on_line, "on_line")?;
+        let findings = unsafe { diagnose(settings) }?;
+        for finding in &findings {
+            let line = c_string(&finding.to_string());
+            on_line(line.as_ptr(), user);
+        }
         findings.into_iter().try_for_each(Finding::into_result)
     })
 }
@@ -214,37 +234,11 @@ pub unsafe extern "C" fn hexquant_open(
     model: *mut *mut HexquantModel,
 ) -> HexquantStatus {
     guarded(|| {
-        let (result, given) =
-            unsafe { (required(model.as_mut(), "the result")?, settings.as_ref()) };
+        let result = required(unsafe { model.as_mut() }, "the result")?;
         *result = std::ptr::null_mut();
-        let mut opened = Model::open(
-            required(unsafe { string(path) }?, "the path")?.as_ref(),
-            unsafe { read_settings(settings) }?,
-        )?;
-        let state = match opened.artifact.codec() {
-            Ok(config) => {
-                let model = opened.codec(
-                    given
-                        .map(|given| given.codebooks as usize)
-                        .filter(|&count| count > 0),
-                )?;
-                State::Codec(Box::new(Streams {
-                    model,
-                    encoder: Encoder::new(config, config.sampling_rate)?,
-                    decoder: Decoder::default(),
-                }))
-            }
-            Err(_) => State::Chat(Box::new(
-                opened.chat(given.map_or(Ok(None), |given| unsafe { string(given.system) })?)?,
-            )),
-        };
-        let notices = c_string(&opened.take_notices().join("\n"));
-        let model = HexquantModel {
-            state: Mutex::new(state),
-            cancelled: AtomicBool::new(false),
-            notices,
-        };
-        *result = Box::into_raw(Box::new(model));
+        let path = required(unsafe { string(path) }?, "the path")?;
+        let opened = unsafe { open(path, or_defaults(settings)) }?;
+        *result = Box::into_raw(Box::new(opened));
         Ok(())
     })
 }
@@ -252,16 +246,19 @@ pub unsafe extern "C" fn hexquant_open(
 /// Why the model runs slower than it might, for the app's log. It is usually empty, and lives as long as the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_notices(model: *const HexquantModel) -> *const c_char {
-    unsafe { model.as_ref() }
-        .map_or(c"", |model| &model.notices)
-        .as_ptr()
+    match unsafe { model.as_ref() } {
+        Some(model) => model.notices.as_ptr(),
+        None => c"".as_ptr(),
+    }
 }
 
 /// Frees a model that no call is using.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_close(model: *mut HexquantModel) {
     guarded(|| {
-        drop((!model.is_null()).then(|| unsafe { Box::from_raw(model) }));
+        if !model.is_null() {
+            drop(unsafe { Box::from_raw(model) });
+        }
         Ok(())
     });
 }
@@ -277,28 +274,20 @@ pub unsafe extern "C" fn hexquant_stream(
     stop: *mut HexquantStop,
 ) -> HexquantStatus {
     let reply = |state: &mut State, cancelled: &AtomicBool| {
-        let State::Chat(chat) = state else {
-            return Err(error!(Unsupported, "this model is not a language model"));
+        let chat = state.chat()?;
+        let message = required(unsafe { string(message) }?, "the message")?;
+        let on_text = required(on_text, "on_text")?;
+        let options = match unsafe { sampling.as_ref() } {
+            Some(sampling) => sampling.options(),
+            None => GenerationOptions::default(),
         };
-        let (message, on_text) = (
-            required(unsafe { string(message) }?, "the message")?,
-            required(on_text, "on_text")?,
-        );
-        let options = unsafe { sampling.as_ref() }
-            .map_or_else(GenerationOptions::default, HexquantSampling::options);
         cancelled.store(false, Ordering::Relaxed);
         let reply = chat.reply(message, options, |text| {
             on_text(c_string(text).as_ptr(), user);
             !cancelled.load(Ordering::Relaxed)
         })?;
-        let reason = match reply.stop_reason {
-            Some(StopReason::End) => HexquantStop::End,
-            Some(StopReason::MaxTokens) => HexquantStop::MaxTokens,
-            Some(StopReason::ContextFull) => HexquantStop::ContextFull,
-            None => HexquantStop::Cancelled,
-        };
         if !stop.is_null() {
-            unsafe { stop.write(reason) };
+            unsafe { stop.write(reply.stop_reason.into()) };
         }
         Ok(())
     };
@@ -316,21 +305,7 @@ pub unsafe extern "C" fn hexquant_cancel(model: *const HexquantModel) {
 /// Starts a new conversation, or new streams of audio. Call it when a stream ends, so that the NPU can cool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexquant_reset(model: *const HexquantModel) -> HexquantStatus {
-    let reset = |state: &mut State, _: &AtomicBool| {
-        match state {
-            State::Chat(chat) => chat.reset(),
-            State::Codec(streams) => {
-                streams.model.rest();
-                let config = streams.model.config();
-                (streams.encoder, streams.decoder) = (
-                    Encoder::new(config, config.sampling_rate)?,
-                    Decoder::default(),
-                );
-            }
-        }
-        Ok(())
-    };
-    unsafe { with_state(model, reset) }
+    unsafe { with_state(model, |state, _| state.reset()) }
 }
 
 #[unsafe(no_mangle)]
@@ -340,16 +315,11 @@ pub unsafe extern "C" fn hexquant_codec_format(
 ) -> HexquantStatus {
     let describe = |state: &mut State, _: &AtomicBool| {
         let model = &state.codec()?.model;
-        let [sample_rate, samples, codebooks] = [
-            model.config().sampling_rate,
-            model.config().frame_len(),
-            model.codebooks(),
-        ]
-        .map(|size| size as u32);
-        *required(unsafe { format.as_mut() }, "the format")? = HexquantFormat {
-            sample_rate,
-            samples,
-            codebooks,
+        let format = required(unsafe { format.as_mut() }, "the format")?;
+        *format = HexquantFormat {
+            sample_rate: model.config().sampling_rate as u32,
+            samples: model.config().frame_len() as u32,
+            codebooks: model.codebooks() as u32,
         };
         Ok(())
     };
@@ -364,14 +334,15 @@ pub unsafe extern "C" fn hexquant_encode_frame(
     codes: *mut u16,
 ) -> HexquantStatus {
     let encode = |state: &mut State, _: &AtomicBool| {
-        let Streams { model, encoder, .. } = state.codec()?;
+        let streams = state.codec()?;
         ensure!(
             !samples.is_null() && !codes.is_null(),
             Input,
             "the samples or the codes are null"
         );
-        let samples = unsafe { std::slice::from_raw_parts(samples, model.config().frame_len()) };
-        let made = block_on(encoder.push(&mut **model, samples))?;
+        let frame_len = streams.model.config().frame_len();
+        let samples = unsafe { std::slice::from_raw_parts(samples, frame_len) };
+        let made = streams.encode(samples)?;
         unsafe { codes.copy_from(made.as_ptr(), made.len()) };
         Ok(())
     };
@@ -386,14 +357,14 @@ pub unsafe extern "C" fn hexquant_decode_frame(
     samples: *mut f32,
 ) -> HexquantStatus {
     let decode = |state: &mut State, _: &AtomicBool| {
-        let Streams { model, decoder, .. } = state.codec()?;
+        let streams = state.codec()?;
         ensure!(
             !samples.is_null() && !codes.is_null(),
             Input,
             "the samples or the codes are null"
         );
-        let codes = unsafe { std::slice::from_raw_parts(codes, model.codebooks()) };
-        let made = block_on(decoder.push(&mut **model, codes.iter().map(|&code| code.into())))?;
+        let codes = unsafe { std::slice::from_raw_parts(codes, streams.model.codebooks()) };
+        let made = streams.decode(codes)?;
         unsafe { samples.copy_from(made.as_ptr(), made.len()) };
         Ok(())
     };

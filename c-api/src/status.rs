@@ -36,36 +36,44 @@ pub(crate) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "")).unwrap_or_default()
 }
 
-/// Null is `None`.
+/// Reads a C string. A null pointer gives `None`.
 pub(crate) unsafe fn string<'a>(pointer: *const c_char) -> Result<Option<&'a str>> {
-    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str());
-    text.transpose()
-        .map_err(|_| error!(Input, "a string is not UTF-8"))
+    if pointer.is_null() {
+        return Ok(None);
+    }
+    let bytes = unsafe { CStr::from_ptr(pointer) };
+    let text = bytes
+        .to_str()
+        .map_err(|_| error!(Input, "a string is not UTF-8"))?;
+    Ok(Some(text))
 }
 
 pub(crate) fn required<T>(value: Option<T>, name: &str) -> Result<T> {
     value.ok_or_else(|| error!(Input, "{name} is null"))
 }
 
+/// Runs one call of the interface, and turns its error or its panic into a status and a message.
 pub(crate) fn guarded(call: impl FnOnce() -> Result<()>) -> HexquantStatus {
-    let (status, message) = match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Ok(())) => return HexquantStatus::Ok,
-        Err(_) => (
-            HexquantStatus::Internal,
-            "hexquant failed inside. Close the model, and report this.".into(),
-        ),
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => HexquantStatus::Ok,
         Ok(Err(error)) => {
-            let status = match error.kind {
-                ErrorKind::Io => HexquantStatus::Io,
-                ErrorKind::Input | ErrorKind::Recipe => HexquantStatus::BadInput,
-                ErrorKind::Unsupported => HexquantStatus::Unsupported,
-                ErrorKind::Artifact => HexquantStatus::BadArtifact,
-                ErrorKind::Device => HexquantStatus::Device,
-                ErrorKind::Busy => HexquantStatus::Busy,
-            };
-            (status, error.message)
+            LAST_ERROR.set(c_string(&error.message));
+            status_of(error.kind)
         }
-    };
-    LAST_ERROR.set(c_string(&message));
-    status
+        Err(_) => {
+            LAST_ERROR.set(c"hexquant failed inside. Close the model, and report this.".into());
+            HexquantStatus::Internal
+        }
+    }
+}
+
+fn status_of(kind: ErrorKind) -> HexquantStatus {
+    match kind {
+        ErrorKind::Io => HexquantStatus::Io,
+        ErrorKind::Input | ErrorKind::Recipe => HexquantStatus::BadInput,
+        ErrorKind::Unsupported => HexquantStatus::Unsupported,
+        ErrorKind::Artifact => HexquantStatus::BadArtifact,
+        ErrorKind::Device => HexquantStatus::Device,
+        ErrorKind::Busy => HexquantStatus::Busy,
+    }
 }

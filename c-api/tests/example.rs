@@ -4,78 +4,72 @@
 #[expect(dead_code, reason = "shared with the core's tests")]
 mod support;
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use hexquant_qnn::{Platform, install};
 use support::*;
 
+/// Cargo puts the library beside this test.
+fn library_folder() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("")
+}
+
+fn build_example(folder: &Path) {
+    let source = env!("CARGO_MANIFEST_DIR");
+    let status = Command::new("cc")
+        .args(["-Wall", "-Wextra", "-Werror"])
+        .arg(format!("{source}/example.c"))
+        .arg(format!("-I{source}/include"))
+        .arg("-L")
+        .arg(library_folder())
+        .args(["-lhexquant_c", "-o", "example"])
+        .current_dir(folder)
+        .status();
+    assert!(status.unwrap().success());
+}
+
+/// Runs the example, which must exit with `code`, and returns its stdout followed by its stderr.
+#[track_caller]
+fn run_example(folder: &Path, model: &str, qnn_libraries: &Path, code: i32) -> String {
+    let output = Command::new(folder.join("example"))
+        .args([model, "codec.hexq", "Tell me about rivers."])
+        .current_dir(folder)
+        .env("LD_LIBRARY_PATH", library_folder())
+        .env("QNN_LIBRARIES", qnn_libraries)
+        .env("APP_CACHE", "cache")
+        .output()
+        .unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{said}");
+    said
+}
+
 #[test]
 fn a_c_program_streams_a_reply_and_a_frame() {
-    let (folder, libraries) = (
-        tempfile::tempdir().unwrap(),
-        install(Platform::LinuxX64, None).unwrap(),
-    );
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = scratch.path();
+    let libraries = install(Platform::LinuxX64, None).unwrap();
     for (name, model) in [("chat.hexq", "tied"), ("codec.hexq", "mimi")] {
-        std::fs::write(
-            folder.path().join(name),
-            quantized_bytes(cpu(), &tiny(model), &quick("16a4w-block")).unwrap(),
-        )
-        .unwrap();
+        let bytes = quantized_bytes(cpu(), &tiny(model), &quick("16a4w-block")).unwrap();
+        std::fs::write(folder.join(name), bytes).unwrap();
     }
-    // Cargo puts the library beside this test.
-    let (built, source) = (
-        std::env::current_exe().unwrap().with_file_name(""),
-        env!("CARGO_MANIFEST_DIR"),
-    );
-    let mut compiler = Command::new("cc");
-    compiler.args([
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        &format!("{source}/example.c"),
-        &format!("-I{source}/include"),
-        "-L",
-    ]);
-    assert!(
-        compiler
-            .arg(&built)
-            .args(["-lhexquant_c", "-o", "example"])
-            .current_dir(&folder)
-            .status()
-            .unwrap()
-            .success()
-    );
+    build_example(folder);
 
-    let run = |model: &str, libraries: &std::path::Path| {
-        let mut example = Command::new(folder.path().join("example"));
-        example
-            .args([model, "codec.hexq", "Tell me about rivers."])
-            .current_dir(&folder)
-            .env("LD_LIBRARY_PATH", &built);
-        let output = example
-            .env("QNN_LIBRARIES", libraries)
-            .env("APP_CACHE", "cache")
-            .output()
-            .unwrap();
-        (
-            output.status.code(),
-            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-        )
-    };
-    let (status, said) = run("chat.hexq", &libraries);
-    let reply = said
-        .split_once("cancelled: 1\nreply: ")
-        .and_then(|(_, rest)| rest.split_once("\nframe: 48 samples, 8 codes\n"));
+    let said = run_example(folder, "chat.hexq", &libraries, 0);
+    let (_, after_cancelling) = said.split_once("cancelled: 1\nreply: ").expect(&said);
+    let frame = "\nframe: 48 samples, 8 codes\n";
+    let (reply, after_frame) = after_cancelling.split_once(frame).expect(&said);
+    assert!(reply.len() > 12, "{said}");
+    assert!(after_frame.contains("code 65535"), "{said}");
+    assert!(folder.join("cache/compiled").is_dir());
+
+    let said = run_example(folder, "nowhere.hexq", &libraries, 1);
+    assert!(said.contains("error 1: nowhere.hexq"), "{said}");
+
+    let said = run_example(folder, "chat.hexq", folder, 1);
     assert!(
-        status == Some(0)
-            && reply.is_some_and(|(text, rest)| text.len() > 12 && rest.contains("code 65535")),
+        said.contains("FAIL  The QNN runtime is installed"),
         "{said}"
-    );
-    assert!(folder.path().join("cache/compiled").is_dir());
-    assert!(
-        matches!(run("nowhere.hexq", &libraries), (Some(1), said) if said.contains("error 1: nowhere.hexq"))
-    );
-    assert!(
-        matches!(run("chat.hexq", folder.path()), (Some(1), said) if said.contains("FAIL  The QNN runtime is installed"))
     );
 }

@@ -1,19 +1,22 @@
 //! The command line.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use hexquant_core::text::Windows;
-use hexquant_qnn::{Model, Platform, Result, Settings, Soc};
+use hexquant_qnn::{Model, Result, Settings, Soc};
 
 use crate::audio::AudioArguments;
 use crate::compile::CompileArguments;
 use crate::diagnose::{DoctorArguments, VerifyArguments};
 use crate::eval::EvalArguments;
+use crate::export::ExportArguments;
+use crate::inspect::InspectArguments;
 #[cfg(feature = "host")]
 use crate::quantize::{PlanArguments, QuantizeArguments};
 use crate::run::{ChatArguments, RunArguments};
+use crate::setup::SetupArguments;
 
 /// Quantize small language models and the Mimi codec, and run them on a Snapdragon NPU.
 #[derive(Parser)]
@@ -35,18 +38,7 @@ pub enum Command {
     #[cfg(feature = "host")]
     Plan(PlanArguments),
     /// Check a .hexq file, and show its formats, quality and recipe
-    Inspect {
-        artifact: PathBuf,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-        /// Print only the recipe, as a file that `quantize --recipe` takes
-        #[arg(long, conflicts_with = "json")]
-        recipe: bool,
-        /// Read only the header, and leave the weights unchecked
-        #[arg(long)]
-        no_check: bool,
-    },
+    Inspect(InspectArguments),
     /// Score a .hexq file, or compare two, against the model that they were made from
     Eval(EvalArguments),
     /// Answer a prompt
@@ -67,37 +59,9 @@ pub enum Command {
     /// Check each known reason why the NPU may fail to load
     Doctor(DoctorArguments),
     /// Write a .hexq file out for other tools
-    Export {
-        artifact: PathBuf,
-        #[arg(long)]
-        to: ExportFormat,
-        /// A new or empty folder
-        #[arg(short, long, value_name = "DIR")]
-        output: PathBuf,
-        /// The positions that the ONNX graphs' cache holds
-        #[arg(long, default_value_t = 1024, value_name = "N")]
-        context: usize,
-        /// The codebooks that a codec's ONNX graphs use [default: 8]
-        #[arg(long, value_name = "N")]
-        codebooks: Option<usize>,
-    },
+    Export(ExportArguments),
     /// Install ONNX Runtime and Qualcomm's QNN libraries into your cache
-    Setup {
-        /// linux-x64, linux-arm64, windows-x64, windows-arm64 or android [default: this machine]
-        #[arg(long, value_name = "PLATFORM")]
-        target: Option<Platform>,
-        /// A folder of the pinned wheels, of Android's .aar files, or Qualcomm's SDK
-        #[arg(long, value_name = "DIR")]
-        from: Option<PathBuf>,
-    },
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum ExportFormat {
-    /// QDQ graphs: prefill and decode, or encoder and decoder
-    Onnx,
-    /// A float32 checkpoint for `transformers`
-    Hf,
+    Setup(SetupArguments),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -127,15 +91,13 @@ impl Target {
             Device::Gpu => hexquant_qnn::Device::Gpu,
             Device::Htp => hexquant_qnn::Device::Htp,
         };
-        Model::open(
-            path,
-            Settings {
-                device,
-                soc: self.soc,
-                context,
-                ..Settings::default()
-            },
-        )
+        let settings = Settings {
+            device,
+            soc: self.soc,
+            context,
+            ..Settings::default()
+        };
+        Model::open(path, settings)
     }
 }
 

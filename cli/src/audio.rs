@@ -7,17 +7,19 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hexquant_core::audio::{AudioReader, Codes};
 use hexquant_core::runtime::{CodecStep, Decoder, Encoder};
-use hexquant_core::{Result, ensure, error};
+use hexquant_core::{Error, Result, ensure, error};
 use hexquant_qnn::files;
 use hexquant_qnn::output::OutputFile;
 
 use crate::arguments::Target;
-use crate::terminal::{Bar, note, print};
+use crate::terminal::{Bar, give_notices, print};
 
 /// Frames that go to the codec at once, unless it is streaming.
 const BATCH: usize = 32;
 /// What a WAV file's 32-bit length allows.
 const MAX_WAV_SAMPLES: u64 = (1 << 31) - 64;
+/// A sample of one is this many steps of 16-bit PCM.
+const PCM_SCALE: f32 = 32768.0;
 /// The chunk in which a WAV file names the program that made it. It tells our files from the user's recordings.
 const MADE_BY_US: &[u8] = b"LIST\x16\0\0\0INFOISFT\x0a\0\0\0hexquant\0\0";
 
@@ -44,160 +46,163 @@ pub struct AudioArguments {
 
 pub fn open(path: &Path, rate: usize) -> Result<AudioReader> {
     let name = files::open(path)?.name().to_owned();
-    AudioReader::new(
-        &name,
-        File::open(path).map_err(|cause| error!(Io, "{name} can't be read: {cause}"))?,
-        rate,
-    )
+    let file = File::open(path).map_err(|cause| error!(Io, "{name} can't be read: {cause}"))?;
+    AudioReader::new(&name, file, rate)
 }
 
 impl AudioArguments {
+    /// How many frames go to the codec at once.
     fn batch(&self) -> usize {
         if self.stream { 1 } else { BATCH }
     }
 
-    fn report(&self, model: &dyn CodecStep, frames: usize) -> Result<()> {
-        let seconds = (frames as f64) * model.config().frame_len() as f64
-            / model.config().sampling_rate as f64;
-        print(&format!(
+    fn unwritable(&self, cause: impl std::fmt::Display) -> Error {
+        files::unwritable(self.output.display(), cause)
+    }
+
+    /// The line that says what was written.
+    fn summary(&self, model: &dyn CodecStep, frames: usize) -> String {
+        let config = model.config();
+        let samples = frames as f64 * config.frame_len() as f64;
+        let seconds = samples / config.sampling_rate as f64;
+        format!(
             "Wrote {}: {frames} frames of {} codebooks, {seconds:.2} s\n",
             self.output.display(),
             model.codebooks()
-        ))
+        )
     }
 }
 
 pub async fn encode(arguments: AudioArguments) -> Result<()> {
     let mut source = arguments.target.open(&arguments.artifact, None)?;
-    let config = source.artifact.codec()?.clone();
-    let mut reader = open(&arguments.input, config.sampling_rate)?;
-    let output = OutputFile::new(
-        &arguments.output,
-        |start, _| Codes::is_ours(start),
-        arguments.force,
-    )
-    .await?;
-    output
-        .write(async |file| {
-            let mut model = source.codec(arguments.codebooks)?;
-            source.take_notices().iter().for_each(|notice| note(notice));
-            let (mut encoder, bar) = (Encoder::new(&config, config.sampling_rate)?, Bar::new());
-            let (mut codes, len) = (
-                Codes {
-                    codebooks: model.codebooks(),
-                    values: Vec::new(),
-                },
-                arguments.batch() * config.frame_len(),
-            );
-            while let Some(samples) = Some(reader.read(len)?).filter(|samples| !samples.is_empty())
-            {
-                for samples in samples.chunks(len) {
-                    codes
-                        .values
-                        .extend(encoder.push(&mut *model, samples).await?);
-                }
-                bar.show("Encoding", reader.fraction());
-            }
-            codes.values.extend(encoder.finish(&mut *model).await?);
-            let written = codes.to_npy().try_for_each(|part| file.write_all(&part));
-            written
-                .map(|()| (model, codes.frames()))
-                .map_err(|cause| files::unwritable(arguments.output.display(), cause))
-        })
-        .await
-        .and_then(|(model, frames)| arguments.report(&*model, frames))
+    let sampling_rate = source.artifact.codec()?.sampling_rate;
+    let mut reader = open(&arguments.input, sampling_rate)?;
+    let is_ours = |start: &[u8], _end: &[u8]| Codes::is_ours(start);
+    let output = OutputFile::new(&arguments.output, is_ours, arguments.force).await?;
+    let write = async |file: &mut File| {
+        let mut model = source.codec(arguments.codebooks)?;
+        give_notices(&mut source);
+        let codes = encode_all(&mut *model, &mut reader, arguments.batch()).await?;
+        for part in codes.to_npy() {
+            file.write_all(&part)
+                .map_err(|cause| arguments.unwritable(cause))?;
+        }
+        Ok(arguments.summary(&*model, codes.frames()))
+    };
+    let summary = output.write(write).await?;
+    print(&summary)
 }
 
-/// Adds [`MADE_BY_US`] to a finished WAV file.
-fn sign(wav: &mut File) -> io::Result<()> {
-    /// The length of all that follows it comes after "RIFF".
-    const LEN_PLACE: u64 = 4;
-    let len = wav.seek(SeekFrom::End(0))? + MADE_BY_US.len() as u64;
-    wav.write_all(MADE_BY_US)?;
-    wav.seek(SeekFrom::Start(LEN_PLACE))?;
-    wav.write_all(&((len - LEN_PLACE - 4) as u32).to_le_bytes())
+async fn encode_all(
+    model: &mut dyn CodecStep,
+    reader: &mut AudioReader,
+    batch: usize,
+) -> Result<Codes> {
+    let config = model.config();
+    let batch_len = batch * config.frame_len();
+    let mut encoder = Encoder::new(config, config.sampling_rate)?;
+    let bar = Bar::new();
+    let mut values = Vec::new();
+    loop {
+        let samples = reader.read(batch_len)?;
+        if samples.is_empty() {
+            break;
+        }
+        // The reader may give more than it was asked for.
+        for samples in samples.chunks(batch_len) {
+            values.extend(encoder.push(model, samples).await?);
+        }
+        bar.show("Encoding", reader.fraction());
+    }
+    values.extend(encoder.finish(model).await?);
+    Ok(Codes {
+        codebooks: model.codebooks(),
+        values,
+    })
 }
 
 pub async fn decode(arguments: AudioArguments) -> Result<()> {
-    let (mut source, output) = (
-        arguments.target.open(&arguments.artifact, None)?,
-        arguments.output.display(),
-    );
-    let config = source.artifact.codec()?.clone();
-    let is_wav = arguments
-        .output
-        .extension()
-        .is_none_or(|extension| extension.eq_ignore_ascii_case("wav"));
+    let mut source = arguments.target.open(&arguments.artifact, None)?;
+    let config = source.artifact.codec()?;
+    let extension = arguments.output.extension();
     ensure!(
-        is_wav,
+        extension.is_none_or(|extension| extension.eq_ignore_ascii_case("wav")),
         Input,
-        "{output}: only WAV is written. Give the file that extension."
+        "{}: only WAV is written. Give the file that extension.",
+        arguments.output.display()
     );
-    let codes = Codes::read(&*files::open(&arguments.input)?, &config).await?;
-    let (used, input) = (
-        arguments.codebooks.unwrap_or(codes.codebooks),
-        arguments.input.display(),
-    );
+
+    let codes = Codes::read(&*files::open(&arguments.input)?, config).await?;
+    let input = arguments.input.display();
+    let codebooks = arguments.codebooks.unwrap_or(codes.codebooks);
     ensure!(
-        used <= codes.codebooks,
+        codebooks <= codes.codebooks,
         Input,
         "{input} has only {} codebooks",
         codes.codebooks
     );
-    let fits = codes.frames() as u64 * config.frame_len() as u64 <= MAX_WAV_SAMPLES;
+    let samples = codes.frames() as u64 * config.frame_len() as u64;
     ensure!(
-        fits,
+        samples <= MAX_WAV_SAMPLES,
         Input,
         "{input} is longer than a WAV file can be. Split it."
     );
-    let wav_file = OutputFile::new(
-        &arguments.output,
-        |_, end| end.ends_with(MADE_BY_US),
-        arguments.force,
-    )
-    .await?;
-    let model = wav_file.write(async |file| {
-        let (mut model, failed) = (source.codec(Some(used))?, |cause| {
-            files::unwritable(&output, cause)
-        });
-        source.take_notices().iter().for_each(|notice| note(notice));
-        let (sample_rate, sample_format) = (config.sampling_rate as u32, hound::SampleFormat::Int);
-        let format = hound::WavSpec {
-            channels: 1,
-            sample_rate,
-            bits_per_sample: 16,
-            sample_format,
-        };
-        let (mut wav, mut decoder, bar) = (
-            hound::WavWriter::new(BufWriter::new(&mut *file), format).map_err(failed)?,
-            Decoder::default(),
-            Bar::new(),
-        );
-        for (index, frames) in codes
-            .values
-            .chunks(arguments.batch() * codes.codebooks)
-            .enumerate()
-        {
-            let kept: Vec<i64> = frames
-                .chunks(codes.codebooks)
-                .flat_map(|frame| &frame[..used])
-                .map(|&code| code.into())
-                .collect();
-            let samples = decoder.push(&mut *model, kept.into_iter()).await?;
-            let mut block = wav.get_i16_writer(samples.len() as u32);
-            samples
-                .iter()
-                .for_each(|sample| block.write_sample((sample * 32768.0).round() as i16));
-            block.flush().map_err(failed)?;
-            bar.show(
-                "Decoding",
-                (index * arguments.batch()) as f32 / codes.frames() as f32,
-            );
+
+    let is_ours = |_start: &[u8], end: &[u8]| end.ends_with(MADE_BY_US);
+    let output = OutputFile::new(&arguments.output, is_ours, arguments.force).await?;
+    let write = async |file: &mut File| {
+        let mut model = source.codec(Some(codebooks))?;
+        give_notices(&mut source);
+        write_wav(&arguments, &mut *model, &codes, file).await?;
+        sign(file).map_err(|cause| arguments.unwritable(cause))?;
+        Ok(arguments.summary(&*model, codes.frames()))
+    };
+    let summary = output.write(write).await?;
+    print(&summary)
+}
+
+/// Decodes as many of each frame's codes as the model has codebooks, into 16-bit mono.
+async fn write_wav(
+    arguments: &AudioArguments,
+    model: &mut dyn CodecStep,
+    codes: &Codes,
+    file: &mut File,
+) -> Result<()> {
+    let failed = |cause: hound::Error| arguments.unwritable(cause);
+    let format = hound::WavSpec {
+        channels: 1,
+        sample_rate: model.config().sampling_rate as u32,
+        bits_per_sample: 16,
+        sample_format: hound::SampleFormat::Int,
+    };
+    let mut wav = hound::WavWriter::new(BufWriter::new(file), format).map_err(failed)?;
+    let mut decoder = Decoder::default();
+    let bar = Bar::new();
+    let batch = arguments.batch();
+    for (index, frames) in codes.values.chunks(batch * codes.codebooks).enumerate() {
+        let mut kept = Vec::new();
+        for frame in frames.chunks(codes.codebooks) {
+            kept.extend_from_slice(&frame[..model.codebooks()]);
         }
-        wav.finalize()
-            .and_then(|()| Ok(sign(file)?))
-            .map(|()| model)
-            .map_err(failed)
-    });
-    arguments.report(&*model.await?, codes.frames())
+        let samples = decoder.push(model, kept.into_iter().map(i64::from)).await?;
+        let mut block = wav.get_i16_writer(samples.len() as u32);
+        for sample in samples {
+            block.write_sample((sample * PCM_SCALE).round() as i16);
+        }
+        block.flush().map_err(failed)?;
+        bar.show("Decoding", (index * batch) as f32 / codes.frames() as f32);
+    }
+    wav.finalize().map_err(failed)
+}
+
+/// Adds [`MADE_BY_US`] to a finished WAV file.
+fn sign(wav: &mut File) -> io::Result<()> {
+    // A WAV file starts with "RIFF", and then gives the length of all that follows these eight bytes.
+    const LEN_START: u64 = 4;
+    const LEN_END: u64 = 8;
+    let file_len = wav.seek(SeekFrom::End(0))? + MADE_BY_US.len() as u64;
+    wav.write_all(MADE_BY_US)?;
+    wav.seek(SeekFrom::Start(LEN_START))?;
+    let riff_len = (file_len - LEN_END) as u32;
+    wav.write_all(&riff_len.to_le_bytes())
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use clap::Args;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::{Result, ensure, error};
-use hexquant_qnn::doctor::{self, Finding};
+use hexquant_qnn::doctor;
 use hexquant_qnn::{Libraries, Platform, Runtime, files, is_newer, output};
 
 use crate::bundled::{COMPILED_MODEL, LIBRARIES, LICENCE, UNCOMPILED_MODEL};
@@ -15,6 +15,15 @@ use crate::compile::CompileArguments;
 use crate::terminal::{self, print};
 
 const ON_ANDROID: &str = "/data/local/tmp/hexquant";
+
+/// A program names its processor within this many bytes of its start.
+const PROGRAM_HEADER_LEN: u64 = 4096;
+/// The signature of a Windows program, followed by the number of ARM64.
+const PE_ARM64: &[u8] = b"PE\0\0\x64\xaa";
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+/// Where an ELF header names its processor, and the number of ARM64 there.
+const ELF_MACHINE_OFFSET: usize = 18;
+const ELF_ARM64: u8 = 183;
 
 #[derive(Args)]
 pub struct BundleArguments {
@@ -54,81 +63,158 @@ fn build_command(target: Platform) -> String {
     )
 }
 
+/// Where cargo leaves the device build, if this program was built in the same checkout.
+fn built_runner(target: Platform) -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?;
+    let target_folder = program.parent()?.parent()?;
+    let release_folder = target_folder.join(target.triple()).join("release");
+    let runner = release_folder.join(runner_name(target));
+    runner.is_file().then_some(runner)
+}
+
+async fn is_program_for(target: Platform, path: &Path) -> Result<bool> {
+    let file = files::open(path)?;
+    let len = file.size().min(PROGRAM_HEADER_LEN);
+    let header = file.read(0, len as usize).await?;
+    if target.is_windows() {
+        Ok(header
+            .windows(PE_ARM64.len())
+            .any(|bytes| bytes == PE_ARM64))
+    } else {
+        Ok(header.starts_with(ELF_MAGIC) && header.get(ELF_MACHINE_OFFSET) == Some(&ELF_ARM64))
+    }
+}
+
 impl BundleArguments {
-    fn find_runner(&self) -> Result<Option<PathBuf>> {
-        let built = std::env::current_exe().ok().and_then(|own| {
-            Some(
-                own.parent()?
-                    .parent()?
-                    .join(self.target.triple())
-                    .join("release")
-                    .join(runner_name(self.target)),
-            )
-        });
-        let Some(runner) = self.runner.clone().or(built.filter(|path| path.is_file())) else {
+    fn check(&self) -> Result<()> {
+        ensure!(
+            self.target.is_device() && !self.compile.emulator,
+            Input,
+            "a bundle is for a device: android, linux-arm64 or windows-arm64"
+        );
+        ensure!(
+            !self.adb || self.target == Platform::Android,
+            Input,
+            "--adb goes only with --target android"
+        );
+        Ok(())
+    }
+
+    async fn find_runner(&self) -> Result<Option<PathBuf>> {
+        let how_to_build = build_command(self.target);
+        let Some(runner) = self.runner.clone().or_else(|| built_runner(self.target)) else {
+            ensure!(
+                !self.adb,
+                Input,
+                "--adb needs the runner. Build it with `{how_to_build}`."
+            );
             return Ok(None);
         };
-        let source = files::open(&runner)?;
-        let start = pollster::block_on(source.read(0, source.size().min(4096) as usize))?;
-        let is_arm = match self.target.is_windows() {
-            true => start.windows(6).any(|header| header == b"PE\0\0\x64\xaa"),
-            false => start.starts_with(b"\x7fELF") && start.get(18) == Some(&183),
-        };
-        let (name, target) = (runner.display(), self.target.name());
         ensure!(
-            is_arm,
+            is_program_for(self.target, &runner).await?,
             Input,
-            "{name} is not a program for {target}. Build one with `{}`.",
-            build_command(self.target)
+            "{} is not a program for {}. Build one with `{how_to_build}`.",
+            runner.display(),
+            self.target.name()
         );
         Ok(Some(runner))
     }
 
-    fn copy_libraries(&self, libraries: &Libraries, compiles: bool, folder: &Path) -> Result<()> {
-        let (target, qnn) = (self.target, libraries.qnn_folder());
+    fn device_compiles(&self) -> bool {
+        self.no_compile || Platform::host().is_err()
+    }
+
+    /// The device's libraries, if they are sound and can load what this host compiles.
+    fn find_libraries(&self) -> Result<Libraries> {
+        let libraries = Libraries::locate(self.target, None)?;
+        for finding in doctor::check_libraries(&libraries, &self.compile.soc) {
+            finding.into_result()?;
+        }
+        if !self.device_compiles() {
+            let here = &Runtime::get(None)?.version;
+            let there = libraries.version()?;
+            ensure!(
+                !is_newer(here, &there),
+                Unsupported,
+                "this host compiles with QNN {here}, but the device's libraries are {there}, which can't load a newer \
+                 release's binaries. Give `setup --target` newer ones, from Maven or from Qualcomm's SDK. \
+                 For a small model, --no-compile lets the device compile."
+            );
+        }
+        Ok(libraries)
+    }
+
+    fn copy_libraries(&self, libraries: &Libraries, folder: &Path) -> Result<()> {
         let mut wanted = libraries.essentials().to_vec();
-        wanted.extend(
-            self.compile
-                .soc
-                .iter()
-                .flat_map(|&soc| libraries.stub_and_skel(soc)),
-        );
-        wanted.extend(compiles.then(|| libraries.qnn("QnnHtpPrepare")));
-        let catalogues = self
-            .compile
-            .soc
-            .iter()
-            .map(|soc| qnn.join(format!("libqnnhtpv{}.cat", soc.architecture)));
-        let notices = files::names_in(&qnn)
-            .into_iter()
-            .filter(|name| name.to_uppercase().contains("LICENSE") || name.contains("Notices"));
-        let shared = libraries
-            .runtime()
-            .with_file_name(target.library("onnxruntime_providers_shared"));
-        wanted.extend(
-            catalogues
-                .chain(notices.map(|name| qnn.join(name)))
-                .chain([shared])
-                .filter(|path| path.is_file()),
-        );
+        for &soc in &self.compile.soc {
+            wanted.extend(libraries.stub_and_skel(soc));
+        }
+        if self.device_compiles() {
+            wanted.push(libraries.qnn("QnnHtpPrepare"));
+        }
+        wanted.extend(self.optional_files(libraries));
         files::make_folder(folder)?;
-        wanted.iter().try_for_each(|path| {
-            files::copy(path, &folder.join(path.file_name().expect("it is a file")))
-        })
+        for path in wanted {
+            let name = path.file_name().expect("it is a file");
+            files::copy(&path, &folder.join(name))?;
+        }
+        Ok(())
+    }
+
+    /// The files that only some platforms have: the skels' catalogues, licences, and a helper of ONNX Runtime's.
+    fn optional_files(&self, libraries: &Libraries) -> Vec<PathBuf> {
+        let qnn = libraries.qnn_folder();
+        let mut paths = Vec::new();
+        for soc in &self.compile.soc {
+            paths.push(qnn.join(format!("libqnnhtpv{}.cat", soc.architecture)));
+        }
+        for name in files::names_in(&qnn) {
+            if name.to_uppercase().contains("LICENSE") || name.contains("Notices") {
+                paths.push(qnn.join(name));
+            }
+        }
+        let helper = self.target.library("onnxruntime_providers_shared");
+        paths.push(libraries.runtime().with_file_name(helper));
+        paths.retain(|path| path.is_file());
+        paths
+    }
+
+    /// Puts the model in the bundle, and describes what was compiled, if anything was.
+    async fn write_model(&self, artifact: &Artifact, bundle: &Path) -> Result<String> {
+        if self.device_compiles() {
+            artifact.verify().await?;
+            files::copy(&self.compile.artifact, &bundle.join(UNCOMPILED_MODEL))?;
+            return Ok(String::new());
+        }
+        let folder = bundle.join(COMPILED_MODEL);
+        files::make_folder(&folder)?;
+        self.compile.compile_into(artifact, &folder).await
     }
 }
 
+/// The script that starts a bundle.
+struct Launcher {
+    name: &'static str,
+    /// What the user types to run the script.
+    command: &'static str,
+    text: String,
+}
+
 /// The runner finds the rest by itself. A copy may have lost its permission to run, and QNN loads its stubs by name.
-fn launch_script(target: Platform) -> (&'static str, String) {
+fn launcher(target: Platform) -> Launcher {
     if target.is_windows() {
-        return ("run.cmd", "@\"%~dp0hexquant.exe\" %*\r\n".into());
+        return Launcher {
+            name: "run.cmd",
+            command: "run.cmd",
+            text: "@\"%~dp0hexquant.exe\" %*\r\n".into(),
+        };
     }
     let shell = if target == Platform::Android {
         "/system/bin/sh"
     } else {
         "/bin/sh"
     };
-    let script = format!(
+    let text = format!(
         r#"#!{shell}
 here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
 export LD_LIBRARY_PATH="$here/{LIBRARIES}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
@@ -136,96 +222,48 @@ export LD_LIBRARY_PATH="$here/{LIBRARIES}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}
 exec "$here/hexquant" "$@"
 "#
     );
-    ("run.sh", script)
+    Launcher {
+        name: "run.sh",
+        command: "sh run.sh",
+        text,
+    }
 }
 
 pub async fn bundle(arguments: BundleArguments) -> Result<()> {
-    let BundleArguments {
-        ref compile,
-        target,
-        adb,
-        ..
-    } = arguments;
-    ensure!(
-        target.is_device() && !compile.emulator,
-        Input,
-        "a bundle is for a device: android, linux-arm64 or windows-arm64"
-    );
-    ensure!(
-        !adb || target == Platform::Android,
-        Input,
-        "--adb goes only with --target android"
-    );
-    let (artifact, runner) = (
-        files::open_artifact(&compile.artifact).await?,
-        arguments.find_runner()?,
-    );
-    ensure!(
-        !adb || runner.is_some(),
-        Input,
-        "--adb needs the runner. Build it with `{}`.",
-        build_command(target)
-    );
-    let libraries = Libraries::locate(target, None)?;
-    doctor::check_libraries(&libraries, &compile.soc)
-        .into_iter()
-        .try_for_each(Finding::into_result)?;
-    let on_device = arguments.no_compile || Platform::host().is_err();
-    if !on_device {
-        let (here, there) = (&Runtime::get(None)?.version, libraries.version()?);
-        ensure!(
-            !is_newer(here, &there),
-            Unsupported,
-            "this host compiles with QNN {here}, but the device's libraries are {there}, which can't load a newer \
-             release's binaries. Give `setup --target` newer ones, from Maven or from Qualcomm's SDK. \
-             For a small model, --no-compile lets the device compile."
-        );
-    }
-    let model = if on_device {
-        UNCOMPILED_MODEL
-    } else {
-        COMPILED_MODEL
-    };
-    let (script_name, script) = launch_script(target);
+    arguments.check()?;
+    let target = arguments.target;
+    let destination = &arguments.compile.output;
+    let artifact = files::open_artifact(&arguments.compile.artifact).await?;
+    let runner = arguments.find_runner().await?;
+    let libraries = arguments.find_libraries()?;
+    let launcher = launcher(target);
+
     let mut summary = String::new();
     let write = async |folder: &Path| {
-        arguments.copy_libraries(&libraries, on_device, &folder.join(LIBRARIES))?;
-        files::write(&folder.join(script_name), script)?;
+        arguments.copy_libraries(&libraries, &folder.join(LIBRARIES))?;
+        files::write(&folder.join(launcher.name), &launcher.text)?;
         files::write(&folder.join(LICENCE), licence(&artifact))?;
         match &runner {
             Some(runner) => files::copy(runner, &folder.join(runner_name(target)))?,
             None => files::write(&folder.join("BUILD-THE-RUNNER.txt"), missing_runner(target))?,
         }
-        if on_device {
-            artifact.verify().await?;
-            return files::copy(&compile.artifact, &folder.join(model));
-        }
-        files::make_folder(&folder.join(model))?;
-        compile
-            .compile_into(&artifact, &folder.join(model))
-            .await
-            .map(|made| summary = made)
-    };
-    output::write_folder(&compile.output, write).await?;
-    let start = if target.is_windows() {
-        script_name.into()
-    } else {
-        format!("sh {script_name}")
-    };
-    let missing = if runner.is_none() {
-        missing_runner(target)
-    } else {
-        String::new()
-    };
-    print(&format!(
-        "{summary}Wrote {}. Copy it to the device, and there type `{start}`.\n{missing}",
-        compile.output.display()
-    ))?;
-    if adb {
-        push_and_run(&compile.output)
-    } else {
+        summary = arguments.write_model(&artifact, folder).await?;
         Ok(())
+    };
+    output::write_folder(destination, write).await?;
+
+    print(&format!(
+        "{summary}Wrote {}. Copy it to the device, and there type `{}`.\n",
+        destination.display(),
+        launcher.command
+    ))?;
+    if runner.is_none() {
+        print(&missing_runner(target))?;
     }
+    if arguments.adb {
+        push_and_run(destination)?;
+    }
+    Ok(())
 }
 
 fn licence(artifact: &Artifact) -> &str {
@@ -237,7 +275,8 @@ fn licence(artifact: &Artifact) -> &str {
 }
 
 fn missing_runner(target: Platform) -> String {
-    let (triple, name) = (target.triple(), runner_name(target));
+    let triple = target.triple();
+    let name = runner_name(target);
     format!(
         "It lacks the runner. In hexquant's source, run\n  {}\nand copy target/{triple}/release/{name} into the bundle.\n",
         build_command(target)
@@ -246,7 +285,7 @@ fn missing_runner(target: Platform) -> String {
 
 fn push_and_run(folder: &Path) -> Result<()> {
     let adb = |arguments: &[&str]| {
-        // From inside the folder, so that its name reaches no shell and can't pass for an option.
+        // adb runs inside the folder, so that the folder's name reaches no shell and can't pass for an option.
         let status = Command::new("adb")
             .args(arguments)
             .current_dir(folder)
@@ -268,14 +307,11 @@ fn push_and_run(folder: &Path) -> Result<()> {
     };
     adb(&["shell", "rm", "-rf", ON_ANDROID])?;
     adb(&["push", ".", ON_ANDROID])?;
-    adb(&[
-        "shell",
-        if std::io::stdin().is_terminal() {
-            "-t"
-        } else {
-            "-T"
-        },
-        "sh",
-        &format!("{ON_ANDROID}/run.sh"),
-    ])
+    let terminal_flag = if std::io::stdin().is_terminal() {
+        "-t"
+    } else {
+        "-T"
+    };
+    let script = format!("{ON_ANDROID}/run.sh");
+    adb(&["shell", terminal_flag, "sh", &script])
 }

@@ -23,12 +23,10 @@ pub struct Bundle {
 impl Bundle {
     pub fn around_this_program() -> Option<Self> {
         let folder = std::env::current_exe().ok()?.parent()?.to_owned();
-        let model = [COMPILED_MODEL, UNCOMPILED_MODEL]
-            .map(|name| folder.join(name))
-            .into_iter()
-            .find(|path| path.exists())?;
-        (folder.join(LICENCE).is_file() && folder.join(LIBRARIES).is_dir())
-            .then_some(Self { folder, model })
+        let models = [COMPILED_MODEL, UNCOMPILED_MODEL].map(|name| folder.join(name));
+        let model = models.into_iter().find(|path| path.exists())?;
+        let is_bundle = folder.join(LICENCE).is_file() && folder.join(LIBRARIES).is_dir();
+        is_bundle.then_some(Self { folder, model })
     }
 
     pub fn libraries(&self) -> PathBuf {
@@ -39,10 +37,10 @@ impl Bundle {
         self.folder.join("cache")
     }
 
-    /// It chats or, for a codec, checks the device.
+    /// With no arguments, a bundle chats or, for a codec, checks the device.
     fn usual_command(&self) -> &'static str {
-        let is_codec = pollster::block_on(Model::read(&self.model))
-            .is_ok_and(|artifact| artifact.codec().is_ok());
+        let artifact = pollster::block_on(Model::read(&self.model));
+        let is_codec = artifact.is_ok_and(|artifact| artifact.codec().is_ok());
         if is_codec { "verify" } else { "chat" }
     }
 }
@@ -54,9 +52,9 @@ pub fn arguments(bundle: Option<&Bundle>) -> Arguments {
         if words.len() == 1 {
             words.push(bundle.usual_command().into());
         }
-        if Arguments::try_parse_from(&words)
-            .is_err_and(|error| error.kind() == ErrorKind::MissingRequiredArgument)
-        {
+        let parsed = Arguments::try_parse_from(&words);
+        if parsed.is_err_and(|error| error.kind() == ErrorKind::MissingRequiredArgument) {
+            // The model goes after the program's name and the subcommand.
             words.insert(2, bundle.model.clone().into());
         }
     }

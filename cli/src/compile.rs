@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
-use hexquant_qnn::{CompileOptions, Runtime, Soc, files, output};
+use hexquant_qnn::{CompileOptions, Compiled, Runtime, Soc, files, output};
 
 use crate::display;
 use crate::terminal::{Bar, print};
@@ -38,62 +38,47 @@ pub struct CompileArguments {
 
 impl CompileArguments {
     pub fn options(&self) -> CompileOptions {
-        let Self {
-            emulator,
-            context,
-            prefill,
-            shards,
-            codebooks,
-            ..
-        } = *self;
         CompileOptions {
-            emulator,
-            context,
-            prefill,
-            shards,
-            codebooks,
+            emulator: self.emulator,
+            context: self.context,
+            prefill: self.prefill,
+            shards: self.shards,
+            codebooks: self.codebooks,
             ..CompileOptions::default()
         }
     }
 
     /// Compiles into an empty folder, and describes what it made.
     pub async fn compile_into(&self, artifact: &Artifact, folder: &Path) -> Result<String> {
-        let (runtime, bar) = (Runtime::get(None)?, Bar::new());
+        let runtime = Runtime::get(None)?;
+        let bar = Bar::new();
         let on_progress = |share| bar.show("Compiling", share);
-        let all = hexquant_qnn::compile(
-            runtime,
-            artifact,
-            &self.soc,
-            self.options(),
-            folder,
-            &on_progress,
-        )
-        .await?;
-        let describe = |compiled: &hexquant_qnn::Compiled| {
-            let (soc, sizes) = (
-                compiled.folder.file_name().unwrap_or_default().display(),
-                compiled.sizes(),
-            );
-            format!(
-                "{soc}, with QNN {}: {}\n",
-                runtime.version,
-                Vec::from_iter(sizes.into_iter().map(display::size)).join(" + ")
-            )
-        };
-        Ok(all.iter().map(describe).collect())
+        let options = self.options();
+        let all =
+            hexquant_qnn::compile(runtime, artifact, &self.soc, options, folder, &on_progress)
+                .await?;
+        let lines = all.iter().map(|compiled| describe(compiled, runtime));
+        Ok(lines.collect())
     }
 }
 
+/// One line that names a chip and gives the size of each of its shards.
+fn describe(compiled: &Compiled, runtime: &Runtime) -> String {
+    let soc = compiled.folder.file_name().unwrap_or_default().display();
+    let sizes: Vec<String> = compiled.sizes().into_iter().map(display::size).collect();
+    format!(
+        "{soc}, with QNN {}: {}\n",
+        runtime.version,
+        sizes.join(" + ")
+    )
+}
+
 pub async fn compile(arguments: CompileArguments) -> Result<()> {
-    let (artifact, mut summary) = (
-        files::open_artifact(&arguments.artifact).await?,
-        String::new(),
-    );
+    let artifact = files::open_artifact(&arguments.artifact).await?;
+    let mut summary = String::new();
     let write = async |folder: &Path| {
-        arguments
-            .compile_into(&artifact, folder)
-            .await
-            .map(|made| summary = made)
+        summary = arguments.compile_into(&artifact, folder).await?;
+        Ok(())
     };
     output::write_folder(&arguments.output, write).await?;
     print(&format!("{summary}Wrote {}\n", arguments.output.display()))

@@ -1,10 +1,10 @@
 //! `hexquant doctor` and `hexquant verify`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hexquant_core::{Result, ensure, error};
-use hexquant_qnn::doctor::Surroundings;
+use hexquant_qnn::doctor::{Finding, Surroundings};
 use hexquant_qnn::output::Scratch;
 use hexquant_qnn::{Comparison, Compiled, Device, Libraries, Model, Platform, Settings, Soc};
 use serde_json::json;
@@ -47,122 +47,120 @@ pub struct VerifyArguments {
     json: bool,
 }
 
-pub fn doctor(
-    DoctorArguments {
-        soc,
-        target,
-        libraries,
-        app,
-        root,
-        json,
-    }: DoctorArguments,
-) -> Result<()> {
-    let libraries = Libraries::locate(
-        target.map_or_else(Platform::host, Ok)?,
-        libraries.as_deref(),
-    )?;
-    let here = Surroundings::here(libraries, soc);
-    let surroundings = Surroundings {
-        app,
-        root: root.or(here.root.clone()),
-        ..here
-    };
+pub fn doctor(arguments: DoctorArguments) -> Result<()> {
+    let platform = arguments.target.map_or_else(Platform::host, Ok)?;
+    let libraries = Libraries::locate(platform, arguments.libraries.as_deref())?;
+    let mut surroundings = Surroundings::here(libraries, arguments.soc);
+    surroundings.app = arguments.app;
+    if arguments.root.is_some() {
+        surroundings.root = arguments.root;
+    }
+
     let findings = surroundings.diagnose();
     let problems = findings
         .iter()
         .filter(|finding| finding.problem.is_some())
         .count();
-    let (platform, soc) = (
-        surroundings.libraries.platform,
-        surroundings.soc.ok().map(|soc| soc.part),
-    );
-    if json {
-        print(&format!(
-            "{}\n",
-            json!({ "ok": problems == 0, "platform": platform.name(), "soc": soc, "findings": findings })
-        ))?;
+    let soc = surroundings.soc.ok().map(|soc| soc.part);
+    if arguments.json {
+        let object = json!({
+            "ok": problems == 0,
+            "platform": platform.name(),
+            "soc": soc,
+            "findings": findings,
+        });
+        print(&format!("{object}\n"))?;
     } else {
-        let kind = if platform == Platform::LinuxX64 {
-            ", with the HTP emulator"
-        } else {
-            ""
-        };
-        print(&format!(
-            "{}{kind}, for {}\n",
-            platform.name(),
-            soc.unwrap_or("an unknown chip")
-        ))?;
-        findings
-            .iter()
-            .try_for_each(|finding| print(&format!("{finding}\n")))?;
+        print_findings(platform, soc, &findings)?;
     }
     ensure!(problems == 0, Device, "{problems} of the checks failed");
     Ok(())
 }
 
-pub async fn verify(
-    VerifyArguments {
-        artifact,
-        compiled,
-        soc,
-        json,
-    }: VerifyArguments,
-) -> Result<()> {
-    // A cache of its own, so that no earlier success stands in for the checks.
-    let scratch = Scratch::new()?;
-    let cache = Some(scratch.path().to_owned());
-    let model = Model::open(
-        compiled.as_ref().unwrap_or(&artifact),
-        Settings {
-            device: Device::Htp,
-            soc,
-            cache,
-            ..Settings::default()
-        },
-    )?;
-    let ((runtime, soc), mut comparisons) =
-        (model.htp().expect("the HTP was asked for"), Vec::new());
-    note(&format!("Verifying on {}", model.device_name()));
-    if !artifact.is_dir() {
-        let whole = Model::read(&artifact).await?;
-        let compiled = compiled
-            .as_ref()
-            .map(|folder| Compiled::open(&folder.join(soc.part), &whole, soc, &runtime.version))
-            .transpose()?;
-        let show = |Comparison {
-                        name,
-                        decibels,
-                        agrees,
-                    }: &Comparison| {
-            let figure = decibels.map_or("codes".into(), |decibels| format!("{decibels:.0} dB"));
-            note(&format!(
-                "{}  {figure:>6}  {name}",
-                if *agrees { "ok  " } else { "FAIL" }
-            ));
-        };
-        comparisons = hexquant_qnn::verify(runtime, &whole, soc, compiled.as_ref(), &show).await?;
+fn print_findings(platform: Platform, soc: Option<&str>, findings: &[Finding]) -> Result<()> {
+    let emulator = if platform == Platform::LinuxX64 {
+        ", with the HTP emulator"
+    } else {
+        ""
+    };
+    let soc = soc.unwrap_or("an unknown chip");
+    print(&format!("{}{emulator}, for {soc}\n", platform.name()))?;
+    for finding in findings {
+        print(&format!("{finding}\n"))?;
     }
-    let outcome = match comparisons.iter().find(|comparison| !comparison.agrees) {
-        Some(Comparison { name, .. }) => Err(error!(
+    Ok(())
+}
+
+pub async fn verify(arguments: VerifyArguments) -> Result<()> {
+    // The model gets a cache of its own, so that no earlier success stands in for the checks.
+    let scratch = Scratch::new()?;
+    let settings = Settings {
+        device: Device::Htp,
+        soc: arguments.soc,
+        cache: Some(scratch.path().to_owned()),
+        ..Settings::default()
+    };
+    let compiled = arguments.compiled.as_deref();
+    let model = Model::open(compiled.unwrap_or(&arguments.artifact), settings)?;
+    let device = model.device_name();
+    note(&format!("Verifying on {device}"));
+
+    // A compiled folder lacks the weights that the simulator needs.
+    let comparisons = if arguments.artifact.is_dir() {
+        Vec::new()
+    } else {
+        compare(&model, &arguments.artifact, compiled).await?
+    };
+    let outcome = judge(&model, &comparisons);
+    if arguments.json {
+        let object = json!({ "ok": outcome.is_ok(), "device": device, "comparisons": comparisons });
+        print(&format!("{object}\n"))?;
+    } else if outcome.is_ok() {
+        let capitalized = device.replacen("the", "The", 1);
+        print(&format!("{capitalized} agrees with the simulator.\n"))?;
+    }
+    outcome
+}
+
+/// Compares the model's HTP with the simulator on each block of a file, or on each shard of a folder made from it.
+async fn compare(model: &Model, file: &Path, folder: Option<&Path>) -> Result<Vec<Comparison>> {
+    let (runtime, soc) = model.htp().expect("the HTP was asked for");
+    let artifact = Model::read(file).await?;
+    let compiled = match folder {
+        Some(folder) => Some(Compiled::open(
+            &folder.join(soc.part),
+            &artifact,
+            soc,
+            &runtime.version,
+        )?),
+        None => None,
+    };
+    hexquant_qnn::verify(runtime, &artifact, soc, compiled.as_ref(), &note_comparison).await
+}
+
+fn note_comparison(comparison: &Comparison) {
+    let verdict = if comparison.agrees { "ok  " } else { "FAIL" };
+    let figure = match comparison.decibels {
+        Some(decibels) => format!("{decibels:.0} dB"),
+        None => "codes".into(),
+    };
+    note(&format!("{verdict}  {figure:>6}  {}", comparison.name));
+}
+
+fn judge(model: &Model, comparisons: &[Comparison]) -> Result<()> {
+    if let Some(Comparison { name, .. }) = comparisons.iter().find(|comparison| !comparison.agrees)
+    {
+        return Err(error!(
             Device,
             "the first to diverge from the simulator is {name}. Compile again; if it still does, give those layers \
              another type in the recipe."
-        )),
-        // Small errors in each block can add up, so the whole model must pass the probe too.
-        None if model.artifact.codec().is_ok() => model.codec(None).map(drop),
-        None => model.language(0).map(drop),
-    };
-    let device = model.device_name();
-    if json {
-        print(&format!(
-            "{}\n",
-            json!({ "ok": outcome.is_ok(), "device": device, "comparisons": comparisons })
-        ))?;
-    } else if outcome.is_ok() {
-        print(&format!(
-            "{} agrees with the simulator.\n",
-            device.replacen('t', "T", 1)
-        ))?;
+        ));
     }
-    outcome
+    // Small errors in each block can add up, so the whole model must pass the probe too. Loading it runs the probe.
+    if model.artifact.codec().is_ok() {
+        model.codec(None)?;
+    } else {
+        model.language(0)?;
+    }
+    Ok(())
 }

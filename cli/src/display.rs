@@ -4,7 +4,7 @@ use hexquant_core::artifact::Provenance;
 use hexquant_core::recipe::Summary;
 use hexquant_core::report::{AudioQuality, Diagnostics, Figures, Quality, Report, Sample};
 
-/// Decimal, as sizes are everywhere in hexquant.
+/// Sizes are decimal, as they are everywhere in hexquant.
 pub fn size(bytes: u64) -> String {
     match bytes as f64 {
         bytes @ ..1e6 => format!("{:.1} kB", bytes / 1e3),
@@ -19,6 +19,10 @@ fn unit(codec: bool) -> &'static str {
 
 /// `bound` goes before the sizes, such as "at most ".
 pub fn summary(summary: &Summary, bound: &str) -> String {
+    format!("{}\n{}", tensor_table(summary), totals(summary, bound))
+}
+
+fn tensor_table(summary: &Summary) -> String {
     let width = summary
         .tensors
         .iter()
@@ -30,33 +34,40 @@ pub fn summary(summary: &Summary, bound: &str) -> String {
     };
     let mut text = row(["Tensor", "Shape", "Format", "Inputs", "Bits", "Rule"]);
     for tensor in &summary.tensors {
-        let (shape, bits) = (
-            format!("{} x {}", tensor.shape[0], tensor.shape[1]),
-            format!("{:.2}", tensor.bits_per_weight),
-        );
+        let shape = format!("{} x {}", tensor.shape[0], tensor.shape[1]);
+        let inputs = format!("{:?}", tensor.activations).to_lowercase();
+        let bits = format!("{:.2}", tensor.bits_per_weight);
         text += &row([
             &tensor.name,
             &shape,
             &tensor.format,
-            &format!("{:?}", tensor.activations).to_lowercase(),
+            &inputs,
             &bits,
             &tensor.rule,
         ]);
     }
+    text
+}
+
+fn totals(summary: &Summary, bound: &str) -> String {
+    let bits = summary.bits_per_weight;
+    let file = size(summary.file_bytes);
+    let unit = unit(summary.codec);
+    let read = size(summary.bytes_per_token);
+    // The formats are spelled as a recipe spells them, which is how they serialize.
     let kv_formats = serde_json::json!(summary.kv_formats)
         .to_string()
         .replace(['[', ']', '"'], "");
-    text + &format!(
-        "\nLinear layers     {bound}{:.2} bits a weight\nFile              {bound}{}\nRead each {}   {bound}{}\n\
-         KV cache          {kv_formats}, {} a position, {} for {}\nDevice memory     {bound}{} with that cache\n",
-        summary.bits_per_weight,
-        size(summary.file_bytes),
-        unit(summary.codec),
-        size(summary.bytes_per_token),
-        size(summary.kv_bytes_per_position),
-        size(summary.kv_bytes_per_position * summary.context as u64),
-        summary.context,
-        size(summary.device_memory_bytes),
+    let context = summary.context;
+    let position = size(summary.kv_bytes_per_position);
+    let cache = size(summary.kv_bytes_per_position * context as u64);
+    let memory = size(summary.device_memory_bytes);
+    format!(
+        "Linear layers     {bound}{bits:.2} bits a weight\n\
+         File              {bound}{file}\n\
+         Read each {unit}   {bound}{read}\n\
+         KV cache          {kv_formats}, {position} a position, {cache} for {context}\n\
+         Device memory     {bound}{memory} with that cache\n"
     )
 }
 
@@ -99,35 +110,37 @@ pub fn quality(quality: &Quality) -> String {
         by_position,
         ..
     } = quality;
-    let extent = match *tokens == windows * window_len {
-        true => format!("{windows} windows of {window_len} tokens"),
-        false => format!("{tokens} scored tokens, in {windows} passages of up to {window_len}"),
+    let extent = if *tokens == windows * window_len {
+        format!("{windows} windows of {window_len} tokens")
+    } else {
+        format!("{tokens} scored tokens, in {windows} passages of up to {window_len}")
     };
-    let positions = by_position
+    let kl_error = standard_error(*kl_se);
+    let ppl_change = 100.0 * (ppl / ref_ppl - 1.0);
+    let agreement = 100.0 * top1;
+    let spans: Vec<String> = by_position
         .iter()
-        .map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl));
+        .map(|span| format!("{}-{}: {:.3}", span.start, span.end - 1, span.kl))
+        .collect();
+    let spans = spans.join("  ");
     format!(
-        "KL                {kl:.4}{}, over {extent}\n\
-         Perplexity        {ppl:.2}, from {ref_ppl:.2} ({:+.1}%)\nTop-1 agreement   {:.1}%\nKL by position    {}\n",
-        standard_error(*kl_se),
-        100.0 * (ppl / ref_ppl - 1.0),
-        100.0 * top1,
-        Vec::from_iter(positions).join("  ")
+        "KL                {kl:.4}{kl_error}, over {extent}\n\
+         Perplexity        {ppl:.2}, from {ref_ppl:.2} ({ppl_change:+.1}%)\n\
+         Top-1 agreement   {agreement:.1}%\n\
+         KL by position    {spans}\n"
     )
 }
 
-pub fn diagnostics(
-    Diagnostics {
+pub fn diagnostics(diagnostics: &Diagnostics) -> String {
+    let Diagnostics {
         layer_errors,
         clipping,
-    }: &Diagnostics,
-) -> String {
-    let layers = Vec::from_iter(
-        layer_errors
-            .iter()
-            .map(|error| format!("{:.1}", 100.0 * error)),
-    )
-    .join(" ");
+    } = diagnostics;
+    let percentages: Vec<String> = layer_errors
+        .iter()
+        .map(|error| format!("{:.1}", 100.0 * error))
+        .collect();
+    let layers = percentages.join(" ");
     let worst = match &clipping.worst_edge {
         Some(edge) if clipping.clipped_edges > 0 => {
             format!(
@@ -160,31 +173,46 @@ pub fn audio_quality(quality: &AudioQuality) -> String {
 }
 
 pub fn report(report: &Report) -> String {
-    let (data, built_in, own) = match &report.figures {
-        Figures::Text {
-            quality: figures,
-            own_data,
-            sample: Sample { prompt, answer },
-        } => {
-            let sample = format!("Sample            {prompt:?} -> {answer:?}\n");
-            (
-                "text",
-                quality(figures) + &sample,
-                own_data.as_deref().map(quality),
-            )
+    let sections = ReportSections::new(&report.figures);
+    let data = sections.data;
+    let mut text = format!("\nOn the built-in {data} that calibration never sees:\n");
+    text += &sections.built_in;
+    text += &diagnostics(&report.diagnostics);
+    if let Some(own) = sections.own {
+        text += &format!("\nOn a held-out part of your {data}:\n{own}");
+    }
+    text + &format!("\n{}\n", report.verdict)
+}
+
+/// The parts of a report that differ between text and speech.
+struct ReportSections {
+    /// What the data is called.
+    data: &'static str,
+    /// The figures on the built-in data, and on the user's own.
+    built_in: String,
+    own: Option<String>,
+}
+
+impl ReportSections {
+    fn new(figures: &Figures) -> Self {
+        match figures {
+            Figures::Text {
+                quality: built_in,
+                own_data,
+                sample: Sample { prompt, answer },
+            } => {
+                let sample = format!("Sample            {prompt:?} -> {answer:?}\n");
+                Self {
+                    data: "text",
+                    built_in: quality(built_in) + &sample,
+                    own: own_data.as_deref().map(quality),
+                }
+            }
+            Figures::Audio { quality, own_data } => Self {
+                data: "speech",
+                built_in: audio_quality(quality),
+                own: own_data.as_ref().map(audio_quality),
+            },
         }
-        Figures::Audio { quality, own_data } => (
-            "speech",
-            audio_quality(quality),
-            own_data.as_ref().map(audio_quality),
-        ),
-    };
-    let own = own.map_or(String::new(), |own| {
-        format!("\nOn a held-out part of your {data}:\n{own}")
-    });
-    let diagnostics = diagnostics(&report.diagnostics);
-    format!(
-        "\nOn the built-in {data} that calibration never sees:\n{built_in}{diagnostics}{own}\n{}\n",
-        report.verdict
-    )
+    }
 }

@@ -10,12 +10,15 @@ use hexquant_core::checkpoint::hub::{Cache, Environment, Http, Hub, Response};
 use hexquant_core::io::MAX_TEXT_BYTES;
 use hexquant_qnn::files::DiskFolder;
 use ureq::Agent;
+use ureq::http::HeaderMap;
 use ureq::tls::{RootCerts, TlsConfig};
 use url::Url;
 
 use crate::terminal::note;
 
 const MAX_REDIRECTS: usize = 10;
+/// Only the Hub's own reply names the commit, and for a large file that reply is a redirect.
+const COMMIT_HEADER: &str = "x-repo-commit";
 /// A wait longer than this would look like a hang.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
@@ -24,7 +27,27 @@ struct Client(Agent);
 pub fn open(id: &str, token: Option<&str>) -> Result<Hub> {
     let user_folder = env::home_dir().unwrap_or_default();
     let environment = Environment::read(&user_folder.to_string_lossy(), |name| env::var(name).ok());
-    let stall = Some(Duration::from_secs(environment.stall_seconds.into()));
+    let client = Client::new(Duration::from_secs(environment.stall_seconds.into()));
+    let token = token
+        .map(Into::into)
+        .or(environment.token)
+        .or_else(|| fs::read_to_string(environment.token_path).ok());
+    let cache = Cache {
+        folder: DiskFolder::new(Path::new(&environment.cache)),
+        offline: environment.offline,
+    };
+    let endpoint = environment.endpoint.as_deref();
+    Hub::new(
+        Box::new(client),
+        endpoint,
+        id,
+        token.as_deref(),
+        Some(cache),
+    )
+}
+
+/// Trusts the certificates that the operating system does.
+fn tls_config() -> TlsConfig {
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
     #[cfg(any(windows, target_vendor = "apple"))]
     let tls = tls.provider(ureq::tls::TlsProvider::NativeTls);
@@ -35,32 +58,27 @@ pub fn open(id: &str, token: Option<&str>) -> Result<Hub> {
     )]
     let tls =
         tls.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .user_agent(concat!("hexquant/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        .max_redirects(0)
-        .timeout_connect(stall)
-        .timeout_per_read(stall);
-    let token = token
-        .map(Into::into)
-        .or(environment.token)
-        .or_else(|| fs::read_to_string(environment.token_path).ok());
-    let cache = Cache {
-        folder: DiskFolder::new(Path::new(&environment.cache)),
-        offline: environment.offline,
-    };
-    let client = Box::new(Client(config.build().into()));
-    Hub::new(
-        client,
-        environment.endpoint.as_deref(),
-        id,
-        token.as_deref(),
-        Some(cache),
-    )
+    tls.build()
+}
+
+fn header(headers: &HeaderMap, name: &str) -> Option<String> {
+    let value = headers.get(name)?.to_str().ok()?;
+    Some(value.to_owned())
 }
 
 impl Client {
+    /// A request fails once the server has said nothing for as long as `stall`.
+    fn new(stall: Duration) -> Self {
+        let config = Agent::config_builder()
+            .tls_config(tls_config())
+            .user_agent(concat!("hexquant/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(stall))
+            .timeout_per_read(Some(stall));
+        Self(config.build().into())
+    }
+
     /// Follows redirects by hand, because the library would take another port for the same server.
     fn fetch(
         &self,
@@ -77,15 +95,20 @@ impl Client {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             let mut response = request.call()?;
-            let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
             let status = response.status();
-            // Only the Hub's own reply names the commit, and for a large file that is a redirect.
-            let all = response
-                .headers()
-                .keys()
-                .filter(|name| !status.is_redirection() || *name == "x-repo-commit");
-            headers.extend(all.filter_map(|name| Some((name.to_string(), header(name.as_str())?))));
-            let Some(location) = header("location").filter(|_| status.is_redirection()) else {
+            for name in response.headers().keys() {
+                if (!status.is_redirection() || name == COMMIT_HEADER)
+                    && let Some(value) = header(response.headers(), name.as_str())
+                {
+                    headers.push((name.to_string(), value));
+                }
+            }
+            let location = if status.is_redirection() {
+                header(response.headers(), "location")
+            } else {
+                None
+            };
+            let Some(location) = location else {
                 let body = response
                     .body_mut()
                     .with_config()
@@ -99,7 +122,10 @@ impl Client {
                 });
             };
             let next = url.join(&location)?;
-            token = token.filter(|_| next.origin() == url.origin());
+            // The token is for the Hub alone.
+            if next.origin() != url.origin() {
+                token = None;
+            }
             url = next;
         }
         Err("it is redirected without end".into())

@@ -60,15 +60,16 @@ struct Closed {
 }
 
 pub fn sources(paths: &[PathBuf]) -> Result<Vec<Rc<dyn Source>>> {
-    let closed = |path: &PathBuf| {
+    let mut sources: Vec<Rc<dyn Source>> = Vec::new();
+    for path in paths {
         let file = files::open(path)?;
-        Ok(Rc::new(Closed {
+        sources.push(Rc::new(Closed {
             name: file.name().into(),
             path: path.clone(),
             size: file.size(),
-        }) as Rc<dyn Source>)
-    };
-    paths.iter().map(closed).collect()
+        }));
+    }
+    Ok(sources)
 }
 
 #[async_trait(?Send)]

@@ -17,52 +17,56 @@ pub struct HubArguments {
 }
 
 pub async fn open(model: &Path, hub: &HubArguments) -> Result<Checkpoint> {
-    let name = model.display();
     if model.is_file() {
-        refuse_lookalike(&*files::open(model)?).await?;
-        let not_whole = error!(
+        return open_single_file(model).await;
+    }
+    if model.is_dir() {
+        return Checkpoint::open(DiskFolder::new(model)).await;
+    }
+    match on_the_hub(model, hub.token.as_deref())? {
+        Some(folder) => Checkpoint::open(folder).await,
+        None => Err(error!(
+            Io,
+            "{} is not a folder. Give the model's folder, or its Hugging Face id as hf:owner/name.",
+            model.display()
+        )),
+    }
+}
+
+/// Kyutai's Mimi is the one model that comes as a single file.
+async fn open_single_file(path: &Path) -> Result<Checkpoint> {
+    let name = path.display().to_string();
+    let file = files::open(path)?;
+    refuse_lookalike(&*file).await?;
+    let folder = FileList {
+        name: name.clone(),
+        files: [(name.clone(), file)].into(),
+    };
+    match Checkpoint::open(Rc::new(folder)).await {
+        // Any other model misses the files that should be beside this one.
+        Err(error) if error.kind == ErrorKind::Io => Err(error!(
             Io,
             "{name} is a file. Give the folder that holds all of the model's files."
-        );
-        // Kyutai's Mimi is the one model that comes as a single file.
-        let files = [(name.to_string(), files::open(model)?)].into();
-        let alone = Checkpoint::open(Rc::new(FileList {
-            name: name.to_string(),
-            files,
-        }))
-        .await;
-        return alone.map_err(|error| {
-            if error.kind == ErrorKind::Io {
-                not_whole
-            } else {
-                error
-            }
-        });
+        )),
+        opened => opened,
     }
-    let folder: Option<Rc<dyn Folder>> = if model.is_dir() {
-        Some(DiskFolder::new(model))
-    } else {
-        on_the_hub(model, hub.token.as_deref())?
-    };
-    let unknown = || {
-        error!(
-            Io,
-            "{name} is not a folder. Give the model's folder, or its Hugging Face id as hf:owner/name."
-        )
-    };
-    Checkpoint::open(folder.ok_or_else(unknown)?).await
 }
 
 #[cfg(feature = "host")]
 fn on_the_hub(model: &Path, token: Option<&str>) -> Result<Option<Rc<dyn Folder>>> {
-    // A mistyped path is nothing to tell a server about. An owner's folder may exist too, as `hf:` then says.
-    let mistyped = model.parent().is_some_and(Path::is_dir);
-    let id = model
-        .to_str()
-        .filter(|text| text.starts_with("hf:") || !mistyped);
-    let id = id.filter(|id| hexquant_core::checkpoint::hub::ModelId::parse(id).is_some());
-    id.map(|id| Ok(Rc::new(crate::hub::open(id, token)?) as Rc<dyn Folder>))
-        .transpose()
+    use hexquant_core::checkpoint::hub::ModelId;
+
+    let Some(id) = model.to_str() else {
+        return Ok(None);
+    };
+    // A name inside a folder that exists is likely a mistyped path, which no server should hear of.
+    // A user who has a folder with the owner's name can write `hf:` to mean the Hub.
+    let is_mistyped_path = model.parent().is_some_and(Path::is_dir) && !id.starts_with("hf:");
+    if is_mistyped_path || ModelId::parse(id).is_none() {
+        return Ok(None);
+    }
+    let hub = crate::hub::open(id, token)?;
+    Ok(Some(Rc::new(hub)))
 }
 
 #[cfg(not(feature = "host"))]

@@ -1,16 +1,18 @@
 //! `hexquant run` and `hexquant chat`.
 
-use std::io::{BufRead, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 
 use clap::Args;
-use hexquant_core::runtime::{Generation, GenerationOptions, StopReason};
-use hexquant_core::text::Message;
-use hexquant_core::{ErrorKind, Result, ensure, error};
-use hexquant_qnn::{Model, Reply};
+use hexquant_core::runtime::{Generation, GenerationOptions, Prompt, Reply, StopReason};
+use hexquant_core::{ErrorKind, Result, error};
+use hexquant_qnn::{Chat, Model};
 
 use crate::arguments::Target;
-use crate::terminal::{note, print_if_read};
+use crate::terminal::{Reader, give_notices, note, print_if_read};
+
+/// Windows puts this at the start of text that it pipes to a program.
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 #[derive(Args)]
 pub struct ChatArguments {
@@ -64,7 +66,7 @@ pub struct RunArguments {
 }
 
 impl ChatArguments {
-    fn open(&self) -> Result<(Model, GenerationOptions)> {
+    fn options(&self) -> Result<GenerationOptions> {
         let options = GenerationOptions {
             max_tokens: self.max_tokens,
             temperature: self.temperature,
@@ -77,13 +79,95 @@ impl ChatArguments {
             speculate: self.speculate,
         };
         options.validate()?;
-        Ok((self.target.open(&self.artifact, self.context)?, options))
+        Ok(options)
+    }
+
+    fn open(&self) -> Result<Model> {
+        self.target.open(&self.artifact, self.context)
     }
 }
 
+pub async fn run(arguments: RunArguments) -> Result<()> {
+    let options = arguments.common.options()?;
+    let mut model = arguments.common.open()?;
+    let prompt = if arguments.raw {
+        Prompt::Raw(arguments.prompt)
+    } else {
+        Prompt::question(arguments.common.system.as_deref(), &arguments.prompt)
+    };
+    let tokenizer = model.artifact.tokenizer().await?;
+    let mut generation = Generation::from_prompt(&tokenizer, &prompt, options)?;
+    let needed = generation.context_needed(model.artifact.plan.config.max_positions())?;
+
+    announce(&mut model);
+    let mut loaded = model.language_for_reply(generation.prompt_len(), needed)?;
+    give_notices(&mut model);
+
+    let mut printer = ReplyPrinter::new();
+    let reply = generation
+        .stream(&mut *loaded, |text| printer.print(text))
+        .await?;
+    printer.finish(&reply)?;
+    Ok(())
+}
+
+pub fn chat(arguments: ChatArguments) -> Result<()> {
+    let mut options = arguments.options()?;
+    let mut model = arguments.open()?;
+    announce(&mut model);
+    let mut chat = model.chat(arguments.system.as_deref())?;
+    give_notices(&mut model);
+
+    let interactive = std::io::stdin().is_terminal();
+    if interactive {
+        note("Type a message. /reset starts again, and /quit ends.");
+    }
+    while let Some(message) = read_message(interactive)? {
+        match message.as_str() {
+            "/quit" | "/exit" => break,
+            "/reset" => chat.reset(),
+            "" => {}
+            question => match answer(&mut chat, question, options) {
+                Ok(Reader::Present) => {}
+                Ok(Reader::Gone) => break,
+                // One message that is too long need not end the conversation.
+                Err(error) if interactive && error.kind == ErrorKind::Input => {
+                    note(&format!("error: {error}"));
+                }
+                Err(error) => return Err(error),
+            },
+        }
+        // A question that is asked again should not draw the same random numbers.
+        options.seed = options.seed.wrapping_add(1);
+    }
+    Ok(())
+}
+
+/// The next line of stdin, or `None` at its end.
+fn read_message(interactive: bool) -> Result<Option<String>> {
+    if interactive {
+        _ = write!(std::io::stderr(), "\n> ");
+    }
+    let mut line = String::new();
+    let len = std::io::stdin()
+        .read_line(&mut line)
+        .map_err(|cause| error!(Input, "the message can't be read: {cause}"))?;
+    if len == 0 {
+        return Ok(None);
+    }
+    let message = line.trim_start_matches(BYTE_ORDER_MARK).trim();
+    Ok(Some(message.into()))
+}
+
+fn answer(chat: &mut Chat, question: &str, options: GenerationOptions) -> Result<Reader> {
+    let mut printer = ReplyPrinter::new();
+    let reply = chat.reply(question, options, |text| printer.print(text))?;
+    printer.finish(&reply)
+}
+
 fn announce(model: &mut Model) {
-    let compiles = model.htp().is_some() && !model.is_compiled();
-    let wait = if compiles {
+    let may_compile = model.htp().is_some() && !model.is_compiled();
+    let wait = if may_compile {
         ". The first time, compiling takes a while."
     } else {
         ""
@@ -92,32 +176,49 @@ fn announce(model: &mut Model) {
     give_notices(model);
 }
 
-fn give_notices(model: &mut Model) {
-    model.take_notices().iter().for_each(|notice| note(notice));
+/// Prints a reply as it comes, and then its figures.
+struct ReplyPrinter {
+    /// A listener can't return an error, so the outcome of the last write waits here.
+    last_write: Result<Reader>,
 }
 
-/// Prints a reply as `stream` makes it, and then its figures. Says whether anyone still reads.
-fn show(stream: impl FnOnce(&mut dyn FnMut(&str) -> bool) -> Result<Reply>) -> Result<bool> {
-    let mut printed = Ok(true);
-    let reply = stream(&mut |text| {
-        printed = print_if_read(text);
-        matches!(printed, Ok(true))
-    })?;
-    let is_read = printed? && print_if_read("\n")?;
+impl ReplyPrinter {
+    fn new() -> Self {
+        Self {
+            last_write: Ok(Reader::Present),
+        }
+    }
+
+    /// Prints a piece of text, and says whether the reply should go on.
+    fn print(&mut self, text: &str) -> bool {
+        self.last_write = print_if_read(text);
+        matches!(self.last_write, Ok(Reader::Present))
+    }
+
+    fn finish(self, reply: &Reply) -> Result<Reader> {
+        let reader = match self.last_write? {
+            Reader::Present => print_if_read("\n")?,
+            Reader::Gone => Reader::Gone,
+        };
+        note_figures(reply);
+        Ok(reader)
+    }
+}
+
+fn note_figures(reply: &Reply) {
     let Reply {
         tokens,
         steps,
         forgotten,
-        time_to_first_token,
         tokens_per_second,
         ..
-    } = reply;
+    } = *reply;
+    let first = reply.time_to_first_token.as_secs_f32();
     let ending = match reply.stop_reason {
         Some(StopReason::MaxTokens) => ", stopped by --max-tokens",
         Some(StopReason::ContextFull) => ", stopped because the context is full",
-        _ => "",
+        Some(StopReason::End) | None => "",
     };
-    let first = time_to_first_token.as_secs_f32();
     note(&format!(
         "{tokens} tokens in {steps} steps: the first after {first:.2} s, then {tokens_per_second:.1} a second{ending}"
     ));
@@ -125,78 +226,5 @@ fn show(stream: impl FnOnce(&mut dyn FnMut(&str) -> bool) -> Result<Reply>) -> R
         note(&format!(
             "The context was full, so the oldest exchanges were forgotten: {forgotten} of them."
         ));
-    }
-    Ok(is_read)
-}
-
-pub async fn run(
-    RunArguments {
-        common,
-        prompt,
-        raw,
-    }: RunArguments,
-) -> Result<()> {
-    let (mut model, options) = common.open()?;
-    let tokenizer = model.artifact.tokenizer().await?;
-    let system = common.system.map(|system| Message::new("system", &system));
-    let messages: Vec<_> = system
-        .into_iter()
-        .chain([Message::new("user", &prompt)])
-        .collect();
-    let prompt = if raw {
-        tokenizer.encode_document(&prompt)?
-    } else {
-        tokenizer.encode_chat(&messages, &options.chat())?
-    };
-    let (len, mut generation) = (prompt.len(), Generation::new(&tokenizer, prompt, options)?);
-    let needed = generation.context_needed(model.artifact.plan.config.max_positions())?;
-    announce(&mut model);
-    let mut step = model.language_for_reply(len, needed)?;
-    give_notices(&mut model);
-    let context = step.context();
-    ensure!(
-        len <= context,
-        Input,
-        "the prompt has {len} tokens, and the context holds {context}. Shorten it, or use a longer context."
-    );
-    show(|on_text| Reply::stream(&mut generation, &mut *step, on_text)).map(drop)
-}
-
-pub fn chat(arguments: ChatArguments) -> Result<()> {
-    let (mut model, mut options) = arguments.open()?;
-    announce(&mut model);
-    let (mut chat, mut input) = (
-        model.chat(arguments.system.as_deref())?,
-        std::io::stdin().lock(),
-    );
-    give_notices(&mut model);
-    let interactive = input.is_terminal();
-    if interactive {
-        note("Type a message. /reset starts again, and /quit ends.");
-    }
-    loop {
-        if interactive {
-            _ = write!(std::io::stderr(), "\n> ");
-        }
-        let mut line = String::new();
-        let read = input
-            .read_line(&mut line)
-            .map_err(|cause| error!(Input, "the message can't be read: {cause}"))?;
-        match line.trim_start_matches('\u{feff}').trim() {
-            _ if read == 0 => return Ok(()),
-            "/quit" | "/exit" => return Ok(()),
-            "/reset" => chat.reset(),
-            "" => {}
-            question => match show(|on_text| chat.reply(question, options, on_text)) {
-                // One message that is too long need not end the conversation.
-                Err(error) if interactive && error.kind == ErrorKind::Input => {
-                    note(&format!("error: {error}"))
-                }
-                Ok(true) => {}
-                Ok(false) => return Ok(()),
-                Err(error) => return Err(error),
-            },
-        }
-        options.seed = options.seed.wrapping_add(1);
     }
 }

@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::sync::OnceLock;
 
 use hexquant_core::{Result, error};
+use hexquant_qnn::Model;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Drops control characters, so that text from a model or a file can't drive the terminal.
@@ -20,13 +21,17 @@ static STDOUT: OnceLock<File> = OnceLock::new();
 /// Sends whatever libraries print to stderr. The emulator chatters on stdout, which would spoil `--json`.
 #[cfg(unix)]
 pub fn reserve_stdout() {
-    if let Ok(real) = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdout(), 3) {
+    /// The descriptors below this one are stdin, stdout and stderr.
+    const FIRST_FREE_DESCRIPTOR: i32 = 3;
+    if let Ok(real) =
+        rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdout(), FIRST_FREE_DESCRIPTOR)
+    {
         _ = STDOUT.set(real.into());
         _ = rustix::stdio::dup2_stdout(rustix::stdio::stderr());
     }
 }
 
-/// For a child process, whose output is the user's too.
+/// The stdout to give a child process, whose output is for the user too.
 #[cfg(feature = "host")]
 pub fn real_stdout() -> std::process::Stdio {
     STDOUT
@@ -39,25 +44,36 @@ pub fn print(text: &str) -> Result<()> {
     print_if_read(text).map(drop)
 }
 
-/// Says whether anyone still reads. One who has gone, such as `head`, has what it wanted.
-pub fn print_if_read(text: &str) -> Result<bool> {
+/// Whether anyone still reads stdout.
+pub enum Reader {
+    Present,
+    /// A reader that has gone, such as `head`, has what it wanted, so this is no error.
+    Gone,
+}
+
+pub fn print_if_read(text: &str) -> Result<Reader> {
     let mut stdout: Box<dyn Write> = match STDOUT.get() {
         Some(real) => Box::new(real),
         None => Box::new(std::io::stdout()),
     };
-    match stdout
-        .write_all(harmless(text).as_bytes())
-        .and_then(|()| stdout.flush())
-    {
-        Ok(()) => Ok(true),
-        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+    let written = stdout.write_all(harmless(text).as_bytes());
+    match written.and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(Reader::Present),
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(Reader::Gone),
         Err(cause) => Err(error!(Io, "the output can't be written: {cause}")),
     }
 }
 
-/// A line on stderr. `eprintln!` would panic if that were closed.
+/// Writes a line on stderr. `eprintln!` would panic if that were closed.
 pub fn note(line: &str) {
     _ = writeln!(std::io::stderr(), "{}", harmless(line));
+}
+
+/// Tells the user why the model runs slower than it might, if it does.
+pub fn give_notices(model: &mut Model) {
+    for notice in model.take_notices() {
+        note(&notice);
+    }
 }
 
 /// A bar on stderr, which shows only on a terminal.
@@ -69,11 +85,10 @@ impl Bar {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{msg:12} {bar:40} {percent:>3}%  {eta} left")
             .expect("valid");
-        Self(
-            ProgressBar::new(Self::STEPS as u64)
-                .with_style(style)
-                .with_finish(ProgressFinish::AndClear),
-        )
+        let bar = ProgressBar::new(Self::STEPS as u64)
+            .with_style(style)
+            .with_finish(ProgressFinish::AndClear);
+        Self(bar)
     }
 
     pub fn show(&self, stage: &'static str, fraction: f32) {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hexquant_core::{Result, ensure, error};
+use hexquant_core::{Error, Result, ensure, error};
 use serde::{Deserialize, Serialize};
 
 /// Values of QNN's `Qnn_QuantizationEncoding_t`.
@@ -12,6 +12,8 @@ const LPBQ: i64 = 5;
 const FLOAT_BLOCKS: i64 = 11;
 /// The high byte of `Qnn_DataType_t` for floats of every width.
 const FLOAT: i64 = 2;
+/// QNN's operators that multiply matrices.
+const PRODUCTS: [&str; 3] = ["MatMul", "FullyConnected", "Conv2d"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GraphAudit {
@@ -23,7 +25,7 @@ pub struct GraphAudit {
 
 #[derive(Deserialize)]
 struct Dump {
-    /// The provider writes a log of tensors beside each graph, which has none.
+    /// Beside each graph, the provider writes a log of tensors, in which this is missing.
     graph: Option<Graph>,
 }
 
@@ -51,39 +53,55 @@ struct Quantization {
     encoding: Option<i64>,
 }
 
+impl Tensor {
+    fn is_float(&self) -> bool {
+        self.data_type >> 8 == FLOAT
+    }
+
+    fn encoding(&self) -> Option<i64> {
+        self.quant_params.as_ref()?.encoding
+    }
+}
+
+fn unreadable(cause: impl std::error::Error) -> Error {
+    error!(Device, "QNN's graph dump can't be read: {cause}")
+}
+
 impl GraphAudit {
     /// Counts the encodings in a folder of dumps.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let unreadable = |cause: &dyn std::error::Error| {
-            error!(Device, "QNN's graph dump can't be read: {cause}")
-        };
         let mut audit = Self::default();
-        for entry in folder.read_dir().map_err(|cause| unreadable(&cause))? {
-            let json = entry
-                .and_then(|entry| std::fs::read(entry.path()))
-                .map_err(|cause| unreadable(&cause))?;
-            let dump: Dump = serde_json::from_slice(&json).map_err(|cause| unreadable(&cause))?;
-            let Some(Graph { tensors, nodes }) = dump.graph else {
-                continue;
-            };
-            let products = nodes.values().filter(|node| {
-                ["MatMul", "FullyConnected", "Conv2d"].contains(&node.kind.as_str())
-            });
-            let results = products.filter_map(|node| tensors.get(node.output_names.first()?));
-            audit.float_products += results
-                .filter(|tensor| tensor.data_type >> 8 == FLOAT)
-                .count();
-            for encoding in tensors
-                .values()
-                .filter_map(|tensor| tensor.quant_params.as_ref()?.encoding)
-            {
-                audit.lpbq_tensors += usize::from(encoding == LPBQ);
-                audit.fp16_block_tensors += usize::from(encoding == FLOAT_BLOCKS);
+        for entry in folder.read_dir().map_err(unreadable)? {
+            let path = entry.map_err(unreadable)?.path();
+            let json = std::fs::read(path).map_err(unreadable)?;
+            let dump: Dump = serde_json::from_slice(&json).map_err(unreadable)?;
+            if let Some(graph) = dump.graph {
+                audit.count(&graph);
             }
         }
         Ok(audit)
     }
 
+    fn count(&mut self, graph: &Graph) {
+        for node in graph.nodes.values() {
+            let result = node
+                .output_names
+                .first()
+                .and_then(|name| graph.tensors.get(name));
+            if PRODUCTS.contains(&node.kind.as_str()) && result.is_some_and(Tensor::is_float) {
+                self.float_products += 1;
+            }
+        }
+        for tensor in graph.tensors.values() {
+            match tensor.encoding() {
+                Some(LPBQ) => self.lpbq_tensors += 1,
+                Some(FLOAT_BLOCKS) => self.fp16_block_tensors += 1,
+                _ => {}
+            }
+        }
+    }
+
+    /// Fails unless QNN kept this many weights as LPBQ, and put none on its fp16 path.
     pub fn require(self, lpbq_weights: usize) -> Result<Self> {
         ensure!(
             self.fp16_block_tensors == 0 && self.lpbq_tensors >= lpbq_weights,

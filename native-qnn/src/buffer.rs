@@ -21,9 +21,10 @@ impl Buffer {
             Some(Precision::Fp16) => TensorElementType::Float32,
             None => TensorElementType::Int32,
         };
+        let tensor = DynTensor::new(allocator, element, port.shape.clone()).map_err(failed)?;
         let mut buffer = Self {
-            tensor: DynTensor::new(allocator, element, port.shape.clone()).map_err(failed)?,
             port: port.clone(),
+            tensor,
         };
         buffer.clear();
         Ok(buffer)
@@ -53,6 +54,7 @@ impl Buffer {
     }
 }
 
+/// Repeats one element's bytes throughout a buffer.
 pub fn fill(bytes: &mut [u8], element: &[u8]) {
     match *element {
         [byte] => bytes.fill(byte),

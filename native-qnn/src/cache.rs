@@ -1,5 +1,6 @@
 //! What the runner keeps between runs: compiled binaries, and notes of which have passed the probe on this machine.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -12,6 +13,10 @@ use crate::files::{self, names_in};
 const MAX_ENTRIES: usize = 8;
 const MAX_BYTES: u64 = 4_000_000_000;
 const MAX_NOTES: usize = 64;
+
+/// The folders inside the cache, for the binaries and for the notes.
+const BINARIES: &str = "compiled";
+const NOTES: &str = "checked";
 
 pub(crate) struct Cache {
     pub folder: PathBuf,
@@ -31,27 +36,35 @@ fn last_changed(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|file| file.modified()).ok()
 }
 
+fn remove_unless_in_use(entry: &Path) {
+    let Ok(lock) = File::open(lock_of(entry)) else {
+        return;
+    };
+    if files::try_lock(&lock).unwrap_or(false) {
+        _ = fs::remove_dir_all(entry);
+        _ = fs::remove_file(lock_of(entry));
+    }
+}
+
 impl Cache {
-    /// `given`, or else `HEXQUANT_CACHE`, or else a folder in the user's cache.
+    /// The cache is in `given`, or else in `HEXQUANT_CACHE`, or else in the user's cache.
     pub fn locate(given: Option<&Path>) -> Result<Self> {
         let named = given
             .map(PathBuf::from)
             .or_else(|| std::env::var_os("HEXQUANT_CACHE").map(PathBuf::from));
         let folder = named.or_else(|| Some(dirs::cache_dir()?.join("hexquant")));
-        let folder = folder.and_then(|folder| std::path::absolute(folder).ok());
-        Ok(Self {
-            folder: folder.ok_or_else(|| {
-                error!(
-                    Io,
-                    "this account has no cache folder. Set HEXQUANT_CACHE to one."
-                )
-            })?,
-        })
+        let Some(Ok(folder)) = folder.map(std::path::absolute) else {
+            return Err(error!(
+                Io,
+                "this account has no cache folder. Set HEXQUANT_CACHE to one."
+            ));
+        };
+        Ok(Self { folder })
     }
 
     /// A second process waits here, and then finds the binaries made. The lock's time says when they were last used.
     pub fn entry(&self, name: &str) -> Result<Entry> {
-        let all = self.folder.join("compiled");
+        let all = self.folder.join(BINARIES);
         files::make_folder(&all)?;
         let folder = all.join(name);
         let failed = |cause| files::unwritable(all.display(), cause);
@@ -66,42 +79,37 @@ impl Cache {
 
     /// Brings the binaries within the limits, but leaves any that are being made or checked.
     pub fn trim(&self) {
-        let all = self.folder.join("compiled");
-        let mut entries = Vec::from_iter(
-            names_in(&all)
-                .iter()
-                .filter_map(|name| Some(all.join(name.strip_suffix(".lock")?))),
-        );
-        entries.sort_by_cached_key(|entry| std::cmp::Reverse(last_changed(&lock_of(entry))));
+        let all = self.folder.join(BINARIES);
+        let mut entries = Vec::new();
+        for name in names_in(&all) {
+            if let Some(entry) = name.strip_suffix(".lock") {
+                entries.push(all.join(entry));
+            }
+        }
+        entries.sort_by_cached_key(|entry| Reverse(last_changed(&lock_of(entry))));
         let mut bytes = 0;
         for (index, entry) in entries.iter().enumerate() {
             bytes += files::bytes_under(entry);
-            if index == 0 || index < MAX_ENTRIES && bytes <= MAX_BYTES {
-                continue;
-            }
-            let Ok(lock) = File::open(lock_of(entry)) else {
-                continue;
-            };
-            if files::try_lock(&lock).unwrap_or(false) {
-                _ = fs::remove_dir_all(entry);
-                _ = fs::remove_file(lock_of(entry));
+            let is_newest = index == 0;
+            let is_within_limits = index < MAX_ENTRIES && bytes <= MAX_BYTES;
+            if !is_newest && !is_within_limits {
+                remove_unless_in_use(entry);
             }
         }
     }
 
     pub fn has_passed(&self, fingerprint: &str) -> bool {
-        self.folder.join("checked").join(fingerprint).exists()
+        self.folder.join(NOTES).join(fingerprint).exists()
     }
 
     /// Where nothing can be written, the probe just runs each time.
     pub fn note_passed(&self, fingerprint: &str) {
-        let all = self.folder.join("checked");
+        let all = self.folder.join(NOTES);
         _ = fs::create_dir_all(&all).and_then(|()| File::create(all.join(fingerprint)));
         let mut notes = Vec::from_iter(names_in(&all).iter().map(|name| all.join(name)));
-        notes.sort_by_cached_key(|note| std::cmp::Reverse(last_changed(note)));
-        notes
-            .iter()
-            .skip(MAX_NOTES)
-            .for_each(|note| _ = fs::remove_file(note));
+        notes.sort_by_cached_key(|note| Reverse(last_changed(note)));
+        for note in notes.iter().skip(MAX_NOTES) {
+            _ = fs::remove_file(note);
+        }
     }
 }

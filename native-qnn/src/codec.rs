@@ -9,10 +9,14 @@ use hexquant_core::runtime::CodecStep;
 use crate::shard::Shard;
 use crate::{Compiled, Runtime};
 
+/// The places of the two halves among a compiled codec's shards.
+const ENCODER_SHARD: usize = 0;
+const DECODER_SHARD: usize = 1;
+
 pub struct HtpCodec {
     config: Mimi,
     codebooks: usize,
-    /// It is loaded second, and so must be dropped first.
+    /// The decoder is loaded second, and so must be dropped first. Fields are dropped in this order.
     decoder: Shard,
     encoder: Shard,
 }
@@ -23,12 +27,11 @@ impl HtpCodec {
         artifact: &Artifact,
         compiled: &Compiled,
     ) -> Result<Self> {
-        let (config, codebooks) = (artifact.codec()?.clone(), compiled.shape().codebooks);
         Ok(Self {
-            config,
-            codebooks,
-            encoder: compiled.load(runtime, artifact, 0)?,
-            decoder: compiled.load(runtime, artifact, 1)?,
+            config: artifact.codec()?.clone(),
+            codebooks: compiled.shape().codebooks,
+            encoder: compiled.load(runtime, artifact, ENCODER_SHARD)?,
+            decoder: compiled.load(runtime, artifact, DECODER_SHARD)?,
         })
     }
 }
@@ -49,17 +52,14 @@ impl CodecStep for HtpCodec {
     }
 
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>> {
-        let (len, mut codes) = (self.config.frame_len(), Vec::new());
-        for (position, samples) in (position..).zip(samples.chunks(len)) {
+        let frame_len = self.config.frame_len();
+        let mut codes = Vec::new();
+        for (position, samples) in (position..).zip(samples.chunks(frame_len)) {
             // The graph's shape is fixed, so a short last frame is filled with silence.
             let mut frame = samples.to_vec();
-            frame.resize(len, 0.0);
-            codes.extend(
-                self.encoder
-                    .run(position, 1, &frame, 0..1)?
-                    .into_iter()
-                    .map(|code| code as u16),
-            );
+            frame.resize(frame_len, 0.0);
+            let frame_codes = self.encoder.run(position, 1, &frame, 0..1)?;
+            codes.extend(frame_codes.into_iter().map(|code| code as u16));
         }
         Ok(codes)
     }
@@ -67,12 +67,8 @@ impl CodecStep for HtpCodec {
     async fn decode(&mut self, position: usize, codes: &[u16]) -> Result<Vec<f32>> {
         let mut samples = Vec::new();
         for (position, frame) in (position..).zip(codes.chunks(self.codebooks)) {
-            samples.extend(self.decoder.run(
-                position,
-                1,
-                &Vec::from_iter(frame.iter().map(|&code| f32::from(code))),
-                0..1,
-            )?);
+            let frame: Vec<f32> = frame.iter().map(|&code| f32::from(code)).collect();
+            samples.extend(self.decoder.run(position, 1, &frame, 0..1)?);
         }
         Ok(samples)
     }

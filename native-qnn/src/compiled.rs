@@ -16,9 +16,11 @@ use crate::files::{self, names_in};
 use crate::shard::Shard;
 use crate::{EMULATED, GraphAudit, Runtime, Soc, is_newer};
 
-/// It is written last, so a folder without it is unfinished.
+/// The manifest is written last, so a folder without it is unfinished.
 const MANIFEST: &str = "manifest.json";
 const FORMAT: u32 = 1;
+/// A binary is hashed in pieces of this many bytes, since it may be larger than a phone's free memory.
+const READ_LEN: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -29,7 +31,7 @@ pub(crate) struct Manifest {
     /// Whether prefill and decode share their weights, which only a device can load.
     pub shared: bool,
     pub shards: Vec<CompiledShard>,
-    /// Of the rest of this manifest.
+    /// The checksum covers the rest of this manifest.
     pub checksum: String,
 }
 
@@ -56,10 +58,17 @@ pub struct Compiled {
     pub(crate) manifest: Manifest,
 }
 
+/// A file's length and checksum.
 pub(crate) fn measure(path: &Path) -> std::io::Result<(u64, String)> {
-    let (mut file, mut hasher, mut buffer, mut len) =
-        (File::open(path)?, Xxh3::new(), vec![0; 1 << 20], 0);
-    while let count @ 1.. = file.read(&mut buffer)? {
+    let mut file = File::open(path)?;
+    let mut hasher = Xxh3::new();
+    let mut buffer = vec![0; READ_LEN];
+    let mut len = 0;
+    loop {
+        let count = file.read(&mut buffer)?;
+        if count == 0 {
+            break;
+        }
         hasher.update(&buffer[..count]);
         len += count as u64;
     }
@@ -67,15 +76,20 @@ pub(crate) fn measure(path: &Path) -> std::io::Result<(u64, String)> {
 }
 
 impl Manifest {
+    fn read(folder: &Path) -> Option<Self> {
+        let json = std::fs::read(folder.join(MANIFEST)).ok()?;
+        serde_json::from_slice(&json).ok()
+    }
+
     fn own_checksum(&self) -> String {
         let mut json = serde_json::json!(self);
         json["checksum"] = "".into();
-
         checksum(json.to_string().as_bytes())
     }
 }
 
 impl Compiled {
+    /// Finishes a folder of binaries by writing its manifest.
     pub(crate) fn seal(
         folder: &Path,
         artifact: &Artifact,
@@ -84,21 +98,18 @@ impl Compiled {
         shared: bool,
         shards: Vec<CompiledShard>,
     ) -> Result<Self> {
-        let (artifact, qnn_version) = (artifact.id.clone(), runtime.version.clone());
         let mut manifest = Manifest {
             format: FORMAT,
-            artifact,
+            artifact: artifact.id.clone(),
             soc: soc.part.into(),
-            qnn_version,
+            qnn_version: runtime.version.clone(),
             shared,
             shards,
             checksum: String::new(),
         };
         manifest.checksum = manifest.own_checksum();
-        files::write(
-            &folder.join(MANIFEST),
-            serde_json::json!(manifest).to_string(),
-        )?;
+        let json = serde_json::json!(manifest).to_string();
+        files::write(&folder.join(MANIFEST), json)?;
         Ok(Self {
             folder: folder.into(),
             manifest,
@@ -123,10 +134,7 @@ impl Compiled {
                 "{name}: {MANIFEST} is missing or damaged. Copy the folder again, or compile again."
             )
         };
-        let manifest: Manifest = std::fs::read(folder.join(MANIFEST))
-            .ok()
-            .and_then(|json| serde_json::from_slice(&json).ok())
-            .ok_or_else(damaged)?;
+        let manifest = Manifest::read(folder).ok_or_else(damaged)?;
         ensure!(
             manifest.format == FORMAT,
             Unsupported,
@@ -183,29 +191,17 @@ impl Compiled {
         Ok(())
     }
 
-    /// Changes whenever its files are copied or made anew, or QNN is.
+    /// The fingerprint changes whenever the files are copied or made anew, or QNN's release changes.
     pub(crate) fn fingerprint(&self, runtime: &Runtime) -> String {
-        let files = self
-            .manifest
-            .shards
-            .iter()
-            .flat_map(|shard| shard.files.keys());
-        let stamps = files.map(|name| {
-            self.folder
-                .join(name)
-                .metadata()
-                .ok()
-                .map(|file| (file.len(), file.modified().ok()))
-        });
-        checksum(
-            format!(
-                "{}{}{:?}",
-                self.manifest.checksum,
-                runtime.version,
-                Vec::from_iter(stamps)
-            )
-            .as_bytes(),
-        )
+        let mut stamps = Vec::new();
+        for shard in &self.manifest.shards {
+            for name in shard.files.keys() {
+                let metadata = self.folder.join(name).metadata().ok();
+                stamps.push(metadata.map(|file| (file.len(), file.modified().ok())));
+            }
+        }
+        let facts = format!("{}{}{stamps:?}", self.manifest.checksum, runtime.version);
+        checksum(facts.as_bytes())
     }
 
     /// The longest step, the context, and the codebooks.
@@ -224,17 +220,15 @@ impl Compiled {
 
     /// What QNN made of the weights, in the graphs of the shortest step.
     pub fn audit(&self) -> GraphAudit {
-        let audits = || {
-            self.manifest
-                .shards
-                .iter()
-                .filter_map(|shard| Some(shard.graphs.last()?.audit))
-        };
-        GraphAudit {
-            lpbq_tensors: audits().map(|audit| audit.lpbq_tensors).sum(),
-            fp16_block_tensors: audits().map(|audit| audit.fp16_block_tensors).sum(),
-            float_products: audits().map(|audit| audit.float_products).sum(),
+        let mut total = GraphAudit::default();
+        for shard in &self.manifest.shards {
+            if let Some(graph) = shard.graphs.last() {
+                total.lpbq_tensors += graph.audit.lpbq_tensors;
+                total.fp16_block_tensors += graph.audit.fp16_block_tensors;
+                total.float_products += graph.audit.float_products;
+            }
         }
+        total
     }
 
     pub(crate) fn load(

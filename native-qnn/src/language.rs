@@ -1,5 +1,6 @@
 //! A language model on the HTP: its shards in a row, each with a prefill and a decode graph over one KV cache.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,13 +24,36 @@ impl Htp {
         compiled: &Compiled,
     ) -> Result<Self> {
         artifact.language()?;
-        let shards = (0..compiled.manifest.shards.len())
-            .map(|index| compiled.load(runtime, artifact, index));
+        let mut shards = Vec::new();
+        for index in 0..compiled.manifest.shards.len() {
+            shards.push(compiled.load(runtime, artifact, index)?);
+        }
         Ok(Self {
             artifact: artifact.clone(),
-            shards: shards.collect::<Result<_>>()?,
+            shards,
             context: compiled.shape().past,
         })
+    }
+
+    /// The most tokens that the graphs take at once.
+    fn width(&self) -> usize {
+        self.shards[0].width()
+    }
+
+    /// Runs at most [`Htp::width`] tokens through every shard, and returns the logits of the `wanted` rows.
+    async fn run_chunk(
+        &mut self,
+        position: usize,
+        tokens: &[u32],
+        wanted: Range<usize>,
+    ) -> Result<Vec<f32>> {
+        let table = self.artifact.plan.graph.embedding_weight();
+        let mut signal = self.artifact.rows(table, tokens).await?;
+        let (last, earlier) = self.shards.split_last_mut().expect("a model has a shard");
+        for shard in earlier {
+            signal = shard.run(position, tokens.len(), &signal, 0..tokens.len())?;
+        }
+        last.run(position, tokens.len(), &signal, wanted)
     }
 
     /// The time spent inside QNN so far.
@@ -41,7 +65,9 @@ impl Htp {
 impl Drop for Htp {
     fn drop(&mut self) {
         // QNN wants its contexts freed in the reverse of the order in which they were made.
-        self.shards.drain(..).rev().for_each(drop);
+        while let Some(shard) = self.shards.pop() {
+            drop(shard);
+        }
     }
 }
 
@@ -53,11 +79,13 @@ impl Step for Htp {
 
     /// An NPU reads every weight once a step, however many tokens the step has.
     fn guesses(&self) -> usize {
-        self.shards[0].width() - 1
+        self.width() - 1
     }
 
     fn rest(&mut self) {
-        self.shards.iter_mut().for_each(Shard::rest);
+        for shard in &mut self.shards {
+            shard.rest();
+        }
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
@@ -67,33 +95,22 @@ impl Step for Htp {
             "the context of {} tokens is full",
             self.context
         );
-        let (width, last, mut logits) = (self.shards[0].width(), self.shards.len() - 1, Vec::new());
-        for (start, chunk) in (0..).step_by(width).zip(tokens.chunks(width)) {
+        let width = self.width();
+        let mut logits = Vec::new();
+        for (index, chunk) in tokens.chunks(width).enumerate() {
+            let start = index * width;
+            let is_last_chunk = start + chunk.len() == tokens.len();
             let rows = match wanted {
                 Logits::All => 0..chunk.len(),
-                Logits::Last if start + width >= tokens.len() => chunk.len() - 1..chunk.len(),
+                Logits::Last if is_last_chunk => chunk.len() - 1..chunk.len(),
                 Logits::Last => 0..0,
             };
-            let mut signal = self
-                .artifact
-                .rows(self.artifact.plan.graph.embedding_weight(), chunk)
-                .await?;
-            for (index, shard) in self.shards.iter_mut().enumerate() {
-                signal = shard.run(
-                    position + start,
-                    chunk.len(),
-                    &signal,
-                    if index == last {
-                        rows.clone()
-                    } else {
-                        0..chunk.len()
-                    },
-                )?;
-            }
+            let chunk_logits = self.run_chunk(position + start, chunk, rows).await?;
+            // Most steps have one chunk, whose logits are then not copied.
             if logits.is_empty() {
-                logits = signal;
+                logits = chunk_logits;
             } else {
-                logits.extend(signal);
+                logits.extend(chunk_logits);
             }
         }
         Ok(logits)

@@ -20,9 +20,11 @@ pub mod doctor;
 pub mod files;
 mod install;
 mod language;
+mod layout;
 mod libraries;
 mod model;
 pub mod output;
+mod ring;
 mod session;
 mod shard;
 mod skel_path;
@@ -30,14 +32,17 @@ mod soc;
 mod verify;
 
 pub use audit::GraphAudit;
-pub use chat::{Chat, Reply};
+pub use chat::Chat;
 pub use codec::HtpCodec;
-pub use compile::{CompileOptions, compile};
+pub use compile::compile;
 pub use compiled::Compiled;
-pub use hexquant_core::runtime::{CodecStep, Decoder, Encoder, GenerationOptions, StopReason};
+pub use hexquant_core::runtime::{
+    CodecStep, Decoder, Encoder, GenerationOptions, Reply, StopReason,
+};
 pub use hexquant_core::{Error, ErrorKind, Result};
 pub use install::install;
 pub use language::Htp;
+pub use layout::CompileOptions;
 pub use libraries::{Libraries, Platform, is_newer};
 pub use model::{Device, Model, Settings};
 pub use session::{Runtime, provider_options};

@@ -23,62 +23,68 @@ pub enum Platform {
     Android,
 }
 
-const PLATFORMS: [(Platform, &str, &str); 5] = [
-    (Platform::LinuxX64, "linux-x64", "x86_64-unknown-linux-gnu"),
-    (
-        Platform::LinuxArm64,
-        "linux-arm64",
-        "aarch64-unknown-linux-gnu",
-    ),
-    (
-        Platform::WindowsX64,
-        "windows-x64",
-        "x86_64-pc-windows-msvc",
-    ),
-    (
-        Platform::WindowsArm64,
-        "windows-arm64",
-        "aarch64-pc-windows-msvc",
-    ),
-    (Platform::Android, "android", "aarch64-linux-android"),
+const PLATFORMS: [Platform; 5] = [
+    Platform::LinuxX64,
+    Platform::LinuxArm64,
+    Platform::WindowsX64,
+    Platform::WindowsArm64,
+    Platform::Android,
 ];
 
 impl FromStr for Platform {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = PLATFORMS
-            .into_iter()
-            .find(|(_, own, _)| own.eq_ignore_ascii_case(name));
-        let known = PLATFORMS.map(|(_, name, _)| name).join(", ");
-        Ok(found
-            .ok_or_else(|| {
-                error!(
-                    Unsupported,
-                    "there is no QNN runtime for {name:?}, only for {known}"
-                )
-            })?
-            .0)
+        for platform in PLATFORMS {
+            if platform.name().eq_ignore_ascii_case(name) {
+                return Ok(platform);
+            }
+        }
+        let known = PLATFORMS.map(Self::name).join(", ");
+        Err(error!(
+            Unsupported,
+            "there is no QNN runtime for {name:?}, only for {known}"
+        ))
     }
 }
 
 impl Platform {
+    /// The platform that this program is running on.
     pub fn host() -> Result<Self> {
-        let architecture = std::env::consts::ARCH
-            .replace("x86_64", "x64")
-            .replace("aarch64", "arm64");
-        format!("{}-{architecture}", std::env::consts::OS)
-            .replace("android-arm64", "android")
-            .parse()
+        let architecture = match std::env::consts::ARCH {
+            "x86_64" => "x64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        match (std::env::consts::OS, architecture) {
+            ("android", "arm64") => Ok(Self::Android),
+            (system, _) => format!("{system}-{architecture}").parse(),
+        }
+    }
+
+    pub(crate) fn is_host(self) -> bool {
+        Self::host().is_ok_and(|host| host == self)
     }
 
     pub fn name(self) -> &'static str {
-        PLATFORMS[self as usize].1
+        match self {
+            Self::LinuxX64 => "linux-x64",
+            Self::LinuxArm64 => "linux-arm64",
+            Self::WindowsX64 => "windows-x64",
+            Self::WindowsArm64 => "windows-arm64",
+            Self::Android => "android",
+        }
     }
 
-    /// What Rust calls it.
+    /// The target triple by which Rust knows the platform.
     pub fn triple(self) -> &'static str {
-        PLATFORMS[self as usize].2
+        match self {
+            Self::LinuxX64 => "x86_64-unknown-linux-gnu",
+            Self::LinuxArm64 => "aarch64-unknown-linux-gnu",
+            Self::WindowsX64 => "x86_64-pc-windows-msvc",
+            Self::WindowsArm64 => "aarch64-pc-windows-msvc",
+            Self::Android => "aarch64-linux-android",
+        }
     }
 
     /// Whether it has a real NPU.
@@ -90,6 +96,7 @@ impl Platform {
         matches!(self, Self::WindowsX64 | Self::WindowsArm64)
     }
 
+    /// The file name of a shared library.
     pub fn library(self, name: &str) -> String {
         if self.is_windows() {
             format!("{name}.dll")
@@ -107,17 +114,20 @@ pub struct Libraries {
 }
 
 impl Libraries {
-    /// In `folder`, or else in `HEXQUANT_LIBRARIES`, or else where [`crate::install`] puts them.
+    /// The libraries are in `folder`, or else in `HEXQUANT_LIBRARIES`, or else where [`crate::install`] puts them.
     pub fn locate(platform: Platform, folder: Option<&Path>) -> Result<Self> {
-        let own = std::env::var_os("HEXQUANT_LIBRARIES")
-            .filter(|_| Platform::host().is_ok_and(|host| host == platform));
-        match folder.map(PathBuf::from).or(own.map(PathBuf::from)) {
-            Some(folder) => Ok(Self {
-                platform,
-                folder: std::path::absolute(&folder).unwrap_or(folder),
-            }),
-            None => Self::installed(platform),
+        let mut folder = folder.map(PathBuf::from);
+        // The variable names this machine's own libraries, which are of no use to another platform.
+        if folder.is_none() && platform.is_host() {
+            folder = std::env::var_os("HEXQUANT_LIBRARIES").map(PathBuf::from);
         }
+        let Some(folder) = folder else {
+            return Self::installed(platform);
+        };
+        Ok(Self {
+            platform,
+            folder: std::path::absolute(&folder).unwrap_or(folder),
+        })
     }
 
     pub(crate) fn installed(platform: Platform) -> Result<Self> {
@@ -131,10 +141,14 @@ impl Libraries {
         })
     }
 
+    /// The subfolder in which a wheel keeps its libraries or, where they lie side by side, the folder itself.
     fn inner(&self, nested: &str) -> PathBuf {
-        Some(self.folder.join(nested))
-            .filter(|folder| folder.is_dir())
-            .unwrap_or(self.folder.clone())
+        let nested = self.folder.join(nested);
+        if nested.is_dir() {
+            nested
+        } else {
+            self.folder.clone()
+        }
     }
 
     /// The folder of the provider and of Qualcomm's libraries.
@@ -146,17 +160,14 @@ impl Libraries {
         self.qnn_folder().join(self.platform.library(name))
     }
 
+    /// ONNX Runtime's library, whose name may end in its version.
     pub fn runtime(&self) -> PathBuf {
-        let (folder, plain) = (
-            self.inner("onnxruntime/capi"),
-            self.platform.library("onnxruntime"),
-        );
-        folder.join(
-            names_in(&folder)
-                .into_iter()
-                .find(|name| name.starts_with(&plain))
-                .unwrap_or(plain),
-        )
+        let folder = self.inner("onnxruntime/capi");
+        let plain = self.platform.library("onnxruntime");
+        let found = names_in(&folder)
+            .into_iter()
+            .find(|name| name.starts_with(&plain));
+        folder.join(found.unwrap_or(plain))
     }
 
     /// What every session loads.
@@ -172,32 +183,33 @@ impl Libraries {
     /// The stub that runs on the CPU, and the skel that it loads onto the NPU.
     /// An app keeps the skel apart, in a folder that it puts on the loader's path.
     pub fn stub_and_skel(&self, soc: Soc) -> [PathBuf; 2] {
-        let name = format!("QnnHtpV{}", soc.architecture);
-        let skel_in = |folder: PathBuf| folder.join(format!("lib{name}Skel.so"));
-        let (_, path) = skel_path::in_force().unwrap_or_default();
-        let mut places = [self.qnn_folder()]
-            .into_iter()
-            .chain(skel_path::folders(&path))
-            .map(skel_in);
-        let skel = places
-            .find(|skel| skel.is_file())
-            .unwrap_or(skel_in(self.qnn_folder()));
-        [self.qnn(&format!("{name}Stub")), skel]
+        let stub = self.qnn(&format!("QnnHtpV{}Stub", soc.architecture));
+        [stub, self.skel(soc)]
     }
 
+    /// Where the skel is or, if it is missing, where it should be.
+    pub(crate) fn skel(&self, soc: Soc) -> PathBuf {
+        let name = format!("libQnnHtpV{}Skel.so", soc.architecture);
+        let beside_stub = self.qnn_folder().join(&name);
+        if beside_stub.is_file() {
+            return beside_stub;
+        }
+        let (_, path) = skel_path::in_force().unwrap_or_default();
+        let mut on_path = skel_path::folders(&path).map(|folder| folder.join(&name));
+        on_path.find(|skel| skel.is_file()).unwrap_or(beside_stub)
+    }
+
+    /// Fails unless all of the [`Libraries::essentials`] are there.
     pub fn require(&self) -> Result<()> {
-        let (missing, target) = (
-            self.essentials().into_iter().find(|path| !path.is_file()),
-            self.platform.name(),
-        );
-        let missing = missing
-            .map(|path| path.display().to_string())
-            .unwrap_or_default();
-        ensure!(
-            missing.is_empty(),
-            Device,
-            "the QNN runtime is not installed: {missing} is missing. Run `hexquant setup --target {target}`."
-        );
+        let target = self.platform.name();
+        for path in self.essentials() {
+            ensure!(
+                path.is_file(),
+                Device,
+                "the QNN runtime is not installed: {} is missing. Run `hexquant setup --target {target}`.",
+                path.display()
+            );
+        }
         Ok(())
     }
 
@@ -218,15 +230,15 @@ impl Libraries {
 /// The release that one of Qualcomm's libraries says it is from.
 pub(crate) fn version_of(library: &Path) -> Option<String> {
     const MARK: &[u8] = b"AISW_VERSION: ";
+    const MAX_LEN: usize = 20;
     let bytes = std::fs::read(library).ok()?;
-    let rest = &bytes[memchr::memmem::find(&bytes, MARK)? + MARK.len()..];
-    Some(
-        rest.iter()
-            .take(20)
-            .take_while(|byte| byte.is_ascii_digit() || **byte == b'.')
-            .map(|&byte| char::from(byte))
-            .collect(),
-    )
+    let start = memchr::memmem::find(&bytes, MARK)? + MARK.len();
+    let characters = bytes[start..]
+        .iter()
+        .take(MAX_LEN)
+        .map(|&byte| char::from(byte));
+    let version = characters.take_while(|&c| c.is_ascii_digit() || c == '.');
+    Some(version.collect())
 }
 
 /// Whether a release such as "2.53.0" came after another.

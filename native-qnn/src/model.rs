@@ -6,13 +6,20 @@ use std::rc::Rc;
 
 use hexquant_core::artifact::{Artifact, checksum};
 use hexquant_core::backend::{self, Backend, DeviceChoice};
-use hexquant_core::runtime::{CodecSimulator, CodecStep, Simulator, Step};
+use hexquant_core::runtime::{CodecSimulator, CodecStep, Simulator, Step, reusable_context};
 use hexquant_core::{Error, Result, ensure, error};
 use pollster::block_on;
 
 use crate::cache::Cache;
-use crate::compile::{DEFAULT_CONTEXT, HOST_FILE, Job, max_context};
+use crate::compile::{HOST_FILE, Job};
+use crate::layout::{DEFAULT_CONTEXT, Layout, max_context};
+use crate::soc::list_parts;
 use crate::{Chat, CompileOptions, Compiled, EMULATED, Htp, HtpCodec, Runtime, Soc, files};
+
+/// No binaries are compiled for a shorter context than this, unless the settings ask for one.
+const SHORTEST_COMPILED_CONTEXT: usize = 64;
+/// On the HTP, a single reply has room for at least this many tokens after its prompt.
+const LEAST_REPLY_ROOM: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Device {
@@ -42,7 +49,7 @@ pub struct Settings {
 /// A language model or a codec, and the device that it will run on.
 pub struct Model {
     pub artifact: Artifact,
-    /// A compiled folder, if it came from one.
+    /// The compiled folder that the model came from, if any.
     folder: Option<PathBuf>,
     settings: Settings,
     place: Place,
@@ -55,62 +62,86 @@ enum Place {
     Htp(&'static Runtime, Soc),
 }
 
+/// Whether to use the HTP, before anything is loaded.
+enum Choice {
+    Htp(Soc),
+    Simulator,
+    /// The machine is a Snapdragon whose NPU can't be used, for this reason.
+    Fallback(Error),
+}
+
+impl Choice {
+    /// `folder` is the compiled folder that is being opened, if it is one.
+    fn new(settings: &Settings, folder: Option<&Path>) -> Result<Self> {
+        if matches!(settings.device, Device::Cpu | Device::Gpu) {
+            ensure!(
+                settings.soc.is_none(),
+                Input,
+                "--soc goes only with --device htp"
+            );
+            if let Some(folder) = folder {
+                return Err(error!(
+                    Input,
+                    "{} is compiled for the HTP. For the CPU or a GPU, give the .hexq file.",
+                    folder.display()
+                ));
+            }
+            return Ok(Self::Simulator);
+        }
+        let needs_htp =
+            settings.device == Device::Htp || folder.is_some() || settings.soc.is_some();
+        if !EMULATED {
+            Self::detect(settings.soc, needs_htp)
+        } else if needs_htp {
+            let compiled_for = folder.map(Compiled::socs_in).unwrap_or_default();
+            let soc = settings.soc.or(compiled_for.first().copied());
+            Ok(Self::Htp(soc.unwrap_or(Soc::EMULATOR_DEFAULT)))
+        } else {
+            Ok(Self::Simulator)
+        }
+    }
+
+    /// Chooses on a machine that has no emulator. A chip that is `named` stands in for one that is not known.
+    fn detect(named: Option<Soc>, needs_htp: bool) -> Result<Self> {
+        match (named, Soc::detect()) {
+            (Some(named), Ok(found)) if named != found => Err(error!(
+                Input,
+                "this device is an {}, not an {}. Leave --soc out.", found.part, named.part
+            )),
+            (Some(soc), _) | (None, Ok(soc)) => Ok(Self::Htp(soc)),
+            (None, Err(unknown)) if needs_htp => Err(unknown),
+            (None, Err(unknown)) if Soc::is_qualcomms() => Ok(Self::Fallback(unknown)),
+            (None, Err(_)) => Ok(Self::Simulator),
+        }
+    }
+}
+
+impl Place {
+    fn simulator(device: Device) -> Result<Self> {
+        // A token or a frame at a time is too little work to gain from a GPU, so one is used only when asked for.
+        let choice = if device == Device::Gpu {
+            DeviceChoice::Gpu
+        } else {
+            DeviceChoice::Cpu
+        };
+        let backend = block_on(backend::open(choice))?;
+        Ok(Self::Simulator(backend))
+    }
+}
+
 impl Model {
     /// Reads only the header. Weights load with [`Model::chat`] or [`Model::codec`].
     pub fn open(path: &Path, settings: Settings) -> Result<Self> {
         let folder = path.is_dir().then(|| path.to_owned());
         let artifact = block_on(Self::read(path))?;
-        let (device, compiled_for) = (
-            settings.device,
-            folder.as_deref().map(Compiled::socs_in).unwrap_or_default(),
-        );
-        let wanted = device == Device::Htp
-            || device == Device::Auto && (folder.is_some() || settings.soc.is_some());
         let mut fallback = None;
-        let soc = match settings.soc {
-            _ if matches!(device, Device::Cpu | Device::Gpu) => {
-                ensure!(
-                    settings.soc.is_none(),
-                    Input,
-                    "--soc goes only with --device htp"
-                );
-                ensure!(
-                    folder.is_none(),
-                    Input,
-                    "{} is compiled for the HTP. For the CPU or a GPU, give the .hexq file.",
-                    path.display()
-                );
-                None
+        let place = match Choice::new(&settings, folder.as_deref())? {
+            Choice::Htp(soc) => Place::Htp(Runtime::get(settings.libraries.as_deref())?, soc),
+            Choice::Simulator => Place::simulator(settings.device)?,
+            Choice::Fallback(cause) => {
+                fallback = Some(cause);
+                Place::simulator(settings.device)?
             }
-            _ if EMULATED => wanted.then(|| {
-                settings
-                    .soc
-                    .or(compiled_for.first().copied())
-                    .unwrap_or(Soc::EMULATOR_DEFAULT)
-            }),
-            named => match (named, Soc::detect()) {
-                (Some(named), Ok(found)) if named != found => {
-                    return Err(error!(
-                        Input,
-                        "this device is an {}, not an {}. Leave --soc out.", found.part, named.part
-                    ));
-                }
-                (None, Err(unknown)) if wanted => return Err(unknown),
-                (None, Err(unknown)) => {
-                    fallback = Soc::is_qualcomms().then_some(unknown);
-                    None
-                }
-                (named, found) => named.or(found.ok()),
-            },
-        };
-        let place = match soc {
-            Some(soc) => Place::Htp(Runtime::get(settings.libraries.as_deref())?, soc),
-            // A token or a frame at a time is too little work to gain from a GPU.
-            None => Place::Simulator(block_on(backend::open(if device == Device::Gpu {
-                DeviceChoice::Gpu
-            } else {
-                DeviceChoice::Cpu
-            }))?),
         };
         Ok(Self {
             artifact,
@@ -136,31 +167,27 @@ impl Model {
         Artifact::open_stub(files::open(&host)?).await
     }
 
-    /// Such as "the HTP emulator (SM8650, v75)".
+    /// Names the device, such as "the HTP emulator (SM8650, v75)".
     pub fn device_name(&self) -> String {
         match &self.place {
             Place::Simulator(backend) => backend.info().to_string(),
             Place::Htp(_, soc) => {
-                format!(
-                    "the HTP{} ({}, v{})",
-                    if EMULATED { " emulator" } else { "" },
-                    soc.part,
-                    soc.architecture
-                )
+                let kind = if EMULATED { " emulator" } else { "" };
+                format!("the HTP{kind} ({}, v{})", soc.part, soc.architecture)
             }
         }
     }
 
     /// Why it runs slower than it might, if it does. Loading the weights may add to these, and each is given once.
     pub fn take_notices(&mut self) -> Vec<String> {
-        let fallback = self
-            .fallback
-            .take()
-            .map(|cause| format!("This runs on the CPU, not on the NPU: {cause}"));
-        fallback
-            .into_iter()
-            .chain(self.htp().and_then(|(runtime, _)| runtime.take_notice()))
-            .collect()
+        let mut notices = Vec::new();
+        if let Some(cause) = self.fallback.take() {
+            notices.push(format!("This runs on the CPU, not on the NPU: {cause}"));
+        }
+        if let Place::Htp(runtime, _) = self.place {
+            notices.extend(runtime.take_notice());
+        }
+        notices
     }
 
     /// Whether it came from a compiled folder.
@@ -180,116 +207,105 @@ impl Model {
     /// Starts a conversation, with its own cache.
     pub fn chat(&self, system: Option<&str>) -> Result<Chat> {
         let tokenizer = block_on(self.artifact.tokenizer())?;
-        Ok(Chat::new(
-            tokenizer,
-            self.language(DEFAULT_CONTEXT)?,
-            system,
-        ))
+        let model = self.language(DEFAULT_CONTEXT)?;
+        Ok(Chat::new(tokenizer, model, system))
     }
 
     /// The model with a cache of at least `needed` tokens, unless the settings or a compiled folder give another.
     pub fn language(&self, needed: usize) -> Result<Box<dyn Step>> {
         self.artifact.language()?;
-        let (runtime, options) = match &self.place {
-            Place::Htp(runtime, _) => (runtime, self.language_options(needed)),
+        match &self.place {
             Place::Simulator(backend) => {
-                let context = self
-                    .settings
-                    .context
-                    .unwrap_or(needed.min(max_context(&self.artifact)));
-                CompileOptions {
-                    context: self.settings.context,
-                    ..Default::default()
-                }
-                .resolve(&self.artifact)?;
-                return Ok(Box::new(block_on(Simulator::new(
-                    backend.clone(),
-                    &self.artifact,
-                    context,
-                ))?));
+                let context = self.simulated_context(needed)?;
+                let simulator = block_on(Simulator::new(backend.clone(), &self.artifact, context))?;
+                Ok(Box::new(simulator))
             }
-        };
-        let probe = |model: &mut Htp| block_on(self.artifact.probe.check_language(model));
-        let mut model = self.checked(
-            options,
-            |compiled| Htp::load(runtime, &self.artifact, compiled),
-            probe,
-        )?;
-        model.rest();
-        Ok(Box::new(model))
+            Place::Htp(runtime, _) => {
+                let compiled = self.compiled(self.language_options(needed))?;
+                let mut model = Htp::load(runtime, &self.artifact, &compiled)?;
+                let probe = self.artifact.probe.check_language(&mut model);
+                self.check_once(runtime, &compiled, probe)?;
+                model.rest();
+                Ok(Box::new(model))
+            }
+        }
     }
 
     /// The codec, with the state of one stream each way. Use it through [`crate::Encoder`] and [`crate::Decoder`].
     pub fn codec(&self, codebooks: Option<usize>) -> Result<Box<dyn CodecStep>> {
         self.artifact.codec()?;
-        let runtime = match &self.place {
-            Place::Htp(runtime, _) => runtime,
+        match &self.place {
             Place::Simulator(backend) => {
-                return Ok(Box::new(CodecSimulator::new(
-                    backend.clone(),
-                    &self.artifact,
-                    codebooks,
-                )?));
+                let simulator = CodecSimulator::new(backend.clone(), &self.artifact, codebooks)?;
+                Ok(Box::new(simulator))
             }
-        };
-        let probe = |model: &mut HtpCodec| block_on(self.artifact.probe.check_codec(model));
-        let options = CompileOptions {
-            codebooks,
-            ..Default::default()
-        };
-        let mut model = self.checked(
-            options,
-            |compiled| HtpCodec::load(runtime, &self.artifact, compiled),
-            probe,
-        )?;
-        model.rest();
-        Ok(Box::new(model))
+            Place::Htp(runtime, _) => {
+                let options = CompileOptions {
+                    codebooks,
+                    ..Default::default()
+                };
+                let compiled = self.compiled(options)?;
+                let mut model = HtpCodec::load(runtime, &self.artifact, &compiled)?;
+                let probe = self.artifact.probe.check_codec(&mut model);
+                self.check_once(runtime, &compiled, probe)?;
+                model.rest();
+                Ok(Box::new(model))
+            }
+        }
     }
 
     /// The model for one reply. On the HTP its context does not follow the reply's length, so that a longer reply
     /// needs no new binaries.
     pub fn language_for_reply(&self, prompt_len: usize, needed: usize) -> Result<Box<dyn Step>> {
-        const LEAST_REPLY_ROOM: usize = 512;
-        self.language(if self.htp().is_some() {
-            DEFAULT_CONTEXT.max(prompt_len + LEAST_REPLY_ROOM)
-        } else {
-            needed
-        })
+        match self.place {
+            Place::Simulator(_) => self.language(needed),
+            Place::Htp(..) => self.language(DEFAULT_CONTEXT.max(prompt_len + LEAST_REPLY_ROOM)),
+        }
     }
 
-    /// Sizes go in powers of two, so that a few binaries serve every prompt.
+    /// How to compile for a cache of `needed` tokens. A compiled folder keeps its own context.
     pub fn language_options(&self, needed: usize) -> CompileOptions {
-        let rounded = self.folder.is_none().then(|| {
-            needed
-                .max(64)
-                .next_power_of_two()
-                .min(max_context(&self.artifact))
-        });
+        let mut context = self.settings.context;
+        if context.is_none() && !self.is_compiled() {
+            let longest = max_context(&self.artifact);
+            context = Some(reusable_context(needed, SHORTEST_COMPILED_CONTEXT, longest));
+        }
         CompileOptions {
-            context: self.settings.context.or(rounded),
+            context,
             ..Default::default()
         }
     }
 
-    /// Loads the binaries. The first time that this machine does so, it checks their arithmetic with the probe.
-    fn checked<T>(
+    fn simulated_context(&self, needed: usize) -> Result<usize> {
+        // The simulator refuses any context that the HTP would.
+        let options = CompileOptions {
+            context: self.settings.context,
+            ..Default::default()
+        };
+        options.resolve(&self.artifact)?;
+        let longest = max_context(&self.artifact);
+        Ok(self.settings.context.unwrap_or(needed.min(longest)))
+    }
+
+    /// Checks the binaries' arithmetic by running `probe`, unless they have passed it on this machine before.
+    fn check_once(
         &self,
-        options: CompileOptions,
-        load: impl Fn(&Compiled) -> Result<T>,
-        probe: impl Fn(&mut T) -> Result<()>,
-    ) -> Result<T> {
-        let compiled = self.compiled(options)?;
-        let mut model = load(&compiled)?;
-        let fingerprint = compiled.fingerprint(self.htp().expect("it has binaries").0);
-        let cache = Cache::locate(self.settings.cache.as_deref()).ok();
-        if !cache
-            .as_ref()
-            .is_some_and(|cache| cache.has_passed(&fingerprint))
+        runtime: &Runtime,
+        compiled: &Compiled,
+        probe: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let fingerprint = compiled.fingerprint(runtime);
+        let cache = Cache::locate(self.settings.cache.as_deref());
+        if let Ok(cache) = &cache
+            && cache.has_passed(&fingerprint)
         {
-            probe(&mut model).map_err(|cause| self.miscomputes(&cause))?;
-            cache.inspect(|cache| cache.note_passed(&fingerprint));
+            return Ok(());
         }
-        Ok(model)
+        block_on(probe).map_err(|cause| self.miscomputes(&cause))?;
+        if let Ok(cache) = &cache {
+            cache.note_passed(&fingerprint);
+        }
+        Ok(())
     }
 
     fn miscomputes(&self, cause: &Error) -> Error {
@@ -303,55 +319,82 @@ impl Model {
     /// The folder's binaries for this chip or, for a `.hexq` file, the cache's, which are made if they are not sound.
     /// Every file is checked each time, since damage changes neither a file's size nor its date.
     pub fn compiled(&self, options: CompileOptions) -> Result<Compiled> {
-        let (runtime, soc) = self.htp().ok_or_else(|| {
-            error!(
+        let Place::Htp(runtime, soc) = self.place else {
+            return Err(error!(
                 Input,
                 "only the HTP has compiled binaries. Use --device htp."
-            )
-        })?;
-        let open = |folder: &Path| Compiled::open(folder, &self.artifact, soc, &runtime.version);
-        if let Some(folder) = &self.folder {
-            let (name, socs) = (folder.display(), Compiled::socs_in(folder));
-            let parts = Vec::from_iter(socs.iter().map(|soc| soc.part)).join(", ");
-            ensure!(
-                socs.contains(&soc),
-                Unsupported,
-                "{name} was compiled for [{parts}], not for {0}. Compile it with --soc {0}.",
-                soc.part
-            );
-            let compiled = open(&folder.join(soc.part))?;
-            let shape = compiled.shape();
-            for (what, wanted, found) in [
-                ("context", options.context, shape.past),
-                ("codebooks", options.codebooks, shape.codebooks),
-            ] {
-                ensure!(
-                    wanted.is_none_or(|wanted| wanted == found),
-                    Input,
-                    "{name} was compiled with --{what} {found}. Compile it again for another."
-                );
-            }
-            return compiled.check_files().map(|()| compiled);
+            ));
+        };
+        match &self.folder {
+            Some(folder) => self.compiled_in(folder, runtime, soc, options),
+            None => self.compiled_in_cache(runtime, soc, options),
         }
+    }
+
+    fn compiled_in(
+        &self,
+        folder: &Path,
+        runtime: &Runtime,
+        soc: Soc,
+        options: CompileOptions,
+    ) -> Result<Compiled> {
+        let name = folder.display();
+        let socs = Compiled::socs_in(folder);
+        ensure!(
+            socs.contains(&soc),
+            Unsupported,
+            "{name} was compiled for [{0}], not for {1}. Compile it with --soc {1}.",
+            list_parts(&socs),
+            soc.part
+        );
+        let compiled = Compiled::open(
+            &folder.join(soc.part),
+            &self.artifact,
+            soc,
+            &runtime.version,
+        )?;
+        let require = |flag: &str, wanted: Option<usize>, found: usize| {
+            ensure!(
+                wanted.is_none_or(|wanted| wanted == found),
+                Input,
+                "{name} was compiled with --{flag} {found}. Compile it again for another."
+            );
+            Ok(())
+        };
+        let shape = compiled.shape();
+        require("context", options.context, shape.past)?;
+        require("codebooks", options.codebooks, shape.codebooks)?;
+        compiled.check_files()?;
+        Ok(compiled)
+    }
+
+    fn compiled_in_cache(
+        &self,
+        runtime: &'static Runtime,
+        soc: Soc,
+        options: CompileOptions,
+    ) -> Result<Compiled> {
         let options = CompileOptions {
             emulator: EMULATED,
             ..options
         };
-        let (shards, shapes) = options.resolve(&self.artifact)?;
+        let Layout { shards, shapes } = options.resolve(&self.artifact)?;
         // Embeddings are later read a row at a time, which no checksum covers.
         block_on(self.artifact.verify())?;
+
         let cache = Cache::locate(self.settings.cache.as_deref())?;
-        let settings = checksum(format!("{shapes:?}{}", hexquant_core::BUILD).as_bytes());
-        let entry = cache.entry(&format!(
-            "{}-{}-qnn{}-{settings}",
+        let variant = checksum(format!("{shapes:?}{}", hexquant_core::BUILD).as_bytes());
+        let name = format!(
+            "{}-{}-qnn{}-{variant}",
             self.artifact.id, soc.part, runtime.version
-        ))?;
-        if let Some(compiled) = open(&entry.folder)
-            .ok()
-            .filter(|compiled| compiled.check_files().is_ok())
+        );
+        let entry = cache.entry(&name)?;
+        if let Ok(compiled) = Compiled::open(&entry.folder, &self.artifact, soc, &runtime.version)
+            && compiled.check_files().is_ok()
         {
             return Ok(compiled);
         }
+
         _ = fs::remove_dir_all(&entry.folder);
         let job = Job {
             runtime,

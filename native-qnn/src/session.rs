@@ -12,9 +12,11 @@ use ort::session::builder::SessionBuilder;
 
 use crate::doctor::{self, Surroundings};
 use crate::output::Scratch;
-use crate::{GraphAudit, Libraries, Platform, Soc, files, skel_path};
+use crate::{GraphAudit, Libraries, Platform, Soc, files};
 
 const PROVIDER: &str = "QNNExecutionProvider";
+/// A failure keeps only the first lines of QNN's log, which name the cause.
+const MAX_LOGGED_ERRORS: usize = 6;
 
 pub struct Runtime {
     environment: Environment,
@@ -32,7 +34,9 @@ pub struct Runtime {
 /// A graph's place among those that share their weights.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Sharing {
+    /// The graph shares with no other.
     None,
+    /// More graphs follow, which share this one's weights.
     More,
     Last,
 }
@@ -53,6 +57,11 @@ pub fn provider_options(soc: Soc) -> Vec<(&'static str, String)> {
 
 pub(crate) fn failed(cause: impl std::fmt::Display) -> Error {
     error!(Device, "QNN failed: {cause}")
+}
+
+/// These mutexes guard nothing that a panic could leave half-changed, so a poisoned one is used as it is.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Runtime {
@@ -76,7 +85,7 @@ impl Runtime {
 
     fn load(libraries: Libraries) -> Result<Self> {
         let version = libraries.version()?;
-        _ = doctor::LOADED_EARLY.set(skel_path::in_force().is_none() && doctor::qnn_is_loaded());
+        _ = doctor::LOADED_EARLY.set(doctor::qnn_is_loaded_without_skel_path());
         #[cfg(windows)]
         #[expect(
             unsafe_code,
@@ -88,17 +97,15 @@ impl Runtime {
         let errors: Arc<Mutex<Vec<String>>> = Arc::default();
         let log = errors.clone();
         let logger = move |level, _: &str, _: &str, _: &str, message: &str| {
-            let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
-            if level >= LogLevel::Error && log.len() < 6 {
+            let mut log = lock(&log);
+            if level >= LogLevel::Error && log.len() < MAX_LOGGED_ERRORS {
                 log.push(message.into());
             }
         };
         // A system library that is missing shows here first.
         let unloadable = |cause: String| {
-            failed(doctor::explain(
-                &cause,
-                &Surroundings::here(libraries.clone(), None),
-            ))
+            let surroundings = Surroundings::here(libraries.clone(), None);
+            failed(doctor::explain(&cause, &surroundings))
         };
         let builder =
             ort::init_from(libraries.runtime()).map_err(|cause| unloadable(cause.to_string()))?;
@@ -121,43 +128,35 @@ impl Runtime {
         })
     }
 
+    /// Waits until no other thread is using QNN.
     pub(crate) fn turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.turn)
     }
 
     pub(crate) fn notify(&self, notice: String) {
-        *self.notice.lock().unwrap_or_else(PoisonError::into_inner) = Some(notice);
+        *lock(&self.notice) = Some(notice);
     }
 
     pub(crate) fn take_notice(&self) -> Option<String> {
-        self.notice
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
+        lock(&self.notice).take()
     }
 
     /// One of QNN's failures, with its log and what the doctor makes of it.
     pub(crate) fn explained(&self, cause: impl std::fmt::Display, soc: Option<Soc>) -> Error {
-        let log = std::mem::take(&mut *self.errors.lock().unwrap_or_else(PoisonError::into_inner));
-        let message = [vec![cause.to_string()], log].concat().join("\n");
-        failed(doctor::explain(
-            &message,
-            &Surroundings::here(self.libraries.clone(), soc),
-        ))
+        let mut lines = vec![cause.to_string()];
+        lines.append(&mut lock(&self.errors));
+        let surroundings = Surroundings::here(self.libraries.clone(), soc);
+        failed(doctor::explain(&lines.join("\n"), &surroundings))
     }
 
     /// Compiles an ONNX model wholly for the HTP, and says what QNN made of its weights.
     pub fn audit(&self, model: &[u8], options: &[(&str, String)]) -> Result<GraphAudit> {
         let folder = Scratch::new()?;
-        self.compile(
-            model,
-            options,
-            &folder.path().join("graph.onnx"),
-            Sharing::None,
-        )
+        let output = folder.path().join("graph.onnx");
+        self.compile(model, options, &output, Sharing::None)
     }
 
-    /// The same, leaving a context binary beside `output`, a small model that names it.
+    /// Compiles and audits a model. It writes `output`, a small ONNX model that names the context binary beside it.
     pub(crate) fn compile(
         &self,
         model: &[u8],
@@ -165,16 +164,14 @@ impl Runtime {
         output: &Path,
         sharing: Sharing,
     ) -> Result<GraphAudit> {
-        // Beside the output, since an Android app has no temporary folder.
+        // The scratch folder goes beside the output, since an Android app has no temporary folder.
         let scratch = Scratch::inside(&output.with_file_name(""))?;
         // A graph is named after its file. From memory, those that share a context would get one name.
-        let (source, dumps) = (
-            scratch.path().join("source.onnx"),
-            scratch.path().join("dumps"),
-        );
+        let source = scratch.path().join("source.onnx");
+        let dumps = scratch.path().join("dumps");
         files::make_folder(&dumps)?;
         files::write(&source, model)?;
-        let own = [
+        let dump_options = [
             ("dump_json_qnn_graph", "1".into()),
             ("json_qnn_graph_dir", dumps.display().to_string()),
         ];
@@ -184,7 +181,8 @@ impl Runtime {
             ("ep.context_embed_mode", "0"),
             ("ep.context_file_path", &output),
         ];
-        let mut builder = self.builder(&[options, &own].concat(), &entries, sharing)?;
+        let options = [options, &dump_options].concat();
+        let mut builder = self.builder(&options, &entries, sharing)?;
         builder
             .commit_from_file(source)
             .map_err(|cause| self.explained(cause, None))?;
@@ -194,13 +192,8 @@ impl Runtime {
     pub(crate) fn open(&self, compiled: &Path, soc: Soc, sharing: Sharing) -> Result<Session> {
         let mut options = provider_options(soc);
         if self.libraries.platform.is_device() {
-            options.extend(
-                [
-                    ("htp_performance_mode", "burst"),
-                    ("enable_htp_shared_memory_allocator", "1"),
-                ]
-                .map(|(key, value)| (key, value.into())),
-            );
+            options.push(("htp_performance_mode", "burst".into()));
+            options.push(("enable_htp_shared_memory_allocator", "1".into()));
         }
         self.builder(&options, &[], sharing)?
             .commit_from_file(compiled)
@@ -213,10 +206,7 @@ impl Runtime {
         entries: &[(&str, &str)],
         sharing: Sharing,
     ) -> Result<SessionBuilder> {
-        self.errors
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clear();
+        lock(&self.errors).clear();
         let backend = [(
             "backend_path",
             self.libraries.qnn("QnnHtp").display().to_string(),
@@ -226,7 +216,8 @@ impl Runtime {
             .chain(&backend)
             .map(|(key, value)| (format!("{PROVIDER}.{key}"), value.clone()))
             .collect();
-        // By name, because the emulator calls itself a CPU. Where there is a real NPU, that comes first.
+        // The device is found by its provider's name, because the emulator calls itself a CPU.
+        // Where there is a real NPU, that comes first.
         let devices = self
             .environment
             .devices()
@@ -237,21 +228,13 @@ impl Runtime {
             self.explained("it finds no HTP on this machine. Use --device cpu.", None)
         })?;
         let mut builder = Session::builder(&self.environment).map_err(failed)?;
-        let shared = [
-            ("ep.share_ep_contexts", "1"),
-            ("ep.stop_share_ep_contexts", "1"),
-        ];
-        for (key, value) in entries.iter().chain(&shared[..sharing as usize]) {
+        for (key, value) in entries.iter().chain(sharing.config_entries()) {
             builder = builder.with_config_entry(key, value).map_err(failed)?;
         }
-        let builder = builder
-            .with_log_level(LogLevel::Error)
-            .map_err(failed)?
-            .with_intra_threads(1)
-            .map_err(failed)?;
+        builder = builder.with_log_level(LogLevel::Error).map_err(failed)?;
+        builder = builder.with_intra_threads(1).map_err(failed)?;
+        builder = builder.with_disable_cpu_fallback().map_err(failed)?;
         builder
-            .with_disable_cpu_fallback()
-            .map_err(failed)?
             .with_devices([device], Some(&options))
             .map_err(failed)
     }
@@ -260,28 +243,39 @@ impl Runtime {
 /// Votes for the NPU's highest clocks, or for low ones. A vote holds until the next.
 pub(crate) fn vote_for_power(session: &mut Session, burst: bool) -> Result<()> {
     let key = c"ep.dynamic.qnn_htp_performance_mode".as_ptr();
-    let value = if burst { c"burst" } else { c"power_saver" }.as_ptr();
+    let mode = if burst { c"burst" } else { c"power_saver" };
+    let value = mode.as_ptr();
+    let set_options = ort::api().SetEpDynamicOptions;
     #[expect(
         unsafe_code,
         reason = "ort keeps its own setter private; the session is live and both strings are static"
     )]
     let result = unsafe {
-        ort::Error::result_from_status((ort::api().SetEpDynamicOptions)(
-            session.ptr_mut(),
-            &key,
-            &value,
-            1,
-        ))
+        let status = set_options(session.ptr_mut(), &key, &value, 1);
+        ort::Error::result_from_status(status)
     };
     result.map_err(failed)
 }
 
 impl Sharing {
+    /// The place of the graph at `index`, among `count` that share their weights if `shared`.
     pub(crate) fn of(shared: bool, index: usize, count: usize) -> Self {
-        match (shared && count > 1, index + 1 == count) {
-            (false, _) => Self::None,
-            (true, false) => Self::More,
-            (true, true) => Self::Last,
+        if !shared || count <= 1 {
+            Self::None
+        } else if index + 1 == count {
+            Self::Last
+        } else {
+            Self::More
+        }
+    }
+
+    fn config_entries<'a>(self) -> &'a [(&'a str, &'a str)] {
+        const SHARE: (&str, &str) = ("ep.share_ep_contexts", "1");
+        const STOP: (&str, &str) = ("ep.stop_share_ep_contexts", "1");
+        match self {
+            Self::None => &[],
+            Self::More => &[SHARE],
+            Self::Last => &[SHARE, STOP],
         }
     }
 }

@@ -11,71 +11,35 @@ use hexquant_core::graph::{Graph, Op};
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::{IoBinding, Session};
 
-use crate::buffer::{Buffer, fill};
-use crate::compiled::{CompiledShard, Manifest};
+use crate::buffer::Buffer;
+use crate::compiled::{CompiledGraph, CompiledShard, Manifest};
 use crate::session::{Sharing, failed, vote_for_power};
-use crate::{Runtime, Soc};
-
-/// Far below any score, and still finite in fp16 after a score is added. Integer masks saturate.
-const MASKED: f32 = -30_000.0;
+use crate::{Runtime, Soc, ring};
 
 pub struct Shard {
     runtime: &'static Runtime,
     soc: Soc,
     model: Rc<Graph>,
-    /// Attention's rows for each position.
+    /// How many rows attention has for each position.
     rate: usize,
     /// Graphs share the buffer of any port that they have in common.
     buffers: Vec<Buffer>,
+    /// This is `None` only while the shard is dropped.
     allocator: Option<Allocator>,
-    /// The longest step first.
-    graphs: Vec<Loaded>,
+    /// The graph of the longest step comes first.
+    graphs: Vec<LoadedGraph>,
     is_bursting: bool,
     /// The time spent inside QNN.
     pub busy: Duration,
 }
 
-struct Loaded {
+struct LoadedGraph {
     binding: IoBinding,
     session: Session,
     shape: Shape,
+    /// The inputs and the outputs are places in the shard's buffers.
     inputs: Vec<usize>,
     outputs: Vec<usize>,
-}
-
-fn is_state(port: &Port) -> bool {
-    matches!(port.role, Role::Cache { .. } | Role::History)
-}
-
-/// Memory that the NPU shares saves it copying the cache at every step.
-fn allocator(runtime: &Runtime, session: &Session) -> Allocator {
-    if !runtime.libraries.platform.is_device() {
-        return Allocator::default();
-    }
-    let shared = MemoryInfo::new(
-        AllocationDevice::QNN_HTP_SHARED,
-        0,
-        AllocatorType::Device,
-        MemoryType::Default,
-    );
-    shared.and_then(|shared| Allocator::new(session, shared)).unwrap_or_else(|cause| {
-        runtime.notify(format!(
-            "The NPU's shared memory can't be used ({cause}), so each step copies the whole cache and is slower. \
-             `hexquant doctor` checks the driver."
-        ));
-        Allocator::default()
-    })
-}
-
-impl Drop for Shard {
-    fn drop(&mut self) {
-        let _turn = self.runtime.turn();
-        // Memory goes before the session that lent it, and the session that owns shared weights goes last.
-        let sessions = Vec::from_iter(self.graphs.drain(..).map(|graph| graph.session));
-        self.buffers.clear();
-        self.allocator = None;
-        sessions.into_iter().rev().for_each(drop);
-    }
 }
 
 impl Shard {
@@ -86,53 +50,24 @@ impl Shard {
         compiled: &CompiledShard,
         model: Rc<Graph>,
     ) -> Result<Self> {
-        let (_turn, soc, mut sessions) = (runtime.turn(), manifest.soc.parse()?, Vec::new());
+        let _turn = runtime.turn();
+        let soc = manifest.soc.parse()?;
+        let mut sessions = Vec::new();
         for (index, graph) in compiled.graphs.iter().enumerate() {
             let sharing = Sharing::of(manifest.shared, index, compiled.graphs.len());
             sessions.push(runtime.open(&folder.join(&graph.file), soc, sharing)?);
         }
         let allocator = allocator(runtime, &sessions[0]);
-        let (mut buffers, mut graphs) = (Vec::<Buffer>::new(), Vec::new());
+        let mut buffers = Vec::new();
+        let mut graphs = Vec::new();
         for (session, graph) in sessions.into_iter().zip(&compiled.graphs) {
-            let mut place = |port: &Port| match buffers
-                .iter()
-                .position(|own| (&own.port.name, &own.port.shape) == (&port.name, &port.shape))
-            {
-                Some(index) => Ok(index),
-                None => Buffer::zeros(&allocator, port).map(|buffer| {
-                    buffers.push(buffer);
-                    buffers.len() - 1
-                }),
-            };
-            let inputs = graph.inputs.iter().map(&mut place).collect::<Result<_>>()?;
-            let outputs: Vec<usize> = graph
-                .outputs
-                .iter()
-                .map(&mut place)
-                .collect::<Result<_>>()?;
-            let mut binding = session.create_binding().map_err(failed)?;
-            for &index in &outputs {
-                let Buffer { port, tensor } = &mut buffers[index];
-                binding.bind_output(&port.name, tensor).map_err(failed)?;
-            }
-            graphs.push(Loaded {
-                binding,
-                session,
-                shape: graph.shape,
-                inputs,
-                outputs,
-            });
+            graphs.push(LoadedGraph::new(session, graph, &allocator, &mut buffers)?);
         }
-        let attention = model
-            .nodes
-            .iter()
-            .find(|node| matches!(node.op, Op::Attention { .. }));
-        let rate = attention.map_or(1, |node| model.edges[node.output].rate);
         Ok(Self {
             runtime,
             soc,
+            rate: attention_rate(&model),
             model,
-            rate,
             buffers,
             graphs,
             allocator: Some(allocator),
@@ -148,16 +83,17 @@ impl Shard {
 
     /// Lets the NPU cool until the next step.
     pub fn rest(&mut self) {
-        // A vote that fails leaves it fast, which harms no result.
+        // A vote that fails leaves the NPU fast, which harms no result.
         _ = self.vote(false);
     }
 
     fn vote(&mut self, burst: bool) -> Result<()> {
         let _turn = self.runtime.turn();
         self.is_bursting = burst;
-        self.graphs
-            .iter_mut()
-            .try_for_each(|graph| vote_for_power(&mut graph.session, burst))
+        for graph in &mut self.graphs {
+            vote_for_power(&mut graph.session, burst)?;
+        }
+        Ok(())
     }
 
     /// Runs `count` positions of `signal`, and returns the output of the `wanted` ones. Codes go frame by frame.
@@ -171,129 +107,198 @@ impl Shard {
         if !self.is_bursting {
             self.vote(true)?;
         }
-        let Self {
-            runtime,
-            soc,
-            model,
-            rate,
-            buffers,
-            graphs,
-            busy,
-            ..
-        } = self;
-        let Loaded {
+        // The shortest step that fits is the fastest.
+        let fits = |graph: &LoadedGraph| graph.shape.tokens >= count;
+        let index = self.graphs.iter().rposition(fits).expect("the step fits");
+        let graph = &mut self.graphs[index];
+
+        // The graph computes its whole step, but only the rows of the first `count` positions mean anything.
+        let first_row = position * self.rate;
+        let computed_rows = first_row..first_row + graph.shape.tokens * self.rate;
+        let real_rows = first_row..first_row + count * self.rate;
+        graph.write_inputs(&mut self.buffers, &self.model, signal, computed_rows)?;
+
+        // Taking turns costs a device nothing, since it has one NPU.
+        let turn = self.runtime.turn();
+        let start = Instant::now();
+        graph
+            .session
+            .run_binding(&graph.binding)
+            .map_err(|cause| self.runtime.explained(cause, Some(self.soc)))?;
+        self.busy += start.elapsed();
+        drop(turn);
+
+        graph.update_state(&mut self.buffers, real_rows);
+        Ok(graph.read_outputs(&mut self.buffers, wanted))
+    }
+}
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        let _turn = self.runtime.turn();
+        // Memory goes before the session that lent it, and the session that owns shared weights goes last.
+        let sessions: Vec<_> = self.graphs.drain(..).map(|graph| graph.session).collect();
+        self.buffers.clear();
+        self.allocator = None;
+        for session in sessions.into_iter().rev() {
+            drop(session);
+        }
+    }
+}
+
+impl LoadedGraph {
+    /// Binds a session's outputs, after adding a buffer for each port that has none yet.
+    fn new(
+        session: Session,
+        graph: &CompiledGraph,
+        allocator: &Allocator,
+        buffers: &mut Vec<Buffer>,
+    ) -> Result<Self> {
+        let mut inputs = Vec::new();
+        for port in &graph.inputs {
+            inputs.push(find_or_add_buffer(buffers, allocator, port)?);
+        }
+        let mut outputs = Vec::new();
+        for port in &graph.outputs {
+            outputs.push(find_or_add_buffer(buffers, allocator, port)?);
+        }
+        let mut binding = session.create_binding().map_err(failed)?;
+        for &index in &outputs {
+            let Buffer { port, tensor } = &mut buffers[index];
+            binding.bind_output(&port.name, tensor).map_err(failed)?;
+        }
+        Ok(Self {
             binding,
             session,
-            shape,
+            shape: graph.shape,
             inputs,
             outputs,
-        } = graphs
-            .iter_mut()
-            .rfind(|graph| graph.shape.tokens >= count)
-            .expect("the step fits");
-        let step = position * *rate..(position + shape.tokens) * *rate;
-        for &index in &*inputs {
+        })
+    }
+
+    /// Fills and binds every input, for a step that computes these `rows` of attention.
+    fn write_inputs(
+        &mut self,
+        buffers: &mut [Buffer],
+        model: &Graph,
+        signal: &[f32],
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let starts_stream = rows.start == 0;
+        for &index in &self.inputs {
             let buffer = &mut buffers[index];
             match buffer.port.role {
                 Role::Embeddings | Role::Hidden | Role::Audio => buffer.write(signal),
-                Role::Codes { codebook } => buffer.write(&signal[codebook..=codebook]),
-                Role::Rotary(phase) => buffer.write(&model.rotary_table(phase, step.clone())),
+                Role::Codes { codebook } => buffer.write(&[signal[codebook]]),
+                Role::Rotary(phase) => buffer.write(&model.rotary_table(phase, rows.clone())),
                 Role::Mask => {
-                    write_mask(buffer, step.clone(), shape.past, model.attention_window())
+                    let window = model.attention_window();
+                    ring::write_mask(buffer, rows.clone(), self.shape.past, window);
                 }
-                Role::Start => buffer.write(&[f32::from(position == 0)]),
-                Role::History if position == 0 => buffer.clear(),
+                Role::Start => buffer.write(&[f32::from(starts_stream)]),
+                Role::History if starts_stream => buffer.clear(),
                 Role::History | Role::Cache { .. } | Role::Zeros | Role::Logits => {}
             }
-            binding
+            self.binding
                 .bind_input(&buffer.port.name, &buffer.tensor)
                 .map_err(failed)?;
         }
-        // Taking turns costs a device nothing, since it has one NPU.
-        let (turn, start) = (runtime.turn(), Instant::now());
-        session
-            .run_binding(binding)
-            .map_err(|cause| runtime.explained(cause, Some(*soc)))?;
-        *busy += start.elapsed();
-        drop(turn);
+        Ok(())
+    }
 
-        let state = |ports: &[usize]| {
-            Vec::from_iter(
-                ports
-                    .iter()
-                    .copied()
-                    .filter(|&index| is_state(&buffers[index].port)),
-            )
-        };
-        for (past, new) in state(inputs).into_iter().zip(state(outputs)) {
+    /// Moves what a step added to the state into the next step's inputs. Both list the state in the same order.
+    fn update_state(&self, buffers: &mut [Buffer], rows: Range<usize>) {
+        let inputs = state_among(&self.inputs, buffers);
+        let outputs = state_among(&self.outputs, buffers);
+        for (input, output) in inputs.into_iter().zip(outputs) {
             let [past, new] = buffers
-                .get_disjoint_mut([past, new])
+                .get_disjoint_mut([input, output])
                 .expect("an input is no output");
-            match past.port.role {
-                Role::Cache { position_axis } => {
-                    append(past, new, position_axis, step.start, count * *rate)
-                }
-                _ => past.bytes().copy_from_slice(new.bytes()),
+            if let Role::Cache { position_axis } = past.port.role {
+                ring::append(past, new, position_axis, rows.clone());
+            } else {
+                past.bytes().copy_from_slice(new.bytes());
             }
         }
+    }
+
+    /// The `wanted` positions of each output that is not state, one output after another.
+    fn read_outputs(&self, buffers: &mut [Buffer], wanted: Range<usize>) -> Vec<f32> {
         let mut result = Vec::new();
-        for &index in &*outputs {
-            if !is_state(&buffers[index].port) {
-                let (port, bytes) = (buffers[index].port.clone(), buffers[index].bytes());
-                let row = bytes.len() / shape.tokens;
-                let values = port.decode(&bytes[wanted.start * row..wanted.end * row]);
-                result = if result.is_empty() {
-                    values
-                } else {
-                    [result, values].concat()
-                };
+        for &index in &self.outputs {
+            let buffer = &mut buffers[index];
+            if is_state(&buffer.port) {
+                continue;
+            }
+            let port = buffer.port.clone();
+            let bytes = buffer.bytes();
+            let position_bytes = bytes.len() / self.shape.tokens;
+            let wanted_bytes = wanted.start * position_bytes..wanted.end * position_bytes;
+            let values = port.decode(&bytes[wanted_bytes]);
+            // Most graphs have one such output, whose values are then not copied.
+            if result.is_empty() {
+                result = values;
+            } else {
+                result.extend(values);
             }
         }
-        Ok(result)
+        result
     }
 }
 
-/// The cache is a ring, in which row `r` of the stream has the place `r % past`.
-fn write_mask(mask: &mut Buffer, step: Range<usize>, past: usize, window: usize) {
-    let [seen, hidden] = [0.0, MASKED].map(|value| mask.port.encode(&[value]));
-    for (index, row) in mask
-        .bytes()
-        .chunks_mut((past + step.len()) * seen.len())
-        .enumerate()
-    {
-        let own = step.start + index % step.len();
-        let oldest = (own + 1).saturating_sub(window);
-        let (first, count) = (oldest % past, step.start.saturating_sub(oldest).min(past));
-        let fresh = past + oldest.saturating_sub(step.start)..past + own - step.start + 1;
-        fill(row, &hidden);
-        for places in [
-            first..past.min(first + count),
-            0..(first + count).saturating_sub(past),
-            fresh,
-        ] {
-            fill(
-                &mut row[places.start * seen.len()..places.end * seen.len()],
-                &seen,
-            );
-        }
-    }
+/// Whether a port carries something from one step to the next.
+fn is_state(port: &Port) -> bool {
+    matches!(port.role, Role::Cache { .. } | Role::History)
 }
 
-/// Writes a step's first `count` rows into the cache. A step never straddles the ring's end.
-fn append(cache: &mut Buffer, new: &mut Buffer, axis: usize, first: usize, count: usize) {
-    let (past, width) = (cache.port.shape[axis], new.port.shape[axis]);
-    let each = new.port.shape[axis + 1..].iter().product::<usize>() * new.port.element_bytes();
-    let (start, len) = (first % past * each, count * each);
-    let lines = cache
-        .bytes()
-        .chunks_exact_mut(past * each)
-        .zip(new.bytes().chunks_exact(width * each));
-    match len {
-        // A key is one value in each of thousands of lines, too short to be worth a call.
-        1 => lines.for_each(|(stored, new)| stored[start] = new[0]),
-        2 => lines.for_each(|(stored, new)| stored[start..start + 2].copy_from_slice(&new[..2])),
-        _ => {
-            lines.for_each(|(stored, new)| stored[start..start + len].copy_from_slice(&new[..len]))
-        }
+fn state_among(places: &[usize], buffers: &[Buffer]) -> Vec<usize> {
+    let mut places = places.to_vec();
+    places.retain(|&index| is_state(&buffers[index].port));
+    places
+}
+
+/// The place of a port's buffer among `buffers`.
+fn find_or_add_buffer(
+    buffers: &mut Vec<Buffer>,
+    allocator: &Allocator,
+    port: &Port,
+) -> Result<usize> {
+    let is_same =
+        |buffer: &Buffer| buffer.port.name == port.name && buffer.port.shape == port.shape;
+    if let Some(index) = buffers.iter().position(is_same) {
+        return Ok(index);
     }
+    buffers.push(Buffer::zeros(allocator, port)?);
+    Ok(buffers.len() - 1)
+}
+
+fn attention_rate(model: &Graph) -> usize {
+    let mut nodes = model.nodes.iter();
+    let attention = nodes.find(|node| matches!(node.op, Op::Attention { .. }));
+    attention.map_or(1, |node| model.edges[node.output].rate)
+}
+
+/// Memory that the NPU shares saves it copying the cache at every step.
+fn allocator(runtime: &Runtime, session: &Session) -> Allocator {
+    if !runtime.libraries.platform.is_device() {
+        return Allocator::default();
+    }
+    shared_allocator(session).unwrap_or_else(|cause| {
+        runtime.notify(format!(
+            "The NPU's shared memory can't be used ({cause}), so each step copies the whole cache and is slower. \
+             `hexquant doctor` checks the driver."
+        ));
+        Allocator::default()
+    })
+}
+
+fn shared_allocator(session: &Session) -> ort::Result<Allocator> {
+    const FIRST_DEVICE: i32 = 0;
+    let memory = MemoryInfo::new(
+        AllocationDevice::QNN_HTP_SHARED,
+        FIRST_DEVICE,
+        AllocatorType::Device,
+        MemoryType::Default,
+    )?;
+    Allocator::new(session, memory)
 }

@@ -35,7 +35,8 @@ pub(crate) fn folders(path: &str) -> impl Iterator<Item = PathBuf> {
 pub unsafe fn set_skel_path(libraries: &Libraries) {
     let (name, earlier) = in_force().unwrap_or((SKEL_PATH, SYSTEM_FOLDERS.into()));
     let own = libraries.qnn_folder();
-    if libraries.platform.is_device() && folders(&earlier).next().as_ref() != Some(&own) {
+    let is_first = folders(&earlier).next().is_some_and(|first| first == own);
+    if libraries.platform.is_device() && !is_first {
         unsafe { std::env::set_var(name, format!("{};{earlier}", own.display())) };
     }
 }

@@ -61,14 +61,35 @@ pub const SOCS: [Soc; 17] = [
 ];
 
 /// QNN compiles our graphs for these without complaint, and on v69 they then compute noise.
-const TOO_OLD: [(&str, &str, u32); 6] = [
-    ("SM8250", "865", 66),
-    ("SM8350", "888", 68),
-    ("SC8280X", "8cx Gen 3", 68),
-    ("QCS6490", "QCM6490", 68),
-    ("SM8450", "8 Gen 1", 69),
-    ("SM8475", "8+ Gen 1", 69),
+const TOO_OLD: [OldSoc; 6] = [
+    old_soc("SM8250", "865", 66),
+    old_soc("SM8350", "888", 68),
+    old_soc("SC8280X", "8cx Gen 3", 68),
+    old_soc("QCS6490", "QCM6490", 68),
+    old_soc("SM8450", "8 Gen 1", 69),
+    old_soc("SM8475", "8+ Gen 1", 69),
 ];
+
+/// A chip that is known only so that it can be refused by name.
+struct OldSoc {
+    part: &'static str,
+    other_name: &'static str,
+    architecture: u32,
+}
+
+const fn old_soc(part: &'static str, other_name: &'static str, architecture: u32) -> OldSoc {
+    OldSoc {
+        part,
+        other_name,
+        architecture,
+    }
+}
+
+/// The chips' part numbers, with commas between them.
+pub(crate) fn list_parts(socs: &[Soc]) -> String {
+    let parts: Vec<_> = socs.iter().map(|soc| soc.part).collect();
+    parts.join(", ")
+}
 
 impl Soc {
     /// What the emulator plays unless told otherwise.
@@ -87,67 +108,96 @@ impl Soc {
     /// The chip that an operating system's description names. A device tree lists the most exact name first.
     pub fn named_in(description: &str) -> Result<Self> {
         let upper = description.to_uppercase();
-        let known = SOCS.iter().flat_map(|soc| {
-            soc.aliases
-                .iter()
-                .chain([&soc.part])
-                .map(|&name| (name, soc.part))
-        });
-        let names = known
-            .chain(TOO_OLD.map(|(part, ..)| (part, part)))
-            .chain([("QCM6490", "QCS6490")]);
-        let found = names
-            .filter_map(|(name, part)| Some((upper.find(&name.to_uppercase())?, part)))
-            .min();
+        let mut mentions = Vec::new();
+        for (name, part) in system_names() {
+            if let Some(position) = upper.find(&name.to_uppercase()) {
+                mentions.push((position, part));
+            }
+        }
+        if let Some((_, part)) = mentions.into_iter().min() {
+            return part.parse();
+        }
         let remedy = "Name a chip of the same kind with --soc, or use --device cpu.";
-        let unknown = || match names_qualcomm(description) {
-            true => error!(
+        if names_qualcomm(description) {
+            Err(error!(
                 Unsupported,
                 "this machine's chip ({description}) is not one that hexquant knows. {remedy}"
-            ),
-            false => error!(
+            ))
+        } else {
+            Err(error!(
                 Unsupported,
                 "this machine has no Snapdragon that hexquant knows. {remedy}"
-            ),
-        };
-        found.ok_or_else(unknown)?.1.parse()
+            ))
+        }
+    }
+
+    /// Whether a user who types `name` means this chip.
+    fn is_called(&self, name: &str) -> bool {
+        let name = simplified(name);
+        let is = |candidate: &str| simplified(candidate) == name;
+        // The X series has many part numbers for each chip, so their aliases are only how those start.
+        let is_alias = self
+            .aliases
+            .iter()
+            .any(|alias| name.starts_with(&simplified(alias)));
+        is(self.part)
+            || self.marketing_name.is_some_and(is)
+            || is(&self.model.to_string())
+            || is_alias
     }
 }
 
+/// Each name that an operating system may give a chip, and the chip's part number.
+fn system_names() -> Vec<(&'static str, &'static str)> {
+    let mut names = vec![("QCM6490", "QCS6490")];
+    for soc in SOCS {
+        names.push((soc.part, soc.part));
+        for &alias in soc.aliases {
+            names.push((alias, soc.part));
+        }
+    }
+    for soc in TOO_OLD {
+        names.push((soc.part, soc.part));
+    }
+    names
+}
+
+/// A name without what people spell in different ways.
+fn simplified(name: &str) -> String {
+    name.to_lowercase()
+        .replace("snapdragon", "")
+        .replace([' ', '-', '_'], "")
+}
+
 fn names_qualcomm(description: &str) -> bool {
+    const BRANDS: [&str; 4] = ["QCOM,", "QTI", "QUALCOMM", "SNAPDRAGON"];
     let upper = description.to_uppercase();
-    let is_part = |word: &str| {
-        let number = ["SM", "SC", "SA", "QCS", "QCM"]
-            .iter()
-            .find_map(|series| word.strip_prefix(series));
-        number.is_some_and(|number| number.starts_with(|digit: char| digit.is_ascii_digit()))
-    };
-    ["QCOM,", "QTI", "QUALCOMM", "SNAPDRAGON"]
-        .iter()
-        .any(|name| upper.contains(name))
-        || upper.split(' ').any(is_part)
+    let has_brand = BRANDS.iter().any(|brand| upper.contains(brand));
+    has_brand || upper.split(' ').any(is_part_number)
+}
+
+fn is_part_number(word: &str) -> bool {
+    const SERIES: [&str; 5] = ["SM", "SC", "SA", "QCS", "QCM"];
+    let number = SERIES.iter().find_map(|series| word.strip_prefix(series));
+    number.is_some_and(|number| number.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 /// All that the operating system says of the chip, on one line.
 fn description() -> String {
-    let files = ["/sys/devices/soc0/machine", "/proc/device-tree/compatible"];
-    let from_files = files
-        .into_iter()
-        .filter_map(|path| std::fs::read_to_string(path).ok());
-    let all = Vec::from_iter(system_property().into_iter().chain(from_files))
-        .join(" ")
-        .replace('\0', " ");
+    let mut statements = Vec::from_iter(system_property());
+    for path in ["/sys/devices/soc0/machine", "/proc/device-tree/compatible"] {
+        statements.extend(std::fs::read_to_string(path).ok());
+    }
+    let all = statements.join(" ").replace('\0', " ");
     Vec::from_iter(all.split_whitespace()).join(" ")
 }
 
 #[cfg(target_os = "android")]
 fn system_property() -> Option<String> {
     let properties = android_system_properties::AndroidSystemProperties::new();
-    Some(
-        ["ro.soc.manufacturer", "ro.soc.model"]
-            .map(|name| properties.get(name).unwrap_or_default())
-            .join(" "),
-    )
+    let names = ["ro.soc.manufacturer", "ro.soc.model"];
+    let values = names.map(|name| properties.get(name).unwrap_or_default());
+    Some(values.join(" "))
 }
 
 #[cfg(windows)]
@@ -158,17 +208,13 @@ fn system_property() -> Option<String> {
         "/v",
         "ProcessorNameString",
     ];
-    let said = std::process::Command::new("reg")
+    let output = std::process::Command::new("reg")
         .args(query)
         .output()
-        .ok()?
-        .stdout;
-    Some(
-        String::from_utf8_lossy(&said)
-            .split_once("REG_SZ")?
-            .1
-            .into(),
-    )
+        .ok()?;
+    let said = String::from_utf8_lossy(&output.stdout);
+    let (_, value) = said.split_once("REG_SZ")?;
+    Some(value.into())
 }
 
 #[cfg(not(any(target_os = "android", windows)))]
@@ -180,31 +226,20 @@ impl FromStr for Soc {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let simplify = |name: &str| {
-            name.to_lowercase()
-                .replace("snapdragon", "")
-                .replace([' ', '-', '_'], "")
-        };
-        let is = |candidate: &str| simplify(candidate) == simplify(name);
-        let known = Vec::from_iter(SOCS.iter().map(|soc| soc.part)).join(", ");
-        if let Some((part, _, version)) = TOO_OLD
-            .iter()
-            .find(|(part, marketing, _)| is(part) || is(marketing))
-        {
-            return Err(error!(
-                Unsupported,
-                "{part} has HTP v{version}, and models run correctly only on v73 and later ({known}). Use --device cpu."
-            ));
+        let known = list_parts(&SOCS);
+        let is = |candidate: &str| simplified(candidate) == simplified(name);
+        for old in TOO_OLD {
+            if is(old.part) || is(old.other_name) {
+                return Err(error!(
+                    Unsupported,
+                    "{} has HTP v{}, and models run correctly only on v73 and later ({known}). Use --device cpu.",
+                    old.part,
+                    old.architecture
+                ));
+            }
         }
-        // The X series has many part numbers for each chip, so their aliases are only how those start.
-        let is_alias = |alias: &&str| simplify(name).starts_with(&simplify(alias));
-        let found = SOCS.iter().find(|soc| {
-            is(soc.part)
-                || soc.marketing_name.is_some_and(is)
-                || is(&soc.model.to_string())
-                || soc.aliases.iter().any(is_alias)
-        });
-        found.copied().ok_or_else(|| {
+        let found = SOCS.into_iter().find(|soc| soc.is_called(name));
+        found.ok_or_else(|| {
             error!(
                 Unsupported,
                 "{name:?} is not a SoC that hexquant knows. Choose from {known}."

@@ -4,17 +4,26 @@ use std::ops::Range;
 
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
+use hexquant_core::export::onnx::Shape;
 use hexquant_core::quant::Precision;
 use hexquant_core::runtime::decibels;
 use serde::Serialize;
 
 use crate::compile::Job;
 use crate::output::Scratch;
+use crate::shard::Shard;
 use crate::{CompileOptions, Compiled, Runtime, Soc};
+
+/// The probe is only a few tokens long, so a block is compiled with the shortest cache.
+const CONTEXT: usize = 32;
+/// A piece diverges below this signal to noise, if all of its activations have 16 bits.
+const LEAST_DECIBELS: f64 = 20.0;
+/// An 8-bit or fp16 value that rounds the other way is a far larger step, so a model with any is allowed more noise.
+const LEAST_COARSE_DECIBELS: f64 = 10.0;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Comparison {
-    /// Such as "block 3 (model.layers.2.input_layernorm to model.layers.2.mlp.residual)".
+    /// The piece's name, such as "block 3 (model.layers.2.input_layernorm to model.layers.2.mlp.residual)".
     pub name: String,
     /// Signal to noise, at the median position. An encoder's codes have none.
     pub decibels: Option<f64>,
@@ -29,108 +38,186 @@ pub async fn verify(
     compiled: Option<&Compiled>,
     on_result: &dyn Fn(&Comparison),
 ) -> Result<Vec<Comparison>> {
-    let (graph, stages) = (&artifact.plan.graph, artifact.plan.graph.stages());
-    let context = artifact.language().ok().map(|_| 32);
-    let shapes = &CompileOptions {
-        context,
-        ..Default::default()
-    }
-    .resolve(artifact)?
-    .1[..1];
-    compiled.map_or(Ok(()), Compiled::check_files)?;
-    let trace = artifact
-        .probe
-        .trace(
-            artifact,
-            compiled.map_or(shapes[0], Compiled::shape).codebooks,
-        )
-        .await?;
-    let pieces: Vec<_> = match compiled {
-        Some(compiled) => compiled
-            .manifest
-            .shards
-            .iter()
-            .map(|shard| shard.nodes.clone())
-            .collect(),
-        None => stages.clone(),
+    let pieces = match compiled {
+        Some(compiled) => {
+            compiled.check_files()?;
+            Pieces::Shards(compiled)
+        }
+        None => Pieces::Blocks(soc, block_shape(artifact)?),
     };
-    let coarse = artifact
-        .plan
-        .choices
-        .iter()
-        .any(|choice| choice.kv.is_none() && choice.precision != Precision::Uint16);
+    let trace = Trace::simulate(artifact, pieces.shape().codebooks).await?;
+
+    let graph = &artifact.plan.graph;
     let mut comparisons = Vec::new();
-    for (index, nodes) in pieces.iter().enumerate() {
+    for (index, nodes) in pieces.nodes(artifact).iter().enumerate() {
         let scratch = Scratch::new()?;
-        let mut shard = match compiled {
-            Some(compiled) => compiled.load(runtime, artifact, index)?,
-            None => {
+        let mut shard = match pieces {
+            Pieces::Shards(compiled) => compiled.load(runtime, artifact, index)?,
+            Pieces::Blocks(soc, shape) => {
                 let job = Job {
                     runtime,
                     artifact,
                     soc,
-                    shapes,
+                    shapes: &[shape],
                     shared: false,
                 };
-                job.run(std::slice::from_ref(nodes), scratch.path(), &|_| ())
-                    .await?
-                    .load(runtime, artifact, 0)?
+                let shards = std::slice::from_ref(nodes);
+                let compiled = job.run(shards, scratch.path(), &|_| ()).await?;
+                compiled.load(runtime, artifact, 0)?
             }
         };
-        let signal = |node: usize| {
-            &trace.1[stages
-                .iter()
-                .take_while(|stage: &&Range<usize>| stage.end <= node)
-                .count()]
+        let found = run(&mut shard, trace.before(nodes.start), trace.positions)?;
+
+        let first = &graph.nodes[nodes.start].path;
+        let last = &graph.nodes[nodes.end - 1].path;
+        let name = format!("{} {} ({first} to {last})", pieces.noun(), index + 1);
+        let outputs = Outputs {
+            expected: trace.before(nodes.end),
+            found: &found,
+            positions: trace.positions,
         };
-        let ((input, expected), positions, mut found) = (
-            (signal(nodes.start), signal(nodes.end)),
-            trace.0,
-            Vec::new(),
-        );
-        let each = input.len() / positions;
-        for (position, input) in (0..)
-            .step_by(shard.width())
-            .zip(input.chunks(shard.width() * each))
-        {
-            found.extend(shard.run(position, input.len() / each, input, 0..input.len() / each)?);
-        }
-        let rows = expected
-            .chunks(expected.len() / positions)
-            .zip(found.chunks(expected.len() / positions));
-        let (decibels, agrees) = if graph.is_codec() && nodes.end == graph.decoder_start() {
-            (
-                None,
-                2 * rows
-                    .filter(|(expected, found)| expected[0] == found[0])
-                    .count()
-                    >= positions,
-            )
+        let comparison = if graph.is_codec() && nodes.end == graph.decoder_start() {
+            outputs.compare_codes(name)
         } else {
-            let mut all: Vec<f64> = rows
-                .map(|(expected, found)| decibels(expected, found))
-                .collect();
-            all.sort_by(f64::total_cmp);
-            (
-                Some(all[positions / 2]),
-                all[positions / 2] >= if coarse { 10.0 } else { 20.0 },
-            )
+            outputs.compare_values(name, least_decibels(artifact))
         };
-        let [first, last] = [nodes.start, nodes.end - 1].map(|node| &graph.nodes[node].path);
-        let name = format!(
-            "{} {} ({first} to {last})",
-            if compiled.is_some() { "shard" } else { "block" },
-            index + 1
-        );
-        comparisons.push(Comparison {
-            name,
-            decibels,
-            agrees,
-        });
-        on_result(&comparisons[index]);
-        if !agrees {
+        on_result(&comparison);
+        let diverges = !comparison.agrees;
+        comparisons.push(comparison);
+        if diverges {
             break;
         }
     }
     Ok(comparisons)
+}
+
+/// The pieces that a model is compared in.
+#[derive(Clone, Copy)]
+enum Pieces<'a> {
+    Shards(&'a Compiled),
+    /// Each block is compiled alone, for this chip and this step.
+    Blocks(Soc, Shape),
+}
+
+impl Pieces<'_> {
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Shards(_) => "shard",
+            Self::Blocks(..) => "block",
+        }
+    }
+
+    fn shape(self) -> Shape {
+        match self {
+            Self::Shards(compiled) => compiled.shape(),
+            Self::Blocks(_, shape) => shape,
+        }
+    }
+
+    fn nodes(self, artifact: &Artifact) -> Vec<Range<usize>> {
+        match self {
+            Self::Shards(compiled) => {
+                let shards = compiled.manifest.shards.iter();
+                shards.map(|shard| shard.nodes.clone()).collect()
+            }
+            Self::Blocks(..) => artifact.plan.graph.stages(),
+        }
+    }
+}
+
+/// A block is compiled only for the longest step.
+fn block_shape(artifact: &Artifact) -> Result<Shape> {
+    let options = CompileOptions {
+        context: artifact.language().is_ok().then_some(CONTEXT),
+        ..Default::default()
+    };
+    Ok(options.resolve(artifact)?.shapes[0])
+}
+
+fn least_decibels(artifact: &Artifact) -> f64 {
+    let choices = artifact.plan.choices.iter();
+    let mut activations = choices.filter(|choice| choice.kv.is_none());
+    if activations.all(|choice| choice.precision == Precision::Uint16) {
+        LEAST_DECIBELS
+    } else {
+        LEAST_COARSE_DECIBELS
+    }
+}
+
+/// What the simulator computes for the probe.
+struct Trace {
+    positions: usize,
+    blocks: Vec<Range<usize>>,
+    /// The model's input, and then each block's output.
+    signals: Vec<Vec<f32>>,
+}
+
+impl Trace {
+    async fn simulate(artifact: &Artifact, codebooks: usize) -> Result<Self> {
+        let (positions, signals) = artifact.probe.trace(artifact, codebooks).await?;
+        Ok(Self {
+            positions,
+            blocks: artifact.plan.graph.stages(),
+            signals,
+        })
+    }
+
+    /// The signal that enters a block's first node, or that leaves the model if `node` is past the last.
+    fn before(&self, node: usize) -> &[f32] {
+        let earlier = self.blocks.iter().take_while(|block| block.end <= node);
+        &self.signals[earlier.count()]
+    }
+}
+
+/// Runs all of a signal's positions, in as many steps as the shard needs.
+fn run(shard: &mut Shard, input: &[f32], positions: usize) -> Result<Vec<f32>> {
+    let row_len = input.len() / positions;
+    let width = shard.width();
+    let mut output = Vec::new();
+    for (index, rows) in input.chunks(width * row_len).enumerate() {
+        let count = rows.len() / row_len;
+        output.extend(shard.run(index * width, count, rows, 0..count)?);
+    }
+    Ok(output)
+}
+
+/// One piece's output in the simulator and on the HTP, with a row for each position.
+struct Outputs<'a> {
+    expected: &'a [f32],
+    found: &'a [f32],
+    positions: usize,
+}
+
+impl Outputs<'_> {
+    fn rows(&self) -> impl Iterator<Item = (&[f32], &[f32])> {
+        let row_len = self.expected.len() / self.positions;
+        let expected = self.expected.chunks(row_len);
+        expected.zip(self.found.chunks(row_len))
+    }
+
+    /// Rounding can tip a near tie to another code, and so change all the later codebooks. Codes therefore agree
+    /// if the first codebook's do, in at least half of the frames.
+    fn compare_codes(&self, name: String) -> Comparison {
+        let rows = self.rows();
+        let equal = rows.filter(|(expected, found)| expected[0] == found[0]);
+        Comparison {
+            name,
+            decibels: None,
+            agrees: 2 * equal.count() >= self.positions,
+        }
+    }
+
+    fn compare_values(&self, name: String, least_decibels: f64) -> Comparison {
+        let mut ratios: Vec<f64> = self
+            .rows()
+            .map(|(expected, found)| decibels(expected, found))
+            .collect();
+        ratios.sort_by(f64::total_cmp);
+        let median = ratios[self.positions / 2];
+        Comparison {
+            name,
+            decibels: Some(median),
+            agrees: median >= least_decibels,
+        }
+    }
 }

@@ -11,6 +11,9 @@ use crate::convert::{Result, from_js};
 use crate::files::{JsFile, LentFile};
 use crate::model::Model;
 
+/// No codebook has this code, so the core refuses it.
+const INVALID_CODE: i64 = -1;
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 struct Settings {
@@ -23,6 +26,7 @@ struct Settings {
 #[wasm_bindgen]
 pub struct Stream {
     model: CodecSimulator,
+    /// This is `None` once the stream has ended or failed.
     encoder: Option<Encoder>,
     decoder: Decoder,
 }
@@ -36,19 +40,15 @@ pub struct ReadCodes {
 #[wasm_bindgen]
 impl Model {
     pub async fn stream(&self, settings: JsValue) -> Result<Stream> {
-        let Settings {
-            device,
-            codebooks,
-            sample_rate,
-        } = from_js(settings, "options")?;
+        let settings: Settings = from_js(settings, "options")?;
         let config = self.config().codec()?;
-        let encoder = Some(Encoder::new(
-            config,
-            sample_rate.unwrap_or(config.sampling_rate),
-        )?);
+        let sample_rate = settings.sample_rate.unwrap_or(config.sampling_rate);
+        let encoder = Encoder::new(config, sample_rate)?;
+        let device = settings.device.unwrap_or_default();
+        let model = self.codec(device, settings.codebooks).await?;
         Ok(Stream {
-            model: self.codec(device.unwrap_or_default(), codebooks).await?,
-            encoder,
+            model,
+            encoder: Some(encoder),
             decoder: Decoder::default(),
         })
     }
@@ -57,38 +57,36 @@ impl Model {
     pub async fn read_audio(&self, file: JsFile, seconds: f64) -> Result<Vec<f32>> {
         let rate = self.config().codec()?.sampling_rate;
         let wanted = (seconds * rate as f64) as usize;
-        let mut samples = AudioReader::from_source(&*LentFile::new(file), rate)
-            .await?
-            .read(wanted)?;
+        let file = LentFile::new(file);
+        let mut reader = AudioReader::from_source(&*file, rate).await?;
+        let mut samples = reader.read(wanted)?;
         samples.truncate(wanted);
         Ok(samples)
     }
 
     #[wasm_bindgen(js_name = readCodes)]
     pub async fn read_codes(&self, file: JsFile) -> Result<ReadCodes> {
-        let Codes { codebooks, values } =
-            Codes::read(&*LentFile::new(file), self.config().codec()?).await?;
+        let config = self.config().codec()?;
+        let file = LentFile::new(file);
+        let Codes { codebooks, values } = Codes::read(&*file, config).await?;
         Ok(ReadCodes { codebooks, values })
     }
 
     #[wasm_bindgen(js_name = writeCodes)]
     pub fn write_codes(&self, codebooks: usize, values: &[f64]) -> Result<Vec<u8>> {
-        Ok(
-            Codes::new(self.config().codec()?, codebooks, whole(values))?
-                .to_npy()
-                .flatten()
-                .collect(),
-        )
+        let config = self.config().codec()?;
+        let codes = Codes::new(config, codebooks, as_codes(values))?;
+        Ok(codes.to_npy().flatten().collect())
     }
 }
 
-/// What is not a whole number becomes a code that no codebook has.
-fn whole(values: &[f64]) -> impl ExactSizeIterator<Item = i64> {
+/// JavaScript's numbers as codes. A number that is not whole becomes [`INVALID_CODE`].
+fn as_codes(values: &[f64]) -> impl ExactSizeIterator<Item = i64> {
     values.iter().map(|&value| {
         if value.fract() == 0.0 {
             value as i64
         } else {
-            -1
+            INVALID_CODE
         }
     })
 }
@@ -110,6 +108,6 @@ impl Stream {
     }
 
     pub async fn decode(&mut self, codes: Vec<f64>) -> Result<Vec<f32>> {
-        Ok(self.decoder.push(&mut self.model, whole(&codes)).await?)
+        Ok(self.decoder.push(&mut self.model, as_codes(&codes)).await?)
     }
 }

@@ -11,9 +11,10 @@ use hexquant_core::export::{hugging_face, onnx};
 use hexquant_core::io::Sink;
 use hexquant_core::models::ModelConfig;
 use hexquant_core::runtime::{
-    CodecSimulator, Generation, GenerationOptions, Original, Simulator, Step,
+    CodecSimulator, Generation, GenerationOptions, Original, Prompt, Simulator, Step,
+    longest_context, reusable_context,
 };
-use hexquant_core::text::{MAX_WINDOW_LEN, Message, Tokenizer};
+use hexquant_core::text::{Message, Tokenizer};
 use js_sys::Function;
 use serde::Deserialize;
 use serde_json::json;
@@ -23,13 +24,23 @@ use crate::checkpoint::Checkpoint;
 use crate::convert::{Result, from_js, to_js};
 use crate::files::{JsFile, LentFile};
 
+/// A short prompt gets a cache this long all the same, so that later replies can use the loaded model.
+const SHORTEST_CONTEXT: usize = 1024;
+const DEFAULT_EXPORT_CONTEXT: usize = 1024;
+
 enum Weights {
     Quantized(Box<Artifact>),
     Float(Rc<checkpoint::Checkpoint>),
 }
 
-/// A loaded model that no reply is using, so that the next need not load it again.
-type Idle = Rc<RefCell<Option<(DeviceChoice, Box<dyn Step>)>>>;
+/// A language model with its weights on a device, and its cache.
+struct Loaded {
+    device: DeviceChoice,
+    model: Box<dyn Step>,
+}
+
+/// A loaded model that no reply is using waits here, so that the next reply need not load it again.
+type Idle = Rc<RefCell<Option<Loaded>>>;
 
 #[wasm_bindgen]
 pub struct Model {
@@ -42,13 +53,14 @@ pub struct Model {
 #[wasm_bindgen]
 pub struct Reply {
     generation: Generation,
-    model: Option<(DeviceChoice, Box<dyn Step>)>,
+    /// This is `None` once a step has failed.
+    loaded: Option<Loaded>,
     idle: Idle,
 }
 
 #[derive(Deserialize)]
 struct Request {
-    /// Either these, or `raw` text to continue.
+    /// A request has either these messages, or `raw` text to continue.
     messages: Option<Vec<Message>>,
     #[serde(default)]
     raw: String,
@@ -95,26 +107,56 @@ impl Model {
         device: DeviceChoice,
         codebooks: Option<usize>,
     ) -> hexquant_core::Result<CodecSimulator> {
+        let backend = backend::open(device).await?;
         match &self.weights {
-            Weights::Quantized(artifact) => {
-                CodecSimulator::new(backend::open(device).await?, artifact, codebooks)
-            }
+            Weights::Quantized(artifact) => CodecSimulator::new(backend, artifact, codebooks),
             Weights::Float(checkpoint) => {
-                CodecSimulator::original(backend::open(device).await?, checkpoint, codebooks).await
+                CodecSimulator::original(backend, checkpoint, codebooks).await
             }
         }
     }
 
+    /// The tokenizer is built at the first reply, and kept.
     async fn tokenizer(&self) -> hexquant_core::Result<Rc<Tokenizer>> {
         self.config().language()?;
-        let known = self.tokenizer.borrow().clone();
-        let tokenizer = match (known, &self.weights) {
-            (Some(tokenizer), _) => tokenizer,
-            (None, Weights::Quantized(artifact)) => Rc::new(artifact.tokenizer().await?),
-            (None, Weights::Float(checkpoint)) => Rc::new(Tokenizer::read(checkpoint).await?),
+        if let Some(known) = self.tokenizer.borrow().clone() {
+            return Ok(known);
+        }
+        let tokenizer = match &self.weights {
+            Weights::Quantized(artifact) => artifact.tokenizer().await?,
+            Weights::Float(checkpoint) => Tokenizer::read(checkpoint).await?,
         };
+        let tokenizer = Rc::new(tokenizer);
         self.tokenizer.replace(Some(tokenizer.clone()));
         Ok(tokenizer)
+    }
+
+    /// The idle model if it suits the reply, or else one that is newly loaded.
+    async fn load_for(
+        &self,
+        generation: &Generation,
+        device: DeviceChoice,
+    ) -> hexquant_core::Result<Loaded> {
+        let max_positions = self.config().max_positions();
+        let needed = generation.context_needed(max_positions)?;
+        // An idle model that does not suit is dropped here, so that two are never in memory.
+        if let Some(idle) = self.idle.take()
+            && idle.device == device
+            && idle.model.context() >= needed
+        {
+            return Ok(idle);
+        }
+        let context = reusable_context(needed, SHORTEST_CONTEXT, longest_context(max_positions));
+        let backend = backend::open(device).await?;
+        let model: Box<dyn Step> = match &self.weights {
+            Weights::Quantized(artifact) => {
+                Box::new(Simulator::new(backend, artifact, context).await?)
+            }
+            Weights::Float(checkpoint) => {
+                Box::new(Original::new(backend, checkpoint.clone()).await?)
+            }
+        };
+        Ok(Loaded { device, model })
     }
 }
 
@@ -131,64 +173,39 @@ impl Model {
     pub async fn original(checkpoint: &Checkpoint) -> Result<Model> {
         Original::check_size(&checkpoint.0)?;
         checkpoint.fetch().await?;
-        Ok(Self::new(Weights::Float(Rc::new(
-            checkpoint.0.confirmed().await?,
-        ))))
+        let confirmed = checkpoint.0.confirmed().await?;
+        Ok(Self::new(Weights::Float(Rc::new(confirmed))))
     }
 
     pub fn describe(&self) -> JsValue {
         let Weights::Quantized(artifact) = &self.weights else {
             return to_js(&json!({ "model": self.config() }));
         };
-        let (summary, recipe) = (artifact.summary(), artifact.plan.recipe.to_toml());
-        to_js(
-            &json!({ "model": self.config(), "summary": summary, "report": artifact.report, "recipe": recipe }),
-        )
+        to_js(&json!({
+            "model": self.config(),
+            "summary": artifact.summary(),
+            "report": artifact.report,
+            "recipe": artifact.plan.recipe.to_toml(),
+        }))
     }
 
     pub async fn reply(&self, request: JsValue) -> Result<Reply> {
-        let (request, tokenizer) = (
-            from_js::<Request>(request, "generate")?,
-            self.tokenizer().await?,
-        );
-        let prompt = match &request.messages {
-            Some(messages) => tokenizer.encode_chat(messages, &request.options.chat())?,
-            None => tokenizer.encode_document(&request.raw)?,
+        let request: Request = from_js(request, "generate")?;
+        let prompt = match request.messages {
+            Some(messages) => Prompt::Messages(messages),
+            None => Prompt::Raw(request.raw),
         };
-        let generation = Generation::new(
-            &tokenizer,
-            prompt,
-            GenerationOptions {
-                speculate: None,
-                ..request.options
-            },
-        )?;
-        let (limit, device) = (
-            self.config().max_positions(),
-            request.device.unwrap_or_default(),
-        );
-        let needed = generation.context_needed(limit)?;
-        let context = needed
-            .max(1024)
-            .next_power_of_two()
-            .min(limit)
-            .min(MAX_WINDOW_LEN);
-        let idle = self
-            .idle
-            .take()
-            .filter(|(own, model)| *own == device && model.context() >= needed);
-        let model: Box<dyn Step> = match (idle, &self.weights) {
-            (Some((_, model)), _) => model,
-            (None, Weights::Quantized(artifact)) => {
-                Box::new(Simulator::new(backend::open(device).await?, artifact, context).await?)
-            }
-            (None, Weights::Float(checkpoint)) => {
-                Box::new(Original::new(backend::open(device).await?, checkpoint.clone()).await?)
-            }
+        let options = GenerationOptions {
+            speculate: None,
+            ..request.options
         };
+        let tokenizer = self.tokenizer().await?;
+        let generation = Generation::from_prompt(&tokenizer, &prompt, options)?;
+        let device = request.device.unwrap_or_default();
+        let loaded = self.load_for(&generation, device).await?;
         Ok(Reply {
             generation,
-            model: Some((device, model)),
+            loaded: Some(loaded),
             idle: self.idle.clone(),
         })
     }
@@ -204,7 +221,8 @@ impl Model {
         match from_js(request, "export")? {
             Export::Hf {} => hugging_face::export(self.artifact()?, create).await?,
             Export::Onnx { context, codebooks } => {
-                onnx::export(self.artifact()?, context.unwrap_or(1024), codebooks, create).await?;
+                let context = context.unwrap_or(DEFAULT_EXPORT_CONTEXT);
+                onnx::export(self.artifact()?, context, codebooks, create).await?;
             }
         }
         Ok(())
@@ -215,22 +233,22 @@ impl Model {
 impl Reply {
     /// An iterator result: the next piece of text or, when done, the stop reason.
     pub async fn next(&mut self) -> Result<JsValue> {
-        // It is put back only after a step that worked, so that a lost device is not used again.
-        let (device, mut model) = self
-            .model
-            .take()
-            .ok_or_else(|| error!(Device, "this reply has failed"))?;
-        let piece = self.generation.next(&mut *model).await?;
-        self.model = Some((device, model));
-        Ok(to_js(&match piece {
+        // The model is put back only after a step that worked, so that a lost device is not used again.
+        let Some(mut loaded) = self.loaded.take() else {
+            return Err(error!(Device, "this reply has failed").into());
+        };
+        let piece = self.generation.next(&mut *loaded.model).await?;
+        self.loaded = Some(loaded);
+        let result = match piece {
             Some(text) => json!({ "done": false, "value": text }),
             None => json!({ "done": true, "value": self.generation.stop_reason }),
-        }))
+        };
+        Ok(to_js(&result))
     }
 }
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        self.idle.replace(self.model.take());
+        self.idle.replace(self.loaded.take());
     }
 }

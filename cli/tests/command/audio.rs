@@ -7,11 +7,8 @@ use crate::workspace::{Workspace, fixture};
 #[test]
 fn audio_goes_to_codes_and_back_on_every_device() {
     let workspace = Workspace::new().with_codec();
-    assert!(
-        workspace
-            .succeeds("inspect codec.hexq")
-            .contains("Decoder SQNR")
-    );
+    let inspected = workspace.succeeds("inspect codec.hexq");
+    assert!(inspected.contains("Decoder SQNR"), "{inspected}");
     for device in ["cpu", "cpu --stream", "gpu", "htp"] {
         let wrote = workspace.succeeds(&format!(
             "encode codec.hexq tone.flac -o a.npy --codebooks 3 --device {device}"
@@ -21,12 +18,13 @@ fn audio_goes_to_codes_and_back_on_every_device() {
             "decode codec.hexq a.npy -o a.wav --device {device}"
         ));
         let wav = hound::WavReader::open(workspace.path("a.wav")).unwrap();
-        assert_eq!((wav.spec().sample_rate, wav.len()), (24_000, 6000));
+        assert_eq!(wav.spec().sample_rate, 24_000);
+        assert_eq!(wav.len(), 6000);
     }
     fs::create_dir(workspace.path("clips")).unwrap();
     fs::copy(fixture("tone.mp3"), workspace.path("clips/TONE.MP3")).unwrap();
     fs::write(workspace.path("clips/notes.txt"), "Not audio.").unwrap();
-    let [cpu, htp] = ["cpu", "htp"].map(|device| {
+    let eval_on = |device: &str| {
         let line = format!("eval codec.hexq --data clips --json --device {device} --reference");
         let output = workspace
             .command(&line)
@@ -34,12 +32,14 @@ fn audio_goes_to_codes_and_back_on_every_device() {
             .output()
             .unwrap();
         serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()
-    });
-    assert!(cpu["first_code_agreement"].is_f64() && cpu["code_agreement"].is_f64());
-    assert!(
-        (cpu["sqnr_db"].as_f64().unwrap() - htp["sqnr_db"].as_f64().unwrap()).abs() < 1.0,
-        "{cpu} and {htp}"
-    );
+    };
+    let cpu = eval_on("cpu");
+    let htp = eval_on("htp");
+    assert!(cpu["first_code_agreement"].is_f64());
+    assert!(cpu["code_agreement"].is_f64());
+    let gap = cpu["sqnr_db"].as_f64().unwrap() - htp["sqnr_db"].as_f64().unwrap();
+    assert!(gap.abs() < 1.0, "{cpu} and {htp}");
+
     workspace.succeeds("export codec.hexq --to onnx -o onnx");
     workspace.succeeds("compile codec.hexq --soc SM8750 --codebooks 3 -o compiled");
     workspace.succeeds("decode compiled a.npy -o b.wav");

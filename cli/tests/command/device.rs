@@ -10,19 +10,30 @@ use std::time::{Duration, SystemTime};
 use hexquant_qnn::doctor::{Surroundings, explain};
 use hexquant_qnn::files::names_in;
 use hexquant_qnn::{Libraries, Platform};
+use serde_json::Value;
 
-use crate::QUANTIZE;
 use crate::workspace::Workspace;
+use crate::{HEADER_START, assert_mentions, bytes_of, quantize_line, tensors_start};
 
 const ASK: &str = "--raw --prompt The --max-tokens 6";
 const VERSION: &str = "2.53.0";
 
 fn replace(workspace: &Workspace, name: &str, old: &str, new: &str) {
     workspace.edit(name, |bytes| {
-        *bytes = String::from_utf8_lossy(bytes)
-            .replace(old, new)
-            .into_bytes()
+        let text = String::from_utf8_lossy(bytes).replace(old, new);
+        *bytes = text.into_bytes();
     });
+}
+
+/// The path of the first context binary in a folder whose name starts with `prefix`.
+fn binary_in(workspace: &Workspace, folder: &str, prefix: &str) -> String {
+    let mut names = names_in(&workspace.path(folder)).into_iter();
+    let name = names.find(|name| name.starts_with(prefix) && name.ends_with(".bin"));
+    format!("{folder}/{}", name.unwrap())
+}
+
+fn modified(workspace: &Workspace, name: &str) -> SystemTime {
+    workspace.path(name).metadata().unwrap().modified().unwrap()
 }
 
 #[test]
@@ -35,20 +46,14 @@ fn a_compiled_folder_answers_and_refuses_what_it_was_not_made_for() {
         workspace.succeeds(&format!("run out {ASK} --soc SM8750")),
         expected
     );
-    assert_eq!(
-        workspace.json("verify a.hexq out --json")["comparisons"]
+    let comparisons = |line| {
+        workspace.json(line)["comparisons"]
             .as_array()
             .unwrap()
-            .len(),
-        2
-    );
-    assert_eq!(
-        workspace.json("verify a.hexq --json")["comparisons"]
-            .as_array()
-            .unwrap()
-            .len(),
-        3
-    );
+            .len()
+    };
+    assert_eq!(comparisons("verify a.hexq out --json"), 2);
+    assert_eq!(comparisons("verify a.hexq --json"), 3);
 
     workspace.refuses(
         &format!("run out {ASK} --soc SM8650"),
@@ -67,12 +72,8 @@ fn a_compiled_folder_answers_and_refuses_what_it_was_not_made_for() {
         &format!("run out {ASK} --soc SM8850"),
         &["compiled for SM8750, not for SM8850"],
     );
-    let binary = names_in(&workspace.path("out/SM8550"))
-        .into_iter()
-        .find(|name| name.starts_with("shard2") && name.ends_with(".bin"));
-    workspace.edit(&format!("out/SM8550/{}", binary.unwrap()), |bytes| {
-        bytes[9000] ^= 1
-    });
+    let binary = binary_in(&workspace, "out/SM8550", "shard2");
+    workspace.edit(&binary, |bytes| bytes[9000] ^= 1);
     for line in ["verify a.hexq out", "verify out", "run out --prompt Hello"] {
         workspace.refuses(line, &["shard 2 of 2 is damaged"]);
     }
@@ -93,59 +94,60 @@ fn a_compiled_folder_answers_and_refuses_what_it_was_not_made_for() {
     );
 }
 
+/// Negates a bf16 tensor inside a safetensors file.
+fn negate(file: &mut [u8], tensor: &str) {
+    const SIGN_BIT: u8 = 0x80;
+    let (head, tensors) = file.split_at_mut(tensors_start(file));
+    let header: Value = serde_json::from_slice(&head[HEADER_START..]).unwrap();
+    let offsets = &header[tensor]["data_offsets"];
+    let start = offsets[0].as_u64().unwrap() as usize;
+    let end = offsets[1].as_u64().unwrap() as usize;
+    for [_, high_byte] in tensors[start..end].as_chunks_mut().0 {
+        *high_byte ^= SIGN_BIT;
+    }
+}
+
+/// Moves the second shard of the compiled folder `other` into `out`, and makes the manifest vouch for it.
+fn transplant_second_shard(workspace: &Workspace) {
+    let source = workspace.path("other/SM8650");
+    let target = workspace.path("out/SM8650");
+    for name in names_in(&source) {
+        if name.starts_with("shard2") {
+            fs::copy(source.join(&name), target.join(&name)).unwrap();
+        }
+    }
+    let read = |name| serde_json::from_slice::<Value>(&bytes_of(workspace, name)).unwrap();
+    let other = read("other/SM8650/manifest.json");
+    let mut manifest = read("out/SM8650/manifest.json");
+    manifest["shards"][1]["files"] = other["shards"][1]["files"].clone();
+    // The release of QNN is an older one too, whose binaries must load.
+    manifest["qnn_version"] = "2.9.0".into();
+    manifest["checksum"] = "".into();
+    let checksum = hexquant_core::artifact::checksum(manifest.to_string().as_bytes());
+    manifest["checksum"] = checksum.into();
+    fs::write(target.join("manifest.json"), manifest.to_string()).unwrap();
+}
+
 /// Binaries that are whole, but compute another model, stand in for a device that computes wrongly.
 #[test]
 fn a_device_that_computes_wrongly_gets_an_error_and_verify_says_where() {
     let workspace = Workspace::quantized();
     workspace.succeeds("compile a.hexq --soc SM8650 --emulator --context 64 --shards 3 -o out");
     workspace.edit("model/model.safetensors", |bytes| {
-        let len = u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
-        let header: serde_json::Value = serde_json::from_slice(&bytes[8..8 + len]).unwrap();
-        for name in ["mlp.down_proj", "self_attn.o_proj"] {
-            let [start, end] = [0, 1].map(|side| {
-                header[format!("model.layers.1.{name}.weight")]["data_offsets"][side]
-                    .as_u64()
-                    .unwrap() as usize
-            });
-            bytes[8 + len..][start..end]
-                .iter_mut()
-                .skip(1)
-                .step_by(2)
-                .for_each(|high| *high ^= 0x80);
-        }
+        negate(bytes, "model.layers.1.mlp.down_proj.weight");
+        negate(bytes, "model.layers.1.self_attn.o_proj.weight");
     });
-    workspace.succeeds(&(QUANTIZE.replace("a.hexq", "b.hexq") + " --no-report"));
+    workspace.succeeds(&(quantize_line("b.hexq", "16a4w-block") + " --no-report"));
     workspace.succeeds("compile b.hexq --soc SM8650 --emulator --context 64 --shards 3 -o other");
-    for name in names_in(&workspace.path("other/SM8650"))
-        .iter()
-        .filter(|name| name.starts_with("shard2"))
-    {
-        fs::copy(
-            workspace.path("other/SM8650").join(name),
-            workspace.path("out/SM8650").join(name),
-        )
-        .unwrap();
-    }
-    let read = |folder: &str| {
-        fs::read_to_string(workspace.path(folder).join("SM8650/manifest.json")).unwrap()
-    };
-    let [mut own, other]: [serde_json::Value; 2] =
-        ["out", "other"].map(|folder| serde_json::from_str(&read(folder)).unwrap());
-    own["shards"][1]["files"] = other["shards"][1]["files"].clone();
-    // The release of QNN is an older one too, whose binaries must load.
-    own["qnn_version"] = "2.9.0".into();
-    own["checksum"] = "".into();
-    own["checksum"] = hexquant_core::artifact::checksum(own.to_string().as_bytes()).into();
-    fs::write(workspace.path("out/SM8650/manifest.json"), own.to_string()).unwrap();
+    transplant_second_shard(&workspace);
+
     workspace.refuses(
         "run out --prompt Hello",
         &["computes this model wrongly", "hexquant verify"],
     );
     let verdict = workspace.command("verify out --json").output().unwrap();
-    assert!(
-        !verdict.status.success()
-            && String::from_utf8_lossy(&verdict.stdout).contains(r#""ok":false"#)
-    );
+    assert!(!verdict.status.success());
+    assert_mentions(&String::from_utf8_lossy(&verdict.stdout), r#""ok":false"#);
     workspace.refuses(
         "verify a.hexq out",
         &["the first to diverge", "shard 2 (model.layers.1."],
@@ -154,35 +156,16 @@ fn a_device_that_computes_wrongly_gets_an_error_and_verify_says_where() {
 
 #[test]
 fn the_cache_is_used_again_and_rebuilt_when_it_is_broken() {
-    let (workspace, line) = (
-        Workspace::quantized(),
-        format!("run a.hexq {ASK} --device htp"),
-    );
+    let workspace = Workspace::quantized();
+    let line = format!("run a.hexq {ASK} --device htp");
     let expected = workspace.succeeds(&line);
-    let folder = format!(
-        "model/cache/compiled/{}",
-        names_in(&workspace.path("model/cache/compiled"))[0]
-    );
-    let binary = format!(
-        "{folder}/{}",
-        names_in(&workspace.path(&folder))
-            .iter()
-            .find(|name| name.ends_with(".bin"))
-            .unwrap()
-    );
-    let made = || {
-        workspace
-            .path(&binary)
-            .metadata()
-            .unwrap()
-            .modified()
-            .unwrap()
-    };
-    let first = made();
-    assert_eq!(
-        (workspace.succeeds(&line), made()),
-        (expected.clone(), first)
-    );
+    let entries = names_in(&workspace.path("model/cache/compiled"));
+    let folder = format!("model/cache/compiled/{}", entries[0]);
+    let binary = binary_in(&workspace, &folder, "");
+    let first_made = modified(&workspace, &binary);
+    assert_eq!(workspace.succeeds(&line), expected);
+    assert_eq!(modified(&workspace, &binary), first_made);
+
     workspace.edit(&binary, |bytes| bytes.truncate(100));
     assert_eq!(workspace.succeeds(&line), expected);
     fs::remove_file(workspace.path(&folder).join("manifest.json")).unwrap();
@@ -190,38 +173,32 @@ fn the_cache_is_used_again_and_rebuilt_when_it_is_broken() {
 }
 
 /// Flips one bit, as a failing disk does: the file's size and date stay as they were.
-fn rot(workspace: &Workspace, name: &str, place: fn(usize) -> usize) {
-    let modified = workspace.path(name).metadata().unwrap().modified().unwrap();
+fn flip_a_bit(workspace: &Workspace, name: &str) {
+    let date = modified(workspace, name);
     workspace.edit(name, |bytes| {
-        let place = place(bytes.len());
+        let place = bytes.len() / 4;
         bytes[place] ^= 1;
     });
-    fs::File::options()
-        .write(true)
-        .open(workspace.path(name))
-        .unwrap()
-        .set_modified(modified)
-        .unwrap();
+    let file = fs::File::options().write(true).open(workspace.path(name));
+    file.unwrap().set_modified(date).unwrap();
 }
 
 #[test]
 fn damage_is_noticed_after_a_first_good_run() {
     let workspace = Workspace::quantized();
     workspace.succeeds("compile a.hexq --soc SM8650 --emulator --context 64 -o out");
-    let binary = names_in(&workspace.path("out/SM8650"))
-        .into_iter()
-        .find(|name| name.ends_with(".bin"))
-        .unwrap();
+    let binary = binary_in(&workspace, "out/SM8650", "");
     for (model, file) in [
         ("a.hexq", "a.hexq"),
         ("out", "out/host.bin"),
-        ("out", &format!("out/SM8650/{binary}")),
+        ("out", &binary),
     ] {
         let line = format!("run {model} {ASK} --device htp --context 64");
         workspace.succeeds(&line);
-        rot(&workspace, file, |len| len / 4);
+        flip_a_bit(&workspace, file);
         workspace.refuses(&line, &["damaged"]);
-        rot(&workspace, file, |len| len / 4);
+        // Flipping the same bit again mends the file.
+        flip_a_bit(&workspace, file);
     }
 }
 
@@ -237,54 +214,57 @@ fn the_cache_is_bounded_and_a_longer_reply_needs_no_new_binaries() {
             .set_modified(used)
             .unwrap();
     }
-    let [short, long] = [2, 200].map(|tokens| {
+    let names_after_reply = |tokens: usize| {
         workspace.succeeds(&format!(
             "run a.hexq --raw --prompt The --max-tokens {tokens} --device htp"
         ));
         names_in(&cache)
-    });
-    assert_eq!(short, long);
-    assert!(
-        short.len() == 2 * 8 && cache.join("old7").exists() && !cache.join("old8").exists(),
-        "{short:?}"
-    );
+    };
+    let names = names_after_reply(2);
+    assert_eq!(names, names_after_reply(200));
+    // Each of the eight entries that stay is a folder and its lock.
+    assert_eq!(names.len(), 2 * 8, "{names:?}");
+    assert!(cache.join("old7").exists(), "{names:?}");
+    assert!(!cache.join("old8").exists(), "{names:?}");
 }
 
-fn fed(command: &mut Command, input: &str) -> [String; 2] {
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(input.as_bytes())
-        .unwrap();
+#[derive(Debug)]
+struct Printed {
+    stdout: String,
+    stderr: String,
+}
+
+/// Runs a command that must succeed, with `input` as its stdin.
+fn fed(command: &mut Command, input: &str) -> Printed {
+    command.stdin(Stdio::piped());
+    command.stdout(Stdio::piped());
+    command.stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let stdin = child.stdin.as_mut().unwrap();
+    stdin.write_all(input.as_bytes()).unwrap();
+    // Waiting closes stdin first.
     let output = child.wait_with_output().unwrap();
-    let texts = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(output.status.success(), "{texts:?}");
-    texts
+    let printed = Printed {
+        stdout: String::from_utf8(output.stdout).unwrap(),
+        stderr: String::from_utf8(output.stderr).unwrap(),
+    };
+    assert!(output.status.success(), "{printed:?}");
+    printed
 }
 
 #[test]
 fn chat_keeps_its_turns_until_the_context_fills() {
     let workspace = Workspace::quantized();
     let line = "chat a.hexq --device htp --context 128 --max-tokens 8 --temperature 0.8 --top-k 20 --top-p 0.9";
-    let [text, figures] = fed(
-        &mut workspace.command(line),
-        &("Tell me about rivers.\r\n\n".repeat(5) + "/reset\nHello\n/quit\nUnread\n"),
-    );
-    assert_eq!(figures.matches("the first after").count(), 6, "{figures}");
-    assert!(
-        figures.contains("oldest exchanges were forgotten") && text.len() > 40,
-        "{figures}"
-    );
+    let input = "Tell me about rivers.\r\n\n".repeat(5) + "/reset\nHello\n/quit\nUnread\n";
+    let printed = fed(&mut workspace.command(line), &input);
+    let replies = printed.stderr.matches("the first after").count();
+    assert_eq!(replies, 6, "{printed:?}");
+    assert_mentions(&printed.stderr, "oldest exchanges were forgotten");
+    assert!(printed.stdout.len() > 40, "{printed:?}");
 }
 
-/// Files that pass for one release of QNN's, for SM8650 alone.
+/// Writes files that pass for one release of QNN's, for SM8650 alone.
 fn stage(folder: &Path, version: &str) {
     fs::create_dir_all(folder).unwrap();
     for name in [
@@ -304,135 +284,144 @@ fn stage(folder: &Path, version: &str) {
     }
 }
 
-#[test]
-fn doctor_names_each_known_cause() {
-    let workspace = Workspace::new();
-    let lib = workspace.path("lib");
-    let diagnosis = |arguments: &str, environment: &[(&str, &str)]| {
-        let mut command = workspace
-            .command(format!("doctor --target android --libraries lib {arguments}").trim());
+/// Runs the doctor on a workspace whose `lib` folder plays a phone's libraries.
+struct AndroidDoctor<'a>(&'a Workspace);
+
+impl AndroidDoctor<'_> {
+    /// The lines of the checks that fail.
+    fn failures(&self, arguments: &str, environment: &[(&str, &str)]) -> Vec<String> {
+        let line = format!("doctor --target android --libraries lib {arguments}");
+        let mut command = self.0.command(line.trim());
         let output = command.envs(environment.iter().copied()).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         assert_eq!(output.status.success(), !text.contains("FAIL"));
-        Vec::from_iter(text.lines().filter(|line| line.starts_with("FAIL"))).join("\n")
-    };
-    let finds = |arguments, environment: &[(&str, &str)], phrases: &[&str]| {
-        let found = diagnosis(arguments, environment);
-        assert!(
-            phrases.iter().all(|phrase| found.contains(phrase)) && found.lines().count() == 1,
-            "{found}"
-        );
-    };
-    finds(
+        let failures = text.lines().filter(|line| line.starts_with("FAIL"));
+        failures.map(String::from).collect()
+    }
+
+    #[track_caller]
+    fn passes(&self, arguments: &str, environment: &[(&str, &str)]) {
+        let failures = self.failures(arguments, environment);
+        assert!(failures.is_empty(), "{failures:?}");
+    }
+
+    /// Exactly one check must fail, with all of these phrases.
+    #[track_caller]
+    fn finds(&self, arguments: &str, environment: &[(&str, &str)], phrases: &[&str]) {
+        let failures = self.failures(arguments, environment);
+        assert_eq!(failures.len(), 1, "{failures:?}");
+        for phrase in phrases {
+            assert_mentions(&failures[0], phrase);
+        }
+    }
+}
+
+#[test]
+fn doctor_names_each_fault_of_the_libraries() {
+    let workspace = Workspace::new();
+    let doctor = AndroidDoctor(&workspace);
+    let lib = workspace.path("lib");
+    doctor.finds(
         "--soc SM8650",
         &[],
         &["not installed", "hexquant setup --target android"],
     );
     stage(&lib, VERSION);
-    assert_eq!(
-        diagnosis(
-            "--soc SM8650",
-            &[("ADSP_LIBRARY_PATH", &format!("/dsp;{}", lib.display()))]
-        ),
-        ""
-    );
-    finds("", &[], &["no Snapdragon", "--soc"]);
-    finds(
+    doctor.finds("", &[], &["no Snapdragon", "--soc"]);
+    doctor.finds(
         "--soc SM8750",
         &[],
         &["libQnnHtpV79Stub.so is missing", "serves [SM8650, QCS8275]"],
     );
-    finds(
-        "--soc SM8650",
-        &[("ADSP_LIBRARY_PATH", "/dsp")],
-        &["lacks the skel's folder"],
-    );
-    finds(
-        "--soc SM8650",
-        &[("ADSP_LIBRARY_PATH", &format!("{}:/dsp", lib.display()))],
-        &["needs ';'", "lib;/dsp"],
-    );
-    let overruled = [
-        ("ADSP_LIBRARY_PATH", lib.to_str().unwrap()),
-        ("DSP_LIBRARY_PATH", "/dsp"),
-    ];
-    finds(
-        "--soc SM8650",
-        &overruled,
-        &[": DSP_LIBRARY_PATH lacks the skel's folder"],
-    );
-
-    fs::create_dir_all(workspace.path("app/src/main")).unwrap();
-    let declaration = r#"<uses-native-library android:name="libcdsprpc.so" />"#;
-    fs::write(
-        workspace.path("app/src/main/AndroidManifest.xml"),
-        format!("<!-- {declaration} -->"),
-    )
-    .unwrap();
-    fs::write(
-        workspace.path("app/build.gradle.kts"),
-        "packaging { jniLibs { useLegacyPackaging = true } }",
-    )
-    .unwrap();
-    finds("--soc SM8650 --app app", &[], &["<uses-native-library"]);
-    fs::write(
-        workspace.path("app/src/main/AndroidManifest.xml"),
-        declaration,
-    )
-    .unwrap();
-    replace(&workspace, "app/build.gradle.kts", "true", "false");
-    finds(
-        "--soc SM8650 --app app",
-        &[],
-        &["inside the APK", "useLegacyPackaging = true"],
-    );
-    replace(&workspace, "app/build.gradle.kts", "false", "true");
-    stage(&workspace.path("app/src/main/jniLibs/arm64-v8a"), VERSION);
-    finds(
-        "--soc SM8650 --app app",
-        &[],
-        &["Google Play", "as an asset"],
-    );
-
-    let libraries = Libraries {
-        platform: Platform::LinuxArm64,
-        folder: lib.clone(),
-    };
-    let sound = Surroundings {
-        skel_path: None,
-        loaded_early: false,
-        ..Surroundings::here(libraries, "SM8650".parse().ok())
-    };
-    assert!(
-        explain("Failed to create context, Error code: 1002.", &sound).contains("more --shards")
-    );
-    assert!(explain("Failed to load skel, error: 4000", &sound).contains("FastRPC"));
-    assert!(
-        explain(
-            "error 14001",
-            &Surroundings {
-                loaded_early: true,
-                ..sound
-            }
-        )
-        .contains("QNN was loaded before ADSP_LIBRARY_PATH")
-    );
     replace(&workspace, "lib/libQnnHtpV75Skel.so", VERSION, "2.40.0");
-    finds(
+    doctor.finds(
         "--soc SM8650",
         &[],
         &["libQnnHtpV75Skel.so is from QNN 2.40.0", VERSION],
     );
     fs::remove_file(lib.join("libQnnHtpV75Skel.so")).unwrap();
-    finds("--soc SM8650", &[], &["libQnnHtpV75Skel.so is missing"]);
-    let assets = workspace.path("app/src/main/jniLibs/arm64-v8a");
-    assert_eq!(
-        diagnosis(
-            "--soc SM8650",
-            &[("ADSP_LIBRARY_PATH", assets.to_str().unwrap())]
-        ),
-        ""
+    doctor.finds("--soc SM8650", &[], &["libQnnHtpV75Skel.so is missing"]);
+
+    // An app keeps its skel in another folder, which it puts on the loader's path.
+    let assets = workspace.path("assets");
+    stage(&assets, VERSION);
+    doctor.passes(
+        "--soc SM8650",
+        &[("ADSP_LIBRARY_PATH", assets.to_str().unwrap())],
     );
+}
+
+#[test]
+fn doctor_names_each_fault_of_the_skels_path() {
+    let workspace = Workspace::new();
+    let doctor = AndroidDoctor(&workspace);
+    let lib = workspace.path("lib");
+    stage(&lib, VERSION);
+    let lib = lib.to_str().unwrap();
+    doctor.passes(
+        "--soc SM8650",
+        &[("ADSP_LIBRARY_PATH", &format!("/dsp;{lib}"))],
+    );
+    doctor.finds(
+        "--soc SM8650",
+        &[("ADSP_LIBRARY_PATH", "/dsp")],
+        &["lacks the skel's folder"],
+    );
+    doctor.finds(
+        "--soc SM8650",
+        &[("ADSP_LIBRARY_PATH", &format!("{lib}:/dsp"))],
+        &["needs ';'", "lib;/dsp"],
+    );
+    let overruled = [("ADSP_LIBRARY_PATH", lib), ("DSP_LIBRARY_PATH", "/dsp")];
+    doctor.finds(
+        "--soc SM8650",
+        &overruled,
+        &[": DSP_LIBRARY_PATH lacks the skel's folder"],
+    );
+}
+
+#[test]
+fn doctor_names_each_fault_of_an_app() {
+    let workspace = Workspace::new();
+    let doctor = AndroidDoctor(&workspace);
+    let finds = |phrases: &[&str]| doctor.finds("--soc SM8650 --app app", &[], phrases);
+    stage(&workspace.path("lib"), VERSION);
+    fs::create_dir_all(workspace.path("app/src/main")).unwrap();
+    let manifest = workspace.path("app/src/main/AndroidManifest.xml");
+    let declaration = r#"<uses-native-library android:name="libcdsprpc.so" />"#;
+    let packaging = "packaging { jniLibs { useLegacyPackaging = true } }";
+    fs::write(&manifest, format!("<!-- {declaration} -->")).unwrap();
+    fs::write(workspace.path("app/build.gradle.kts"), packaging).unwrap();
+    finds(&["<uses-native-library"]);
+
+    fs::write(&manifest, declaration).unwrap();
+    replace(&workspace, "app/build.gradle.kts", "true", "false");
+    finds(&["inside the APK", "useLegacyPackaging = true"]);
+
+    replace(&workspace, "app/build.gradle.kts", "false", "true");
+    stage(&workspace.path("app/src/main/jniLibs/arm64-v8a"), VERSION);
+    finds(&["Google Play", "as an asset"]);
+}
+
+#[test]
+fn qnns_errors_are_given_their_likely_cause() {
+    let workspace = Workspace::new();
+    let libraries = Libraries {
+        platform: Platform::LinuxArm64,
+        folder: workspace.path("lib"),
+    };
+    stage(&libraries.folder, VERSION);
+    let mut surroundings = Surroundings::here(libraries, "SM8650".parse().ok());
+    surroundings.skel_path = None;
+    surroundings.loaded_early = false;
+    let explained = explain("Failed to create context, Error code: 1002.", &surroundings);
+    assert_mentions(&explained, "more --shards");
+    let explained = explain("Failed to load skel, error: 4000", &surroundings);
+    assert_mentions(&explained, "FastRPC");
+
+    surroundings.loaded_early = true;
+    let explained = explain("error 14001", &surroundings);
+    assert_mentions(&explained, "QNN was loaded before ADSP_LIBRARY_PATH");
 }
 
 #[test]
@@ -448,14 +437,8 @@ fn doctor_names_each_thing_that_a_board_or_a_laptop_lacks() {
         let mut command = workspace.command(&format!(
             "doctor --target {target} --libraries lib --soc SM8650 --root root"
         ));
-        String::from_utf8(
-            command
-                .env_remove("LD_LIBRARY_PATH")
-                .output()
-                .unwrap()
-                .stdout,
-        )
-        .unwrap()
+        let output = command.env_remove("LD_LIBRARY_PATH").output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
     };
     for (complaint, file, contents) in [
         ("libc.so.6 is missing", "lib/libc.so.6", "GLIBC_2.31"),
@@ -520,16 +503,10 @@ fn a_bundle_has_libraries_that_can_load_it_and_starts_itself() {
         &format!("{bundle} -o phone"),
         &["compiles with QNN 2.53.0", "libraries are 2.40.0"],
     );
-    assert!(
-        workspace
-            .succeeds(&format!("{bundle} --no-compile -o later"))
-            .contains("sh run.sh")
-    );
-    assert!(
-        ["model.hexq", "lib/libQnnHtpPrepare.so"]
-            .iter()
-            .all(|name| workspace.path("later").join(name).is_file())
-    );
+    let printed = workspace.succeeds(&format!("{bundle} --no-compile -o later"));
+    assert_mentions(&printed, "sh run.sh");
+    assert!(workspace.path("later/model.hexq").is_file());
+    assert!(workspace.path("later/lib/libQnnHtpPrepare.so").is_file());
 
     fs::copy(
         workspace.path("aar/qnn.aar"),
@@ -546,42 +523,33 @@ fn a_bundle_has_libraries_that_can_load_it_and_starts_itself() {
         &format!("{bundle} --runner a.hexq -o phone"),
         &["not a program for android", "cargo ndk"],
     );
-    fs::write(
-        workspace.path("runner"),
-        [&b"\x7fELF"[..], &[0; 14], &[183, 0]].concat(),
-    )
-    .unwrap();
+    // An ELF header names its processor at byte 18, and 183 is ARM64.
+    let arm64_program = [&b"\x7fELF"[..], &[0; 14], &[183, 0]].concat();
+    fs::write(workspace.path("runner"), arm64_program).unwrap();
     script(&workspace.path("aar/adb"), r#"echo "adb $*""#);
     let mut pushing = workspace.command(&format!("{bundle} --runner runner --adb -o phone"));
-    let pushed = fed(pushing.env("PATH", workspace.path("aar")), "").concat();
-    assert!(
-        pushed.contains(
-            "adb push . /data/local/tmp/hexquant\nadb shell -T sh /data/local/tmp/hexquant/run.sh"
-        ),
-        "{pushed}"
+    let pushed = fed(pushing.env("PATH", workspace.path("aar")), "");
+    assert_mentions(
+        &pushed.stdout,
+        "adb push . /data/local/tmp/hexquant\nadb shell -T sh /data/local/tmp/hexquant/run.sh",
     );
     let phone = workspace.path("phone");
     assert_eq!(
         names_in(&phone),
         ["MODEL-LICENSE.txt", "hexquant", "lib", "model", "run.sh"]
     );
-    assert!(
-        names_in(&phone.join("lib")).len() == 6
-            && phone.join("model/SM8650/manifest.json").is_file()
-    );
+    assert_eq!(names_in(&phone.join("lib")).len(), 6);
+    assert!(phone.join("model/SM8650/manifest.json").is_file());
+
     script(&phone.join("hexquant"), r#"echo "$LD_LIBRARY_PATH $*""#);
     let mut launch = Command::new("sh");
     launch
         .args(["phone/run.sh", "run", "--prompt", "a & b"])
-        .current_dir(workspace.path(""));
-    let [started, _] = fed(
-        launch
-            .env("CDPATH", workspace.path(""))
-            .env_remove("LD_LIBRARY_PATH"),
-        "",
-    );
+        .current_dir(workspace.path(""))
+        .env("CDPATH", workspace.path(""))
+        .env_remove("LD_LIBRARY_PATH");
     assert_eq!(
-        started,
+        fed(&mut launch, "").stdout,
         format!("{}/lib run --prompt a & b\n", phone.display())
     );
 }

@@ -3,85 +3,168 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::Command;
+use std::path::Path;
+use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 
 use crate::workspace::Workspace;
-use crate::{EVAL, QUANTIZE};
+use crate::{EVAL, QUANTIZE, bytes_of};
 
 const TOKEN: &str = "hf_notarealtoken";
 
-/// Each request's head, in lower case.
-type Log = Arc<Mutex<Vec<String>>>;
-
-/// `reply` gets a request's path, its head and its number, and gives the status, headers and body.
-fn serve(
-    reply: impl Fn(&str, &str, usize) -> (u16, String, Vec<u8>) + Send + 'static,
-) -> (String, Log) {
-    let (listener, log) = (TcpListener::bind("127.0.0.1:0").unwrap(), Log::default());
-    let (address, seen) = (
-        format!("http://{}", listener.local_addr().unwrap()),
-        log.clone(),
-    );
-    std::thread::spawn(move || {
-        for (number, mut stream) in listener.incoming().flatten().enumerate() {
-            let lines = BufReader::new(&stream)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty());
-            let head = Vec::from_iter(lines).join("\n").to_lowercase();
-            let (status, headers, body) = reply(head.split(' ').nth(1).unwrap(), &head, number);
-            seen.lock().unwrap().push(head);
-            let head = format!("HTTP/1.1 {status} \r\nconnection: close\r\n{headers}\r\n");
-            _ = stream.write_all(&[head.as_bytes(), &body].concat());
-        }
-    });
-    (address, log)
+struct Request {
+    /// The request line and the headers, in lower case.
+    head: String,
+    /// How many requests the server had before this one.
+    number: usize,
 }
 
-/// A gated Hub that redirects to storage, which fails now and then. Returns its address, and both logs.
-fn gated_hub(workspace: &Workspace) -> (String, Log, Log) {
-    let folder = workspace.path("model");
-    let (storage, storage_log) = serve(move |path, head, number| {
-        let Ok(file) = fs::read(folder.join(&path[1..])) else {
-            return (404, String::new(), Vec::new());
-        };
-        let (first, last) = head
-            .lines()
-            .find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'))
-            .unwrap();
-        let (first, last) = (
-            first.parse().unwrap(),
-            last.parse::<usize>().unwrap().min(file.len() - 1),
+impl Request {
+    fn path(&self) -> &str {
+        self.head.split(' ').nth(1).unwrap()
+    }
+
+    /// The first and the last byte that are asked for.
+    fn range(&self) -> (usize, usize) {
+        let mut lines = self.head.lines();
+        let range = lines.find_map(|line| line.strip_prefix("range: bytes="));
+        let (first, last) = range.unwrap().split_once('-').unwrap();
+        (first.parse().unwrap(), last.parse().unwrap())
+    }
+}
+
+#[derive(Default)]
+struct Response {
+    status: u16,
+    headers: String,
+    body: Vec<u8>,
+}
+
+impl Response {
+    fn empty(status: u16) -> Self {
+        Self {
+            status,
+            ..Self::default()
+        }
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let head = format!(
+            "HTTP/1.1 {} \r\nconnection: close\r\n{}\r\n",
+            self.status, self.headers
         );
-        let headers = format!(
-            "etag: \"1\"\r\ncontent-range: bytes {first}-{last}/{}\r\n",
-            file.len()
-        );
-        match number % 7 {
-            1 => (503, String::new(), Vec::new()),
-            4 => (206, headers, file[first..last].into()),
-            _ => (206, headers, file[first..=last].into()),
+        [head.as_bytes(), &self.body].concat()
+    }
+}
+
+struct Server {
+    address: String,
+    /// The head of each request so far.
+    log: Arc<Mutex<Vec<String>>>,
+}
+
+/// A listener on a free local port, and its address.
+fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    (listener, address)
+}
+
+fn read_head(stream: &TcpStream) -> Vec<String> {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok);
+    lines.take_while(|line| !line.is_empty()).collect()
+}
+
+fn serve(respond: impl Fn(&Request) -> Response + Send + 'static) -> Server {
+    let (listener, address) = listen();
+    let server = Server {
+        address,
+        log: Arc::default(),
+    };
+    let log = server.log.clone();
+    std::thread::spawn(move || {
+        for (number, mut stream) in listener.incoming().flatten().enumerate() {
+            let head = read_head(&stream).join("\n").to_lowercase();
+            let request = Request { head, number };
+            let response = respond(&request);
+            log.lock().unwrap().push(request.head);
+            _ = stream.write_all(&response.to_bytes());
         }
     });
-    let (hub, hub_log) =
-        serve(
-            move |path, head, _| match path.strip_prefix("/owner/tiny/resolve/main/") {
-                Some(file) if head.contains(&format!("authorization: bearer {TOKEN}")) => {
-                    (302, format!("location: {storage}/{file}\r\n"), Vec::new())
-                }
-                _ => (
-                    if head.contains("authorization") {
-                        403
-                    } else {
-                        401
-                    },
-                    String::new(),
-                    Vec::new(),
-                ),
-            },
-        );
-    (hub, hub_log, storage_log)
+    server
+}
+
+/// Serves ranges of a folder's files. Of every seven requests, one fails and one is cut a byte short.
+fn respond_as_storage(folder: &Path, request: &Request) -> Response {
+    let Ok(file) = fs::read(folder.join(&request.path()[1..])) else {
+        return Response::empty(404);
+    };
+    let (first, last) = request.range();
+    let last = last.min(file.len() - 1);
+    let body = match request.number % 7 {
+        1 => return Response::empty(503),
+        4 => &file[first..last],
+        _ => &file[first..=last],
+    };
+    let len = file.len();
+    Response {
+        status: 206,
+        headers: format!("etag: \"1\"\r\ncontent-range: bytes {first}-{last}/{len}\r\n"),
+        body: body.into(),
+    }
+}
+
+/// Redirects a request that has the right token to the storage, and refuses any other.
+fn respond_as_hub(storage: &str, request: &Request) -> Response {
+    let has_right_token = request
+        .head
+        .contains(&format!("authorization: bearer {TOKEN}"));
+    match request.path().strip_prefix("/owner/tiny/resolve/main/") {
+        Some(file) if has_right_token => Response {
+            headers: format!("location: {storage}/{file}\r\n"),
+            ..Response::empty(302)
+        },
+        _ if request.head.contains("authorization") => Response::empty(403),
+        _ => Response::empty(401),
+    }
+}
+
+/// Starts a gated Hub that has the workspace's model, and the storage that it redirects to.
+fn gated_hub(workspace: &Workspace) -> (Server, Server) {
+    let folder = workspace.path("model");
+    let storage = serve(move |request| respond_as_storage(&folder, request));
+    let storage_address = storage.address.clone();
+    let hub = serve(move |request| respond_as_hub(&storage_address, request));
+    (hub, storage)
+}
+
+/// Starts a proxy that says nothing on its first connection, and passes each later request to `hub`.
+fn stalling_proxy(hub: Server) -> String {
+    let (listener, address) = listen();
+    std::thread::spawn(move || {
+        let _stalled = listener.accept().unwrap();
+        let host = hub.address.strip_prefix("http://").unwrap();
+        for mut client in listener.incoming().flatten() {
+            let mut server = TcpStream::connect(host).unwrap();
+            let head = read_head(&client).join("\r\n");
+            write!(server, "{head}\r\n\r\n").unwrap();
+            _ = std::io::copy(&mut server, &mut client);
+        }
+    });
+    address
+}
+
+/// Runs a command that must succeed, and returns its stdout followed by its stderr.
+#[track_caller]
+fn all_printed_by(command: &mut Command) -> String {
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+    assert!(status.success(), "{printed}");
+    printed
 }
 
 fn on_hub(workspace: &Workspace, hub: &str, line: &str) -> Command {
@@ -93,95 +176,47 @@ fn on_hub(workspace: &Workspace, hub: &str, line: &str) -> Command {
 #[test]
 fn an_id_gives_the_same_bytes_as_its_folder_and_the_token_goes_nowhere_else() {
     let workspace = Workspace::new();
-    let (hub, hub_log, storage_log) = gated_hub(&workspace);
-    let output = on_hub(&workspace, &hub, QUANTIZE)
-        .env("HF_TOKEN", TOKEN)
-        .output()
-        .unwrap();
-    let (printed, artifact) = (
-        [output.stdout, output.stderr].concat(),
-        fs::read(workspace.path("a.hexq")),
-    );
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&printed)
-    );
-    assert!(
-        on_hub(&workspace, &hub, EVAL)
-            .args(["--token", TOKEN])
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    let (hub, storage) = gated_hub(&workspace);
+    let mut quantize = on_hub(&workspace, &hub.address, QUANTIZE);
+    let printed = all_printed_by(quantize.env("HF_TOKEN", TOKEN));
+    let from_hub = bytes_of(&workspace, "a.hexq");
+    let mut eval = on_hub(&workspace, &hub.address, EVAL);
+    all_printed_by(eval.args(["--token", TOKEN]));
 
     workspace.succeeds(QUANTIZE);
-    assert!(artifact.unwrap() == fs::read(workspace.path("a.hexq")).unwrap());
-    assert!(!String::from_utf8_lossy(&printed).contains(TOKEN));
-    assert!(
-        hub_log
-            .lock()
-            .unwrap()
-            .iter()
-            .all(|head| head.contains(TOKEN))
-    );
-    assert!(
-        storage_log
-            .lock()
-            .unwrap()
-            .iter()
-            .all(|head| !head.contains(TOKEN))
-    );
+    assert!(from_hub == bytes_of(&workspace, "a.hexq"));
+    assert!(!printed.contains(TOKEN));
+    for head in hub.log.lock().unwrap().iter() {
+        assert!(head.contains(TOKEN), "{head}");
+    }
+    for head in storage.log.lock().unwrap().iter() {
+        assert!(!head.contains(TOKEN), "{head}");
+    }
 }
 
 #[test]
 fn an_address_is_an_id_and_a_server_that_stalls_is_asked_again() {
     let workspace = Workspace::new();
-    let (hub, ..) = gated_hub(&workspace);
-    // It takes one connection and says nothing on it, and then sends each request on.
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let stalling = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        let _stalled = listener.accept().unwrap();
-        for mut client in listener.incoming().flatten() {
-            let mut server = TcpStream::connect(hub.strip_prefix("http://").unwrap()).unwrap();
-            let head = BufReader::new(&client)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty());
-            write!(server, "{}\r\n\r\n", Vec::from_iter(head).join("\r\n")).unwrap();
-            _ = std::io::copy(&mut server, &mut client);
-        }
-    });
+    let (hub, _) = gated_hub(&workspace);
+    let proxy = stalling_proxy(hub);
     fs::write(workspace.path("saved"), TOKEN).unwrap();
-    let mut command = on_hub(
-        &workspace,
-        &stalling,
-        "plan https://huggingface.co/owner/tiny/tree/main",
-    );
-    let output = command
-        .env("HF_TOKEN_PATH", "saved")
-        .env("HF_HUB_DOWNLOAD_TIMEOUT", "3")
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    let line = "plan https://huggingface.co/owner/tiny/tree/main";
+    let mut plan = on_hub(&workspace, &proxy, line);
+    plan.env("HF_TOKEN_PATH", "saved");
+    plan.env("HF_HUB_DOWNLOAD_TIMEOUT", "3");
+    all_printed_by(&mut plan);
 }
 
 #[test]
 fn a_refusal_says_how_to_get_access() {
     let workspace = Workspace::new();
-    let (hub, ..) = gated_hub(&workspace);
+    let (hub, _) = gated_hub(&workspace);
     workspace.fails(
-        &mut on_hub(&workspace, &hub, QUANTIZE),
+        &mut on_hub(&workspace, &hub.address, QUANTIZE),
         &["owner/tiny", "401", "Request access", "give a read token"],
     );
     workspace.fails(
-        on_hub(&workspace, &hub, QUANTIZE).args(["--token", "hf_other"]),
+        on_hub(&workspace, &hub.address, QUANTIZE).args(["--token", "hf_other"]),
         &["403", "check that the token"],
     );
 }

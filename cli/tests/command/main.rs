@@ -17,76 +17,81 @@ const QUANTIZE: &str =
 const EVAL: &str =
     "eval a.hexq --reference model --data text.jsonl --windows 2 --window-len 64 --json";
 
+/// A safetensors file starts with its header's length, in this many bytes.
+const HEADER_START: usize = 8;
+
+/// Where the tensors start in a safetensors file.
+fn tensors_start(file: &[u8]) -> usize {
+    let header_len = u64::from_le_bytes(*file.first_chunk().unwrap());
+    HEADER_START + header_len as usize
+}
+
+/// The line of [`QUANTIZE`], with another output and recipe.
+fn quantize_line(output: &str, recipe: &str) -> String {
+    QUANTIZE
+        .replace("a.hexq", output)
+        .replace("16a4w-block", recipe)
+}
+
+#[track_caller]
+fn assert_mentions(text: &str, phrase: &str) {
+    assert!(text.contains(phrase), "{text:?} lacks {phrase:?}");
+}
+
+fn kl_of(figures: &serde_json::Value) -> f64 {
+    figures["kl"].as_f64().unwrap()
+}
+
+fn bytes_of(workspace: &Workspace, name: &str) -> Vec<u8> {
+    fs::read(workspace.path(name)).unwrap()
+}
+
 #[test]
 fn from_a_model_to_a_reply() {
     let workspace = Workspace::new();
-    assert!(workspace.succeeds("plan model").contains("at most"));
-    assert!(workspace.succeeds(QUANTIZE).contains("Top-1 agreement"));
+    assert_mentions(&workspace.succeeds("plan model"), "at most");
+    assert_mentions(&workspace.succeeds(QUANTIZE), "Top-1 agreement");
     let inspected = workspace.json("inspect a.hexq --json");
-    assert_eq!(
-        inspected["file_bytes"],
-        fs::metadata(workspace.path("a.hexq")).unwrap().len()
-    );
-    assert!(inspected["report"]["kl"].as_f64().unwrap() < 0.05);
-    assert!(
-        workspace
-            .succeeds("inspect a.hexq")
-            .contains("int4 block 32")
-    );
+    let artifact = bytes_of(&workspace, "a.hexq");
+    assert_eq!(inspected["file_bytes"], artifact.len());
+    assert!(kl_of(&inspected["report"]) < 0.05);
+    assert_mentions(&workspace.succeeds("inspect a.hexq"), "int4 block 32");
 
-    fs::write(
-        workspace.path("again.toml"),
-        workspace.succeeds("inspect a.hexq --recipe"),
-    )
-    .unwrap();
-    workspace.succeeds(
-        &QUANTIZE
-            .replace("a.hexq", "b.hexq")
-            .replace("16a4w-block", "again.toml"),
-    );
-    assert!(
-        fs::read(workspace.path("a.hexq")).unwrap() == fs::read(workspace.path("b.hexq")).unwrap()
-    );
+    let recipe = workspace.succeeds("inspect a.hexq --recipe");
+    fs::write(workspace.path("again.toml"), recipe).unwrap();
+    workspace.succeeds(&quantize_line("b.hexq", "again.toml"));
+    assert!(bytes_of(&workspace, "b.hexq") == artifact);
 
-    assert!(
-        workspace
-            .command("setup")
-            .env_remove("HEXQUANT_CACHE")
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
-    let [cpu, gpu, htp] =
-        ["cpu", "gpu", "htp"].map(|device| workspace.json(&format!("{EVAL} --device {device}")));
-    assert!(
-        ["kl", "kl_se", "ppl", "ref_ppl", "top1"]
-            .iter()
-            .all(|key| cpu[key].is_f64())
-    );
-    assert!(
-        [&gpu, &htp]
-            .iter()
-            .all(
-                |other| (other["kl"].as_f64().unwrap() - cpu["kl"].as_f64().unwrap()).abs() < 1e-3
-            )
-    );
-    assert!(htp["device"].as_str().unwrap().contains("emulator"));
-    let [cpu, htp] = ["cpu", "htp"].map(|device| {
-        workspace.succeeds(&format!(
-            "run a.hexq --raw --prompt The --max-tokens 3 --device {device}"
-        ))
-    });
-    assert!(cpu.len() > 3 && cpu == htp, "{cpu:?} and {htp:?}");
+    let mut setup = workspace.command("setup");
+    setup.env_remove("HEXQUANT_CACHE");
+    assert!(setup.output().unwrap().status.success());
+
+    let eval_on = |device: &str| workspace.json(&format!("{EVAL} --device {device}"));
+    let cpu = eval_on("cpu");
+    let gpu = eval_on("gpu");
+    let htp = eval_on("htp");
+    for key in ["kl", "kl_se", "ppl", "ref_ppl", "top1"] {
+        assert!(cpu[key].is_f64(), "{key}");
+    }
+    for other in [&gpu, &htp] {
+        assert!(
+            (kl_of(other) - kl_of(&cpu)).abs() < 1e-3,
+            "{cpu} and {other}"
+        );
+    }
+    assert_mentions(htp["device"].as_str().unwrap(), "emulator");
+
+    let run = "run a.hexq --raw --prompt The --max-tokens 3";
+    let reply = workspace.succeeds(&format!("{run} --device cpu"));
+    assert!(reply.len() > 3, "{reply:?}");
+    assert_eq!(workspace.succeeds(&format!("{run} --device htp")), reply);
 
     workspace.succeeds("export a.hexq --to hf -o hf");
     workspace.succeeds("plan hf");
     workspace.succeeds("export a.hexq --to onnx -o onnx");
-    assert!(
-        ["prefill.onnx", "decode.onnx", "interface.json"]
-            .iter()
-            .all(|file| workspace.path("onnx").join(file).is_file())
-    );
+    for file in ["prefill.onnx", "decode.onnx", "interface.json"] {
+        assert!(workspace.path("onnx").join(file).is_file(), "{file}");
+    }
     workspace.refuses(
         "export a.hexq --to hf -o model",
         &["model already holds something"],
@@ -96,32 +101,24 @@ fn from_a_model_to_a_reply() {
 #[test]
 fn eval_compares_two_files_and_holds_them_to_a_limit() {
     let workspace = Workspace::quantized();
-    workspace.succeeds(
-        &QUANTIZE
-            .replace("a.hexq", "b.hexq")
-            .replace("16a4w-block", "16a8w"),
-    );
+    workspace.succeeds(&quantize_line("b.hexq", "16a8w"));
     let both = EVAL
         .replace("a.hexq", "a.hexq b.hexq")
         .replace("--windows 2", "--windows 8");
     let found = workspace.json(&both);
-    let [first, second] = [0, 1].map(|index| found["files"][index]["kl"].as_f64().unwrap());
-    assert!(
-        second < first
-            && (found["difference"]["kl"].as_f64().unwrap() - (second - first)).abs() < 1e-9
-    );
-    assert!(
-        workspace
-            .succeeds(&both.replace(" --json", ""))
-            .contains("b.hexq is closer to the original")
-    );
+    let first = kl_of(&found["files"][0]);
+    let second = kl_of(&found["files"][1]);
+    assert!(second < first);
+    assert!((kl_of(&found["difference"]) - (second - first)).abs() < 1e-9);
+    let as_text = workspace.succeeds(&both.replace(" --json", ""));
+    assert_mentions(&as_text, "b.hexq is closer to the original");
     workspace.succeeds(&format!("{both} --max-kl {}", 1.01 * first));
     workspace.refuses(
         &format!("{both} --max-kl {}", 0.99 * first),
         &["a.hexq has a KL", "above --max-kl"],
     );
     workspace.edit("model/model.safetensors", |bytes| {
-        *bytes.last_mut().unwrap() ^= 1
+        *bytes.last_mut().unwrap() ^= 1;
     });
     workspace.refuses(EVAL, &["is not the model that a.hexq was made from"]);
 }
@@ -130,31 +127,23 @@ fn eval_compares_two_files_and_holds_them_to_a_limit() {
 fn a_folder_of_notes_calibrates_and_the_report_names_each_text() {
     let workspace = Workspace::new();
     fs::create_dir_all(workspace.path("notes/old/.git")).unwrap();
-    fs::write(
-        workspace.path("notes/old/a.MD"),
-        "The mill stands by the river. ".repeat(99),
-    )
-    .unwrap();
+    let note = "The mill stands by the river. ".repeat(99);
+    fs::write(workspace.path("notes/old/a.MD"), note).unwrap();
     for unread in ["notes/old/.git/a.txt", "notes/a.png"] {
         fs::write(workspace.path(unread), [0xff, 0]).unwrap();
     }
     let report = workspace.succeeds(&format!("{QUANTIZE} --calib notes"));
-    assert!(
-        report.contains("On the built-in text")
-            && report.contains("On a held-out part of your text"),
-        "{report}"
+    assert_mentions(&report, "On the built-in text");
+    assert_mentions(&report, "On a held-out part of your text");
+    let inspected = workspace.succeeds("inspect a.hexq");
+    assert_mentions(
+        &inspected,
+        "8 windows of 64 tokens, 4 of them from the user's",
     );
-    assert!(
-        workspace
-            .succeeds("inspect a.hexq")
-            .contains("8 windows of 64 tokens, 4 of them from the user's")
-    );
+
     workspace.succeeds(&format!("{QUANTIZE} --calib notes --calib-only"));
-    assert!(
-        workspace
-            .succeeds("inspect a.hexq")
-            .contains("4 windows of 64 tokens, 4 of them")
-    );
+    let inspected = workspace.succeeds("inspect a.hexq");
+    assert_mentions(&inspected, "4 windows of 64 tokens, 4 of them");
 }
 
 #[test]
@@ -207,12 +196,12 @@ fn a_truncated_checkpoint_and_an_unsupported_architecture_are_named() {
 fn a_failure_keeps_the_earlier_artifact() {
     let workspace = Workspace::new();
     workspace.succeeds(QUANTIZE);
-    let earlier = fs::read(workspace.path("a.hexq")).unwrap();
+    let earlier = bytes_of(&workspace, "a.hexq");
     workspace.edit("model/model.safetensors", |bytes| {
-        bytes.last_chunk_mut::<2>().unwrap().fill(0xff)
+        bytes.last_chunk_mut::<2>().unwrap().fill(0xff);
     });
     workspace.refuses(QUANTIZE, &["NaN"]);
-    assert!(fs::read(workspace.path("a.hexq")).unwrap() == earlier);
+    assert!(bytes_of(&workspace, "a.hexq") == earlier);
     workspace.refuses(
         "quantize model -o text.jsonl",
         &["hexquant did not make it", "--force"],
@@ -244,14 +233,12 @@ fn a_ruined_model_is_saved_but_replaces_nothing_and_the_command_fails() {
     let workspace = Workspace::new();
     // The first value of the first tensor, the embedding table, becomes 4096 in bf16.
     workspace.edit("model/model.safetensors", |bytes| {
-        let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+        let start = tensors_start(bytes);
         bytes[start..start + 2].copy_from_slice(&[0x80, 0x45]);
     });
     fs::write(workspace.path("harsh.toml"), "default.type = '8a8w'").unwrap();
-    let output = workspace
-        .command(&QUANTIZE.replace("16a4w-block", "harsh.toml"))
-        .output()
-        .unwrap();
+    let harsh = quantize_line("a.hexq", "harsh.toml");
+    let output = workspace.command(&harsh).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stdout).contains("Ruined"));
     assert_eq!(
@@ -260,13 +247,10 @@ fn a_ruined_model_is_saved_but_replaces_nothing_and_the_command_fails() {
     );
 
     workspace.succeeds(&format!("{QUANTIZE} --no-report"));
-    let earlier = fs::read(workspace.path("a.hexq")).unwrap();
-    let output = workspace
-        .command(&QUANTIZE.replace("16a4w-block", "harsh.toml"))
-        .output()
-        .unwrap();
+    let earlier = bytes_of(&workspace, "a.hexq");
+    let output = workspace.command(&harsh).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("a.hexq is as it was"));
-    assert!(fs::read(workspace.path("a.hexq")).unwrap() == earlier);
+    assert!(bytes_of(&workspace, "a.hexq") == earlier);
     assert_eq!(
         workspace.json("inspect a.ruined.hexq --json")["report"]["grade"],
         "ruined"
@@ -275,16 +259,13 @@ fn a_ruined_model_is_saved_but_replaces_nothing_and_the_command_fails() {
 
 #[test]
 fn a_missing_or_tampered_runtime_is_explained() {
-    let (workspace, cache) = (Workspace::new(), tempfile::tempdir().unwrap());
-    workspace.succeeds(QUANTIZE);
+    let workspace = Workspace::quantized();
+    let cache = tempfile::tempdir().unwrap();
     let fails = |line, phrase| {
-        workspace.fails(
-            workspace
-                .command(line)
-                .env_remove("HEXQUANT_LIBRARIES")
-                .env("HEXQUANT_CACHE", cache.path()),
-            &[phrase],
-        );
+        let mut command = workspace.command(line);
+        command.env_remove("HEXQUANT_LIBRARIES");
+        command.env("HEXQUANT_CACHE", cache.path());
+        workspace.fails(&mut command, &[phrase]);
     };
     fails(
         "run a.hexq --prompt Hello --device htp",

@@ -13,7 +13,7 @@ pub trait CodecStep {
     fn codebooks(&self) -> usize;
     /// Says that no frame will follow soon, so that the device may slow down and stay cool.
     fn rest(&mut self) {}
-    /// Codes, frame by frame. Only a stream's last frame may be short.
+    /// Returns the codes, frame by frame. Only a stream's last frame may be short.
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>>;
     /// The codes are whole frames, and within their codebooks.
     async fn decode(&mut self, position: usize, codes: &[u16]) -> Result<Vec<f32>>;
@@ -21,7 +21,7 @@ pub trait CodecStep {
 
 pub struct Encoder {
     resampler: Resampler,
-    /// The start of a frame.
+    /// These samples do not fill a frame yet.
     pending: Vec<f32>,
     position: usize,
 }
@@ -32,7 +32,7 @@ pub struct Decoder {
 }
 
 impl Encoder {
-    /// For mono samples at `rate`.
+    /// Starts a stream of mono samples at `rate`, which it resamples to the codec's own.
     pub fn new(config: &Mimi, rate: usize) -> Result<Self> {
         Ok(Self {
             resampler: Resampler::new(rate, config.sampling_rate)?,
@@ -45,16 +45,15 @@ impl Encoder {
     pub async fn push(&mut self, model: &mut dyn CodecStep, samples: &[f32]) -> Result<Vec<u16>> {
         check_samples(samples)?;
         self.pending.extend(self.resampler.push(samples));
-        let frames = self.pending.len() / model.config().frame_len();
-        let whole: Vec<f32> = self
-            .pending
-            .drain(..frames * model.config().frame_len())
-            .collect();
+        let frame_len = model.config().frame_len();
+        let frames = self.pending.len() / frame_len;
+        let whole_frames: Vec<f32> = self.pending.drain(..frames * frame_len).collect();
+        let start = self.position;
         self.position += frames;
-        model.encode(self.position - frames, &whole).await
+        model.encode(start, &whole_frames).await
     }
 
-    /// The codes of what is left.
+    /// Ends the stream, and returns the codes of the samples that were still pending.
     pub async fn finish(mut self, model: &mut dyn CodecStep) -> Result<Vec<u16>> {
         self.pending.extend(self.resampler.finish());
         model.encode(self.position, &self.pending).await
@@ -62,15 +61,15 @@ impl Encoder {
 }
 
 impl Decoder {
+    /// The samples of these codes, which must be whole frames.
     pub async fn push(
         &mut self,
         model: &mut dyn CodecStep,
         codes: impl ExactSizeIterator<Item = i64>,
     ) -> Result<Vec<f32>> {
         let codes = Codes::new(model.config(), model.codebooks(), codes)?;
+        let start = self.position;
         self.position += codes.frames();
-        model
-            .decode(self.position - codes.frames(), &codes.values)
-            .await
+        model.decode(start, &codes.values).await
     }
 }

@@ -1,27 +1,37 @@
 //! Many turns on one KV cache. Each turn runs only the tokens that the cache lacks.
 
-use super::{Generation, GenerationOptions};
-use crate::text::{Message, Tokenizer};
-use crate::{Result, ensure};
+use super::context::check_prompt_fits;
+use super::prompt::Exchange;
+use super::{Generation, GenerationOptions, Prompt};
+use crate::Result;
+use crate::text::Tokenizer;
 
 pub struct Conversation {
-    system: Option<Message>,
-    /// Questions and answers, in turn.
-    turns: Vec<Message>,
+    system: Option<String>,
+    /// The exchanges that are still remembered, oldest first.
+    exchanges: Vec<Exchange>,
+    /// The tokens that the last turn left in the model's cache.
     cached: Vec<u32>,
+}
+
+/// A prompt that leaves out enough of the oldest exchanges to make room for a reply.
+struct FittedPrompt {
+    tokens: Vec<u32>,
+    forgotten: usize,
 }
 
 impl Conversation {
     pub fn new(system: Option<&str>) -> Self {
         Self {
-            system: system.map(|text| Message::new("system", text)),
-            turns: Vec::new(),
+            system: system.map(String::from),
+            exchanges: Vec::new(),
             cached: Vec::new(),
         }
     }
 
+    /// Forgets all but the system message.
     pub fn reset(&mut self) {
-        self.turns.clear();
+        self.exchanges.clear();
     }
 
     /// Starts a reply, and says how many of the oldest exchanges were forgotten to make room for it.
@@ -33,56 +43,66 @@ impl Conversation {
         question: &str,
         options: GenerationOptions,
     ) -> Result<(Generation, usize)> {
-        let question = Message::new("user", question);
-        let exchanges = self.turns.len() / 2;
-        let prompt = |forgotten: usize| {
-            let messages = self
-                .system
-                .iter()
-                .chain(&self.turns[2 * forgotten..])
-                .chain([&question]);
-            tokenizer.encode_chat(&Vec::from_iter(messages.cloned()), &options.chat())
-        };
-        // The system prompt and the question always stay, so only the rest of the context is shared out.
-        let fixed = prompt(exchanges)?.len();
-        let room = context.saturating_sub(fixed);
-        let for_history = room - options.max_tokens.min(room / 4);
-        let mut forgotten = 0;
-        let mut tokens = prompt(0)?;
-        if tokens.len() > fixed + for_history {
-            // Forgetting means running all the rest again, so it frees enough that the next turn need not.
-            // The last exchange, which the question is likely about, goes only if it does not fit.
-            let limit = |forgotten| {
-                fixed
-                    + if forgotten + 1 == exchanges {
-                        for_history
-                    } else {
-                        room / 2
-                    }
-            };
-            while forgotten < exchanges && tokens.len() > limit(forgotten) {
-                forgotten += 1;
-                tokens = prompt(forgotten)?;
-            }
-        }
-        let len = tokens.len();
-        ensure!(
-            len <= context,
-            Input,
-            "the prompt has {len} tokens, and the context holds {context}. Shorten it, or use a longer context."
-        );
-        let mut generation = Generation::new(tokenizer, tokens, options)?;
-        generation.reuse(&std::mem::take(&mut self.cached));
-        self.turns.drain(..2 * forgotten);
-        Ok((generation, forgotten))
+        let prompt = self.fit(tokenizer, context, question, &options)?;
+        check_prompt_fits(prompt.tokens.len(), context)?;
+        let mut generation = Generation::new(tokenizer, prompt.tokens, options)?;
+        // The reply overwrites the cache, so nothing is known of the cache until the reply is recorded.
+        let cached = std::mem::take(&mut self.cached);
+        generation.reuse(&cached);
+        self.exchanges.drain(..prompt.forgotten);
+        Ok((generation, prompt.forgotten))
     }
 
     /// Records an exchange, however its reply ended.
     pub fn record(&mut self, generation: &Generation, question: &str, answer: &str) {
-        self.turns.extend([
-            Message::new("user", question),
-            Message::new("assistant", answer),
-        ]);
+        self.exchanges.push(Exchange {
+            question: question.into(),
+            answer: answer.into(),
+        });
         self.cached = generation.cached().to_vec();
+    }
+
+    fn fit(
+        &self,
+        tokenizer: &Tokenizer,
+        context: usize,
+        question: &str,
+        options: &GenerationOptions,
+    ) -> Result<FittedPrompt> {
+        let forgetting = |forgotten: usize| -> Result<FittedPrompt> {
+            let remembered = &self.exchanges[forgotten..];
+            let prompt = Prompt::follow_up(self.system.as_deref(), remembered, question);
+            let tokens = prompt.encode(tokenizer, options)?;
+            Ok(FittedPrompt { tokens, forgotten })
+        };
+        let exchanges = self.exchanges.len();
+
+        // The system message and the question always stay, so only the rest of the context is shared out.
+        // The reply is promised at most a quarter of that.
+        let fixed_len = forgetting(exchanges)?.tokens.len();
+        let room = context.saturating_sub(fixed_len);
+        let reply_room = options.max_tokens.min(room / 4);
+        let full_len = fixed_len + room - reply_room;
+
+        let mut prompt = forgetting(0)?;
+        if prompt.tokens.len() <= full_len {
+            return Ok(prompt);
+        }
+        // After forgetting, the model must run all the rest again. Freeing half of the room spares the next turn that.
+        let half_full_len = fixed_len + room / 2;
+        while prompt.forgotten < exchanges {
+            // The question is likely about the last exchange, so that one goes only if it does not fit.
+            let only_last_is_left = prompt.forgotten + 1 == exchanges;
+            let limit = if only_last_is_left {
+                full_len
+            } else {
+                half_full_len
+            };
+            if prompt.tokens.len() <= limit {
+                break;
+            }
+            prompt = forgetting(prompt.forgotten + 1)?;
+        }
+        Ok(prompt)
     }
 }

@@ -7,11 +7,14 @@ use rand::rngs::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 use tokenizers::DecodeStream;
 
+use super::context::{check_prompt_fits, longest_context};
 use super::sampler::{discourage, sample};
 use super::speculation::guess;
-use super::{Logits, Step};
-use crate::text::{ChatOptions, MAX_WINDOW_LEN, Sampling, Tokenizer};
+use super::{Logits, Prompt, Step};
+use crate::text::{ChatOptions, Sampling, Tokenizer};
 use crate::{Result, ensure, error};
+
+const DEFAULT_MAX_TOKENS: usize = 256;
 
 /// Each setting of [`Sampling`] that is left as `None` follows the model's `generation_config.json`.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -33,7 +36,7 @@ pub struct GenerationOptions {
 impl Default for GenerationOptions {
     fn default() -> Self {
         Self {
-            max_tokens: 256,
+            max_tokens: DEFAULT_MAX_TOKENS,
             temperature: None,
             top_k: None,
             top_p: None,
@@ -59,6 +62,7 @@ impl GenerationOptions {
         }
     }
 
+    /// The model's own settings, with those that these options give in their place.
     fn over(&self, models: &Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(models.temperature),
@@ -80,6 +84,7 @@ pub enum StopReason {
     ContextFull,
 }
 
+/// One reply in the making. [`Generation::next`] gives its text, a piece at a time.
 pub struct Generation {
     options: GenerationOptions,
     sampling: Sampling,
@@ -87,13 +92,13 @@ pub struct Generation {
     tokens: Vec<u32>,
     /// How many tokens the model has seen.
     position: usize,
-    /// Chosen in the last step, and yet to be given out.
+    /// The last step chose these tokens, and they have not been given out yet.
     chosen: VecDeque<u32>,
     generated: usize,
     steps: usize,
     stop_tokens: Vec<u32>,
     decoder: DecodeStream,
-    /// One that has seen nothing.
+    /// A fresh decoder, to start again from after an invalid byte.
     blank_decoder: DecodeStream,
     /// How many of the tokens have become text.
     decoded: usize,
@@ -102,6 +107,15 @@ pub struct Generation {
 }
 
 impl Generation {
+    pub fn from_prompt(
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        options: GenerationOptions,
+    ) -> Result<Self> {
+        let tokens = prompt.encode(tokenizer, &options)?;
+        Self::new(tokenizer, tokens, options)
+    }
+
     pub fn new(
         tokenizer: &Tokenizer,
         prompt: Vec<u32>,
@@ -129,7 +143,8 @@ impl Generation {
 
     /// The context to open the model with: enough for the prompt and the reply, within what the model can do.
     pub fn context_needed(&self, max_positions: usize) -> Result<usize> {
-        let (prompt, limit) = (self.tokens.len(), max_positions.min(MAX_WINDOW_LEN));
+        let prompt = self.tokens.len();
+        let limit = longest_context(max_positions);
         ensure!(
             prompt <= limit,
             Input,
@@ -138,6 +153,16 @@ impl Generation {
         Ok(prompt.saturating_add(self.options.max_tokens).min(limit))
     }
 
+    /// Refuses a prompt that a cache of `context` positions can't hold.
+    pub fn check_fits(&self, context: usize) -> Result<()> {
+        check_prompt_fits(self.prompt_len(), context)
+    }
+
+    pub fn prompt_len(&self) -> usize {
+        self.tokens.len() - self.generated
+    }
+
+    /// The reply's tokens so far.
     pub fn generated(&self) -> usize {
         self.generated
     }
@@ -149,13 +174,13 @@ impl Generation {
 
     /// Skips as much of the prompt as the model's cache holds already.
     pub(super) fn reuse(&mut self, cached: &[u32]) {
-        self.position = cached
-            .iter()
-            .zip(&self.tokens[..self.tokens.len() - 1])
-            .take_while(|(a, b)| a == b)
-            .count();
+        // The last token always runs, because its logits choose the reply's first token.
+        let skippable = &self.tokens[..self.tokens.len() - 1];
+        let pairs = cached.iter().zip(skippable);
+        self.position = pairs.take_while(|(a, b)| a == b).count();
     }
 
+    /// The tokens of the prompt and the reply that the model's cache holds.
     pub(super) fn cached(&self) -> &[u32] {
         &self.tokens[..self.position.min(self.tokens.len())]
     }
@@ -168,12 +193,7 @@ impl Generation {
             } else if self.tokens.len() > model.context() {
                 self.stop_reason = Some(StopReason::ContextFull);
             } else {
-                if self.chosen.is_empty() {
-                    self.step(model).await?;
-                }
-                let token = self.chosen.pop_front().expect("a step chooses a token");
-                self.tokens.push(token);
-                self.generated += 1;
+                let token = self.next_token(model).await?;
                 if self.stop_tokens.contains(&token) {
                     self.stop_reason = Some(StopReason::End);
                 } else if let Some(text) = self.decode(token)? {
@@ -185,44 +205,71 @@ impl Generation {
         Ok(None)
     }
 
-    /// With byte fallback, a stray byte spoils the characters before it too. Those are out already, so it starts afresh.
+    /// Adds one token to the reply. The model runs only if the last step's tokens have all been given out.
+    async fn next_token(&mut self, model: &mut dyn Step) -> Result<u32> {
+        if self.chosen.is_empty() {
+            self.step(model).await?;
+        }
+        let token = self.chosen.pop_front().expect("a step chooses a token");
+        self.tokens.push(token);
+        self.generated += 1;
+        Ok(token)
+    }
+
+    /// The text that this token completes, if any.
     fn decode(&mut self, token: u32) -> Result<Option<String>> {
-        let text = self.decoder.step(&[token]).or_else(|_| {
-            self.decoder = self.blank_decoder.clone();
-            self.decoder.step(&self.tokens[self.decoded..])
-        });
+        if let Ok(text) = self.decoder.step(&[token]) {
+            return Ok(text);
+        }
+        // With byte fallback, a stray byte spoils the characters before it too. Those have been given out already, so
+        // decoding starts afresh from the first token that has not become text.
+        self.decoder = self.blank_decoder.clone();
+        let text = self.decoder.step(&self.tokens[self.decoded..]);
         text.map_err(|cause| error!(Input, "the tokenizer failed: {cause}"))
     }
 
-    /// Each token is drawn as it would be alone, so a guess only saves steps. A wrong one's cache is overwritten later.
+    /// Runs the tokens that the model has not seen, with any guesses after them, and chooses one token or more.
+    ///
+    /// Each token is drawn as it would be alone, so a guess only saves steps. A later step overwrites what a wrong
+    /// guess left in the cache.
     async fn step(&mut self, model: &mut dyn Step) -> Result<()> {
-        let room =
-            (model.context() - self.tokens.len()).min(self.options.max_tokens - self.generated - 1);
-        let most = self.options.speculate.unwrap_or(model.guesses()).min(room);
-        let guessed = if most > 0 && self.position + 1 == self.tokens.len() {
-            guess(&self.tokens, most)
+        let guesses = self.guesses(model);
+        let input = [&self.tokens[self.position..], &guesses].concat();
+        let wanted = if guesses.is_empty() {
+            Logits::Last
         } else {
-            Vec::new()
+            Logits::All
         };
-        let (input, wanted) = (
-            [&self.tokens[self.position..], &guessed].concat(),
-            if guessed.is_empty() {
-                Logits::Last
-            } else {
-                Logits::All
-            },
-        );
-        let mut logits = model.step(self.position, &input, wanted).await?;
-        let vocabulary = logits.len() / (guessed.len() + 1);
-        for (index, logits) in logits.chunks_mut(vocabulary).enumerate() {
-            discourage(logits, &self.sampling, &[&self.tokens, &guessed[..index]]);
-            self.chosen
-                .push_back(sample(logits, &self.sampling, &mut self.random));
-            if self.chosen.back() != guessed.get(index) {
+        let mut all_logits = model.step(self.position, &input, wanted).await?;
+
+        let vocabulary_size = all_logits.len() / (guesses.len() + 1);
+        for (index, logits) in all_logits.chunks_mut(vocabulary_size).enumerate() {
+            discourage(logits, &self.sampling, &[&self.tokens, &guesses[..index]]);
+            let token = sample(logits, &self.sampling, &mut self.random);
+            self.chosen.push_back(token);
+            // The next row of logits follows from the guess, so it is of use only if the guess was right.
+            if guesses.get(index) != Some(&token) {
                 break;
             }
         }
-        (self.position, self.steps) = (self.tokens.len() + self.chosen.len() - 1, self.steps + 1);
+        // The model has seen every chosen token but the last.
+        self.position = self.tokens.len() + self.chosen.len() - 1;
+        self.steps += 1;
         Ok(())
+    }
+
+    /// The tokens to check in the next step. A step that runs the prompt gets none.
+    fn guesses(&self, model: &dyn Step) -> Vec<u32> {
+        let context_room = model.context() - self.tokens.len();
+        // A step chooses one token more than it has right guesses.
+        let reply_room = self.options.max_tokens - self.generated - 1;
+        let wanted = self.options.speculate.unwrap_or(model.guesses());
+        let count = wanted.min(context_room).min(reply_room);
+        let prompt_has_run = self.position + 1 == self.tokens.len();
+        if count > 0 && prompt_has_run {
+            guess(&self.tokens, count)
+        } else {
+            Vec::new()
+        }
     }
 }

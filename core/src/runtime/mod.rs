@@ -3,12 +3,16 @@
 mod codec;
 mod codec_evaluation;
 mod codec_simulator;
+mod context;
 mod conversation;
 mod evaluate;
 mod generate;
 mod original;
 mod probe;
+mod prompt;
 mod reference;
+#[cfg(not(target_arch = "wasm32"))]
+mod reply;
 mod sampler;
 mod simulator;
 mod speculation;
@@ -19,12 +23,16 @@ use async_trait::async_trait;
 pub use codec::{CodecStep, Decoder, Encoder};
 pub use codec_evaluation::CodecEvaluation;
 pub use codec_simulator::CodecSimulator;
+pub use context::{longest_context, reusable_context};
 pub use conversation::Conversation;
 pub use evaluate::Evaluation;
 pub use generate::{Generation, GenerationOptions, StopReason};
 pub use original::Original;
 pub use probe::{Probe, decibels};
+pub use prompt::Prompt;
 pub use reference::confirm_reference;
+#[cfg(not(target_arch = "wasm32"))]
+pub use reply::Reply;
 pub use simulator::Simulator;
 pub use tally::Tally;
 

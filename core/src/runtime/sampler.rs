@@ -1,4 +1,8 @@
 //! Chooses the next token.
+//!
+//! A token's *weight* is its probability relative to the likeliest token's, so the likeliest has a weight of one.
+
+use std::cmp::Reverse;
 
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
@@ -6,149 +10,217 @@ use rand::rngs::ChaCha8Rng;
 use crate::backend::cpu::simd::{exp, largest, sum, vectorized};
 use crate::text::Sampling;
 
-/// Tokens are passed over in runs of this many, by the run's largest logit or its total weight.
+/// The vocabulary is cut into runs of this many tokens, so that a search can skip a whole run by its largest logit
+/// or by its total weight.
 const RUN: usize = 64;
+/// Each search for the likeliest tokens lowers its floor by this factor.
+const FLOOR_STEP: f32 = 8.0;
+/// Below this weight, the floor drops to zero, and every token passes it.
+const LOWEST_FLOOR: f32 = 1e-12;
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    token: u32,
+    weight: f32,
+}
 
 /// Lowers the logits of the tokens that would repeat what is `written`, and of those that are never to be chosen.
+/// The text comes in parts, which are joined only if a setting needs them.
 pub fn discourage(logits: &mut [f32], sampling: &Sampling, written: &[&[u32]]) {
-    let Sampling {
-        repetition_penalty: penalty,
-        no_repeat_ngram_size: run_len,
-        ..
-    } = *sampling;
-    let mut banned = sampling.suppress_tokens.clone();
-    if penalty != 1.0 {
-        let mut distinct = written.concat();
-        distinct.sort_unstable();
-        distinct.dedup();
-        for token in distinct {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit < 0.0 {
-                *logit * penalty
-            } else {
-                *logit / penalty
-            };
+    if sampling.repetition_penalty != 1.0 {
+        penalize(logits, written.concat(), sampling.repetition_penalty);
+    }
+    if sampling.no_repeat_ngram_size > 0 {
+        ban_repeated_ngrams(logits, &written.concat(), sampling.no_repeat_ngram_size);
+    }
+    for &token in &sampling.suppress_tokens {
+        ban(logits, token);
+    }
+}
+
+/// Makes each of the tokens less likely, once, however often it occurs.
+fn penalize(logits: &mut [f32], mut tokens: Vec<u32>, penalty: f32) {
+    tokens.sort_unstable();
+    tokens.dedup();
+    for token in tokens {
+        let logit = &mut logits[token as usize];
+        if *logit < 0.0 {
+            *logit *= penalty;
+        } else {
+            *logit /= penalty;
         }
     }
-    if run_len > 0 {
-        let written = written.concat();
-        let runs = written.windows(run_len).filter_map(<[u32]>::split_last);
-        banned.extend(
-            runs.filter(|(_, start)| written.ends_with(start))
-                .map(|(last, _)| last),
-        );
-    }
-    for token in banned {
-        if let Some(logit) = logits.get_mut(token as usize) {
-            *logit = f32::MIN;
+}
+
+/// Bans each token that would complete a sequence of `len` tokens that is `written` already.
+fn ban_repeated_ngrams(logits: &mut [f32], written: &[u32], len: usize) {
+    for ngram in written.windows(len) {
+        if written.ends_with(&ngram[..len - 1]) {
+            ban(logits, ngram[len - 1]);
         }
+    }
+}
+
+fn ban(logits: &mut [f32], token: u32) {
+    if let Some(logit) = logits.get_mut(token as usize) {
+        *logit = f32::MIN;
     }
 }
 
 /// Draws from the softmax of `logits / temperature`, among the top-k, then the top-p, and then those above min-p.
-/// At a temperature of zero it takes the largest.
+/// At a temperature of zero it takes the largest logit. It may overwrite the logits.
 pub fn sample(logits: &mut [f32], sampling: &Sampling, random: &mut ChaCha8Rng) -> u32 {
-    let Sampling {
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        ..
-    } = *sampling;
-    let mut tops = Vec::with_capacity(logits.len().div_ceil(RUN));
+    let mut run_tops = Vec::with_capacity(logits.len().div_ceil(RUN));
     vectorized!(for run in logits.chunks(RUN) {
-        tops.push(largest(run));
+        run_tops.push(largest(run));
     });
-    let top = largest(&tops);
-    let first = tops.iter().position(|&logit| logit == top).unwrap_or(0) * RUN;
-    let best = (first
-        + logits[first..]
-            .iter()
-            .position(|&logit| logit == top)
-            .unwrap_or(0)) as u32;
-    if temperature == 0.0 {
+    let top = largest(&run_tops);
+    let best_run_start = position_of(top, &run_tops) * RUN;
+    let best = (best_run_start + position_of(top, &logits[best_run_start..])) as u32;
+    if sampling.temperature == 0.0 {
         return best;
     }
-    let inverse = temperature.recip().min(f32::MAX);
-    let mut totals = Vec::with_capacity(tops.len());
-    vectorized!({
-        for run in logits.chunks_mut(RUN) {
-            run.iter_mut().for_each(
-                #[inline(always)]
-                |logit| *logit = exp((*logit - top) * inverse),
-            );
-            totals.push(sum(run));
-        }
-    });
-    let (weights, total, chance) = (&*logits, sum(&totals), random.random::<f32>());
-    if top_k == 0 && top_p == 1.0 && min_p == 0.0 {
-        let mut remaining = chance * total;
-        let Some(run) = draw(totals.into_iter(), &mut remaining) else {
-            return best;
-        };
-        return draw(weights[run * RUN..].iter().copied(), &mut remaining)
-            .map_or(best, |index| (run * RUN + index) as u32);
-    }
-    tops.iter_mut()
-        .for_each(|logit| *logit = exp((*logit - top) * inverse));
-    let mut kept = likeliest(weights, &tops, total, top_k, top_p);
-    // The likeliest token has a weight of one.
-    kept.retain(|&(weight, _)| weight >= min_p);
-    let mut remaining = chance * kept.iter().map(|(weight, _)| weight).sum::<f32>();
-    draw(kept.iter().map(|&(weight, _)| weight), &mut remaining).map_or(best, |index| kept[index].1)
+
+    let weights = Weights::new(logits, run_tops, top, sampling.temperature);
+    let chance = random.random::<f32>();
+    let keeps_all = sampling.top_k == 0 && sampling.top_p == 1.0 && sampling.min_p == 0.0;
+    let drawn = if keeps_all {
+        weights.draw_from_all(chance)
+    } else {
+        weights.draw_from_likeliest(sampling, chance)
+    };
+    // Rounding can carry a draw past the last token.
+    drawn.unwrap_or(best)
 }
 
-/// The place of the weight within which `remaining` runs out.
-fn draw(mut weights: impl Iterator<Item = f32>, remaining: &mut f32) -> Option<usize> {
-    weights.position(|weight| {
-        *remaining < weight || {
-            *remaining -= weight;
-            false
-        }
-    })
+/// A NaN equals nothing, and then gets the first position.
+fn position_of(wanted: f32, values: &[f32]) -> usize {
+    values
+        .iter()
+        .position(|&value| value == wanted)
+        .unwrap_or(0)
 }
 
-/// The weights and tokens that top-k and top-p leave. A floor is lowered until enough pass it, so that few are sorted.
-fn likeliest(
-    weights: &[f32],
-    tops: &[f32],
+/// Every token's weight, with a summary of each run.
+struct Weights<'a> {
+    tokens: &'a [f32],
+    run_tops: Vec<f32>,
+    run_totals: Vec<f32>,
     total: f32,
-    top_k: usize,
-    top_p: f32,
-) -> Vec<(f32, u32)> {
-    let (mut kept, mut floor) = (Vec::new(), 1.0_f32);
-    let weigh = |kept: &[(f32, u32)]| kept.iter().map(|(weight, _)| weight).sum::<f32>();
-    while floor > 0.0
-        && if top_k > 0 {
-            kept.len() < top_k
-        } else {
-            weigh(&kept) < top_p * total
+}
+
+impl<'a> Weights<'a> {
+    /// Turns the logits, and the largest of each run, into weights where they lie. `top` is the largest of all.
+    fn new(logits: &'a mut [f32], mut run_tops: Vec<f32>, top: f32, temperature: f32) -> Self {
+        let inverse = temperature.recip().min(f32::MAX);
+        let mut run_totals = Vec::with_capacity(run_tops.len());
+        vectorized!({
+            for run in logits.chunks_mut(RUN) {
+                for logit in run.iter_mut() {
+                    *logit = exp((*logit - top) * inverse);
+                }
+                run_totals.push(sum(run));
+            }
+        });
+        for logit in &mut run_tops {
+            *logit = exp((*logit - top) * inverse);
         }
-    {
-        floor = if floor < 1e-12 { 0.0 } else { floor / 8.0 };
-        kept.clear();
-        for (run, weights) in weights
-            .chunks(RUN)
-            .enumerate()
-            .filter(|&(run, _)| tops[run] >= floor)
-        {
-            kept.extend(
-                weights
-                    .iter()
-                    .copied()
-                    .zip((run * RUN) as u32..)
-                    .filter(|&(weight, _)| weight >= floor),
-            );
+        Self {
+            tokens: logits,
+            run_tops,
+            total: sum(&run_totals),
+            run_totals,
         }
     }
-    kept.sort_unstable_by_key(|&(weight, token)| {
-        u64::from(!weight.to_bits()) << 32 | u64::from(token)
-    });
-    kept.truncate(if top_k > 0 { top_k } else { usize::MAX });
-    let mut wanted = top_p * if top_k > 0 { weigh(&kept) } else { total };
-    kept.truncate(
-        draw(kept.iter().map(|&(weight, _)| weight), &mut wanted)
-            .map_or(usize::MAX, |last| last + 1),
-    );
-    kept
+
+    /// Finds the run first, and then the token within it. `chance` is between zero and one.
+    fn draw_from_all(&self, chance: f32) -> Option<u32> {
+        let mut remaining = chance * self.total;
+        let run_start = RUN * spend(self.run_totals.iter().copied(), &mut remaining)?;
+        let offset = spend(self.tokens[run_start..].iter().copied(), &mut remaining)?;
+        Some((run_start + offset) as u32)
+    }
+
+    fn draw_from_likeliest(&self, sampling: &Sampling, chance: f32) -> Option<u32> {
+        let mut kept = self.likeliest(sampling.top_k, sampling.top_p);
+        kept.retain(|candidate| candidate.weight >= sampling.min_p);
+        let mut remaining = chance * total_weight(&kept);
+        let index = spend(weights_of(&kept), &mut remaining)?;
+        Some(kept[index].token)
+    }
+
+    /// The tokens that top-k and top-p leave, likeliest first. A `top_k` of zero sets no limit.
+    fn likeliest(&self, top_k: usize, top_p: f32) -> Vec<Candidate> {
+        let mut kept = self.shortlist(top_k, top_p);
+        // Weights are never negative, so their bits sort as they do.
+        kept.sort_unstable_by_key(|candidate| {
+            (Reverse(candidate.weight.to_bits()), candidate.token)
+        });
+        let mut total = self.total;
+        if top_k > 0 {
+            kept.truncate(top_k);
+            total = total_weight(&kept);
+        }
+        let mut wanted = top_p * total;
+        if let Some(last) = spend(weights_of(&kept), &mut wanted) {
+            kept.truncate(last + 1);
+        }
+        kept
+    }
+
+    /// Lowers a floor until enough tokens pass it for top-k or top-p, so that only those few need sorting.
+    fn shortlist(&self, top_k: usize, top_p: f32) -> Vec<Candidate> {
+        let needs_more = |kept: &[Candidate]| {
+            if top_k > 0 {
+                kept.len() < top_k
+            } else {
+                total_weight(kept) < top_p * self.total
+            }
+        };
+        let mut kept = Vec::new();
+        let mut floor = 1.0;
+        while floor > 0.0 && needs_more(&kept) {
+            floor = if floor < LOWEST_FLOOR {
+                0.0
+            } else {
+                floor / FLOOR_STEP
+            };
+            kept = self.at_least(floor);
+        }
+        kept
+    }
+
+    fn at_least(&self, floor: f32) -> Vec<Candidate> {
+        let mut passed = Vec::new();
+        for (run, weights) in self.tokens.chunks(RUN).enumerate() {
+            if self.run_tops[run] >= floor {
+                let first_token = (run * RUN) as u32;
+                for (token, &weight) in (first_token..).zip(weights) {
+                    if weight >= floor {
+                        passed.push(Candidate { token, weight });
+                    }
+                }
+            }
+        }
+        passed
+    }
+}
+
+fn weights_of(candidates: &[Candidate]) -> impl Iterator<Item = f32> {
+    candidates.iter().map(|candidate| candidate.weight)
+}
+
+fn total_weight(candidates: &[Candidate]) -> f32 {
+    weights_of(candidates).sum()
+}
+
+/// Takes each weight from `remaining`, and returns the index of the first that is larger than what is left.
+fn spend(weights: impl Iterator<Item = f32>, remaining: &mut f32) -> Option<usize> {
+    for (index, weight) in weights.enumerate() {
+        if *remaining < weight {
+            return Some(index);
+        }
+        *remaining -= weight;
+    }
+    None
 }

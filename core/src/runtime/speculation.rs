@@ -1,25 +1,28 @@
-//! Guesses the next tokens from what followed the last few before.
+//! Guesses the next tokens from what followed the last few tokens earlier in the text.
 
 /// A shorter match is wrong too often to be worth a prefill step.
 const SHORTEST_MATCH: usize = 2;
 const LONGEST_MATCH: usize = 8;
 
-/// Up to `count` tokens that followed the longest, and then the latest, earlier occurrence of the ending.
+/// Up to `count` tokens that followed the longest, and then the latest, earlier occurrence of the text's ending.
 pub fn guess(tokens: &[u32], count: usize) -> Vec<u32> {
-    let matching = |end: usize| {
-        tokens[..end]
-            .iter()
-            .rev()
-            .zip(tokens.iter().rev())
-            .take(LONGEST_MATCH)
-            .take_while(|(a, b)| a == b)
-            .count()
+    let shared_len = |end: &usize| shared_ending_len(&tokens[..*end], tokens);
+    // Among equal matches, `max_by_key` takes the last.
+    let Some(end) = (1..tokens.len()).max_by_key(shared_len) else {
+        return Vec::new();
     };
-    match (1..tokens.len()).map(|end| (matching(end), end)).max() {
-        // Where the copy reaches the end, the text is repeating itself, and so goes round again.
-        Some((SHORTEST_MATCH.., end)) => {
-            tokens[end..].iter().cycle().take(count).copied().collect()
-        }
-        _ => Vec::new(),
+    if shared_len(&end) < SHORTEST_MATCH {
+        return Vec::new();
     }
+    // A copy that reaches the end of the text means that the text is repeating itself, so the guess goes round again.
+    tokens[end..].iter().cycle().take(count).copied().collect()
+}
+
+/// How many tokens, up to [`LONGEST_MATCH`], two texts both end with.
+fn shared_ending_len(first: &[u32], second: &[u32]) -> usize {
+    let backwards = first.iter().rev().zip(second.iter().rev());
+    backwards
+        .take(LONGEST_MATCH)
+        .take_while(|(a, b)| a == b)
+        .count()
 }

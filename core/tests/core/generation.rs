@@ -3,20 +3,23 @@
 use async_trait::async_trait;
 use hexquant_core::Result;
 use hexquant_core::runtime::{
-    Conversation, Generation, GenerationOptions, Logits, Step, StopReason,
+    Conversation, Generation, GenerationOptions, Logits, Prompt, Step, StopReason, reusable_context,
 };
 use hexquant_core::text::Tokenizer;
 use pollster::block_on;
 
 use crate::support::*;
 
+/// The token that ends a reply of the `tied` model.
 const END: u32 = 1;
+const VOCABULARY_SIZE: usize = 200;
 
-/// Its logits follow from all that its cache holds, so a stale or missing position changes them.
+/// A model whose logits follow from all that its cache holds, so a stale or missing position changes them.
 struct Scripted {
     cache: Vec<u32>,
     context: usize,
     tokens_run: usize,
+    rests: usize,
     logits: fn(&[u32]) -> Vec<f32>,
 }
 
@@ -26,18 +29,24 @@ impl Step for Scripted {
         self.context
     }
 
+    fn rest(&mut self) {
+        self.rests += 1;
+    }
+
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        assert!(position <= self.cache.len() && position + tokens.len() <= self.context);
+        assert!(position <= self.cache.len());
+        assert!(position + tokens.len() <= self.context);
         self.cache.splice(position.., tokens.iter().copied());
         self.tokens_run += tokens.len();
-        let first = if wanted == Logits::All {
-            position + 1
-        } else {
-            self.cache.len()
+        let first_end = match wanted {
+            Logits::All => position + 1,
+            Logits::Last => self.cache.len(),
         };
-        Ok((first..=self.cache.len())
-            .flat_map(|end| (self.logits)(&self.cache[..end]))
-            .collect())
+        let mut logits = Vec::new();
+        for end in first_end..=self.cache.len() {
+            logits.extend((self.logits)(&self.cache[..end]));
+        }
+        Ok(logits)
     }
 }
 
@@ -46,22 +55,25 @@ fn scripted(context: usize, logits: fn(&[u32]) -> Vec<f32>) -> Scripted {
         cache: Vec::new(),
         context,
         tokens_run: 0,
+        rests: 0,
         logits,
     }
 }
 
-/// Mostly a cycle of seven tokens, which slips now and then.
+fn favouring(token: u32, logit: f32) -> Vec<f32> {
+    let mut logits = vec![0.0; VOCABULARY_SIZE];
+    logits[token as usize] = logit;
+    logits
+}
+
+/// These logits go round a cycle of seven tokens, and skip one now and then, so that some guesses are wrong.
 fn cycle(cache: &[u32]) -> Vec<f32> {
-    let slip = u32::from(cache.iter().sum::<u32>() % 11 == 0);
-    (0..200)
-        .map(|token| {
-            if token == 70 + (cache[cache.len() - 1] + 1 + slip) % 7 {
-                9.0
-            } else {
-                0.0
-            }
-        })
-        .collect()
+    const FIRST: u32 = 70;
+    const LEN: u32 = 7;
+    let skips = cache.iter().sum::<u32>() % 11 == 0;
+    let stride = if skips { 2 } else { 1 };
+    let last = cache[cache.len() - 1];
+    favouring(FIRST + (last + stride) % LEN, 9.0)
 }
 
 fn tokenizer() -> Tokenizer {
@@ -72,107 +84,149 @@ fn finish(generation: &mut Generation, model: &mut Scripted) -> String {
     std::iter::from_fn(|| block_on(generation.next(model)).unwrap()).collect()
 }
 
+fn up_to(max_tokens: usize) -> GenerationOptions {
+    GenerationOptions {
+        max_tokens,
+        ..Default::default()
+    }
+}
+
 #[test]
 fn guessing_changes_no_token_and_saves_steps() {
-    for (context, temperature) in [(500, 0.0), (500, 0.9), (41, 0.0)] {
-        let [plain, guessing] = [0, 31].map(|speculate| {
+    let tokenizer = tokenizer();
+    for (context, temperature, stop_reason) in [
+        (500, 0.0, StopReason::MaxTokens),
+        (500, 0.9, StopReason::MaxTokens),
+        (41, 0.0, StopReason::ContextFull),
+    ] {
+        let reply_with = |guesses| {
             let options = GenerationOptions {
-                max_tokens: 90,
                 temperature: Some(temperature),
                 repetition_penalty: Some(1.1),
-                speculate: Some(speculate),
-                ..Default::default()
+                speculate: Some(guesses),
+                ..up_to(90)
             };
-            let mut generation = Generation::new(&tokenizer(), vec![70, 71, 72], options).unwrap();
-            (
-                finish(&mut generation, &mut scripted(context, cycle)),
-                generation.stop_reason,
-                generation.steps(),
-            )
-        });
-        assert_eq!((&plain.0, plain.1), (&guessing.0, guessing.1));
-        assert_eq!(
-            plain.1,
-            Some(if context == 41 {
-                StopReason::ContextFull
-            } else {
-                StopReason::MaxTokens
-            })
-        );
+            let mut generation = Generation::new(&tokenizer, vec![70, 71, 72], options).unwrap();
+            let mut model = scripted(context, cycle);
+            block_on(generation.stream(&mut model, |_| true)).unwrap()
+        };
+        let plain = reply_with(0);
+        let guessing = reply_with(31);
+        assert_eq!(plain.text, guessing.text);
+        assert_eq!(plain.stop_reason, Some(stop_reason));
+        assert_eq!(guessing.stop_reason, Some(stop_reason));
         assert!(
-            3 * guessing.2 < 2 * plain.2,
+            3 * guessing.steps < 2 * plain.steps,
             "{} steps against {}",
-            guessing.2,
-            plain.2
+            guessing.steps,
+            plain.steps
         );
     }
 }
 
 #[test]
 fn top_k_and_top_p_draw_from_the_likeliest_in_proportion() {
-    fn four(_: &[u32]) -> Vec<f32> {
-        let mut logits = vec![-30.0; 200];
-        [(150, 0.5_f32), (70, 0.3), (199, 0.15), (71, 0.05)]
-            .into_iter()
-            .for_each(|(token, share)| logits[token] = share.ln());
+    const DRAWS: usize = 4000;
+    const TOKENS: [u32; 4] = [150, 70, 199, 71];
+    const PROBABILITIES: [f32; 4] = [0.5, 0.3, 0.15, 0.05];
+    fn four_likely_tokens(_: &[u32]) -> Vec<f32> {
+        let mut logits = vec![-30.0; VOCABULARY_SIZE];
+        for (token, probability) in TOKENS.into_iter().zip(PROBABILITIES) {
+            logits[token as usize] = probability.ln();
+        }
         logits
     }
-    for (top_k, top_p, min_p, expected) in [
-        (0, 1.0, 0.0, [0.5, 0.3, 0.15, 0.05]),
+    for (top_k, top_p, min_p, expected_shares) in [
+        (0, 1.0, 0.0, PROBABILITIES),
         (2, 1.0, 0.0, [0.625, 0.375, 0.0, 0.0]),
         (0, 1.0, 0.5, [0.625, 0.375, 0.0, 0.0]),
         (0, 0.9, 0.0, [0.526, 0.316, 0.158, 0.0]),
         (3, 0.5, 0.0, [1.0, 0.0, 0.0, 0.0]),
     ] {
         let options = GenerationOptions {
-            max_tokens: 4000,
             temperature: Some(1.0),
             top_k: Some(top_k),
             top_p: Some(top_p),
             min_p: Some(min_p),
-            ..Default::default()
+            ..up_to(DRAWS)
         };
-        let mut model = scripted(5000, four);
-        finish(
-            &mut Generation::new(&tokenizer(), vec![80], options).unwrap(),
-            &mut model,
-        );
-        for (token, expected) in [150, 70, 199, 71].into_iter().zip(expected) {
-            let share = model.cache.iter().filter(|&&drawn| drawn == token).count() as f32 / 4000.0;
-            assert!(
-                (share - expected).abs() < 0.03 && (share == 0.0) == (expected == 0.0),
-                "{top_k}, {top_p}: {token} at {share}"
-            );
+        let mut model = scripted(5000, four_likely_tokens);
+        let mut generation = Generation::new(&tokenizer(), vec![80], options).unwrap();
+        finish(&mut generation, &mut model);
+        for (token, expected) in TOKENS.into_iter().zip(expected_shares) {
+            let count = model.cache.iter().filter(|&&drawn| drawn == token).count();
+            let share = count as f32 / DRAWS as f32;
+            let case = format!("{top_k}, {top_p}: {token} at {share}");
+            assert!((share - expected).abs() < 0.03, "{case}");
+            assert_eq!(count == 0, expected == 0.0, "{case}");
         }
     }
 }
 
 #[test]
-fn a_conversation_runs_only_what_is_new_and_forgets_its_oldest_turns() {
-    let (tokenizer, mut model, mut conversation) = (
-        tokenizer(),
-        scripted(256, cycle),
-        Conversation::new(Some("Be brief.")),
-    );
-    let options = GenerationOptions {
-        max_tokens: 8,
-        ..Default::default()
+fn a_listener_can_stop_a_reply_and_the_device_then_rests() {
+    let mut model = scripted(64, cycle);
+    let prompt = Prompt::Raw("The".into());
+    let mut generation = Generation::from_prompt(&tokenizer(), &prompt, up_to(20)).unwrap();
+    let mut heard = Vec::new();
+    let listener = |piece: &str| {
+        heard.push(piece.to_owned());
+        heard.len() < 3
     };
+    let reply = block_on(generation.stream(&mut model, listener)).unwrap();
+    assert_eq!(reply.text, heard.concat());
+    assert_eq!(reply.tokens, 3);
+    assert_eq!(reply.stop_reason, None);
+    assert_eq!(model.rests, 1);
+}
+
+#[test]
+fn a_prompt_that_the_cache_can_not_hold_is_refused_before_any_step() {
+    let mut model = scripted(8, cycle);
+    let mut generation = Generation::new(&tokenizer(), vec![70; 9], up_to(20)).unwrap();
+    assert_refused(
+        block_on(generation.stream(&mut model, |_| true)),
+        &["the prompt has 9 tokens", "the context holds 8"],
+    );
+    assert_eq!(model.tokens_run, 0);
+}
+
+#[test]
+fn a_reusable_context_is_a_power_of_two_within_its_limits() {
+    assert_eq!(reusable_context(10, 64, 3000), 64);
+    assert_eq!(reusable_context(65, 64, 3000), 128);
+    assert_eq!(reusable_context(2049, 64, 3000), 3000);
+    assert_eq!(reusable_context(10, 64, 32), 32);
+}
+
+#[test]
+fn a_conversation_runs_only_what_is_new_and_forgets_its_oldest_turns() {
+    #[derive(Debug)]
+    struct Turn {
+        forgotten: usize,
+        tokens_run: usize,
+        tokens_cached: usize,
+    }
+    let tokenizer = tokenizer();
+    let mut model = scripted(256, cycle);
+    let mut conversation = Conversation::new(Some("Be brief."));
+    let options = up_to(8);
     let mut turns = Vec::new();
     for _ in 0..9 {
-        let ((mut generation, forgotten), before) = (
-            conversation
-                .ask(&tokenizer, 256, "And then?", options)
-                .unwrap(),
-            model.tokens_run,
-        );
-        let answer = finish(&mut generation, &mut model);
-        conversation.record(&generation, "And then?", &answer);
-        assert_eq!(generation.stop_reason, Some(StopReason::MaxTokens));
-        turns.push((forgotten, model.tokens_run - before, model.cache.len()));
+        model.tokens_run = 0;
+        let reply = conversation.reply(&tokenizer, &mut model, "And then?", options, |_| true);
+        let reply = block_on(reply).unwrap();
+        assert_eq!(reply.stop_reason, Some(StopReason::MaxTokens));
+        turns.push(Turn {
+            forgotten: reply.forgotten,
+            tokens_run: model.tokens_run,
+            tokens_cached: model.cache.len(),
+        });
     }
-    assert!(turns[2].0 == 0 && 2 * turns[2].1 < turns[2].2, "{turns:?}");
-    assert!(turns.iter().any(|turn| turn.0 > 1), "{turns:?}");
+    let third = &turns[2];
+    assert_eq!(third.forgotten, 0, "{turns:?}");
+    assert!(2 * third.tokens_run < third.tokens_cached, "{turns:?}");
+    assert!(turns.iter().any(|turn| turn.forgotten > 1), "{turns:?}");
     assert_refused(
         conversation.ask(&tokenizer, 256, &"Far too long. ".repeat(99), options),
         &["the context holds 256"],
@@ -184,36 +238,30 @@ fn a_long_system_prompt_leaves_the_conversation_what_room_there_is() {
     let tokenizer = tokenizer();
     let system = "Be brief. ".repeat(90);
     let context = tokenizer.encode(&system).unwrap().len() + 240;
-    let mut model = scripted(context, |_| {
-        Vec::from_iter((0..200).map(|token| f32::from(token == END)))
-    });
+    let mut model = scripted(context, |_| favouring(END, 1.0));
     let mut conversation = Conversation::new(Some(&system));
-    let mut remembered: Vec<usize> = Vec::new();
+    let options = GenerationOptions::default();
+    let mut exchanges = 0;
+    // This lists how many earlier exchanges each turn's prompt held.
+    let mut remembered = Vec::new();
     for _ in 0..12 {
-        let (mut generation, forgotten) = conversation
-            .ask(
-                &tokenizer,
-                context,
-                "And then?",
-                GenerationOptions::default(),
-            )
-            .unwrap();
+        let asked = conversation.ask(&tokenizer, context, "And then?", options);
+        let (mut generation, forgotten) = asked.unwrap();
+        exchanges -= forgotten;
+        remembered.push(exchanges);
         finish(&mut generation, &mut model);
         conversation.record(&generation, "And then?", "More.");
-        remembered.push(remembered.last().map_or(0, |last| last + 1 - forgotten));
+        exchanges += 1;
     }
-    assert!(
-        remembered[3] == 3 && remembered[11] < 11 && !remembered[1..].contains(&0),
-        "{remembered:?}"
-    );
+    assert_eq!(remembered[3], 3, "{remembered:?}");
+    assert!(remembered[11] < 11, "{remembered:?}");
+    assert!(!remembered[1..].contains(&0), "{remembered:?}");
 }
 
 #[test]
 fn stray_bytes_do_not_end_a_reply() {
-    let (tokenizer, mut text) = (
-        block_on(Tokenizer::read(&tiny("mistral"))).unwrap(),
-        String::new(),
-    );
+    let tokenizer = block_on(Tokenizer::read(&tiny("mistral"))).unwrap();
+    let mut text = String::new();
     for seed in 0..8 {
         let options = GenerationOptions {
             temperature: Some(1.0),
@@ -221,10 +269,9 @@ fn stray_bytes_do_not_end_a_reply() {
             ..GenerationOptions::default()
         };
         let mut generation = Generation::new(&tokenizer, vec![300], options).unwrap();
+        // Every token is equally likely, and most of this vocabulary is single bytes.
         let mut model = scripted(512, |_| vec![0.0; 340]);
-        while let Some(piece) = block_on(generation.next(&mut model)).unwrap() {
-            text += &piece;
-        }
+        text += &finish(&mut generation, &mut model);
     }
     assert!(text.contains(char::REPLACEMENT_CHARACTER));
 }

@@ -9,59 +9,86 @@ pub(super) const LEGACY_PACKAGING: &str =
     "Set `packaging { jniLibs { useLegacyPackaging = true } }` in the app's build.gradle.";
 
 pub(super) fn check(module: &Path) -> [Finding; 3] {
-    let read = |names: [&str; 2]| {
-        names
-            .map(|name| std::fs::read_to_string(module.join(name)).unwrap_or_default())
-            .concat()
-    };
-    let manifest = read(["src/main/AndroidManifest.xml", "AndroidManifest.xml"]);
-    let manifest: String = manifest
-        .split("<!--")
-        .enumerate()
-        .map(|(index, part)| {
-            if index == 0 {
-                part
-            } else {
-                part.split_once("-->").map_or("", |(_, after)| after)
-            }
-        })
-        .collect();
-    let declared = manifest
-        .split('<')
-        .any(|tag| tag.starts_with("uses-native-library") && tag.contains(RPC_LIBRARY));
-    let gradle = read(["build.gradle.kts", "build.gradle"]);
-    let mut settings = gradle
-        .lines()
-        .filter_map(|line| line.split("//").next()?.split_once("useLegacyPackaging"));
-    let extracted = settings.any(|(_, value)| value.contains("true"))
-        || manifest.contains("extractNativeLibs=\"true\"");
-    let undeclared = format!(
-        "{} has no AndroidManifest.xml that declares the NPU's driver. Inside <application>, add \
-         <uses-native-library android:name=\"{RPC_LIBRARY}\" android:required=\"false\" />.",
-        module.display()
+    let manifest = read_both(
+        module,
+        ["src/main/AndroidManifest.xml", "AndroidManifest.xml"],
     );
-    let packed = format!(
-        "the libraries would stay inside the APK, where the runner can't read them. {LEGACY_PACKAGING}"
-    );
-    let mut own_libraries = files_under(&module.join("src/main/jniLibs"));
-    let has_skel = own_libraries
-        .any(|file| file.file_name().to_string_lossy().ends_with("Skel.so"))
-        || gradle.contains("qnn-runtime") && !gradle.contains("Skel.so");
-    let misaligned = "a skel is among the app's libraries, and Google Play rejects its 4 KB alignment there. Ship it as an \
-        asset, with `packaging { jniLibs { excludes += \"**/libQnnHtp*Skel.so\" } }`, copy it out, and put its folder on \
-        ADSP_LIBRARY_PATH.";
+    let manifest = without_comments(&manifest);
+    let gradle = read_both(module, ["build.gradle.kts", "build.gradle"]);
     [
         Finding::new(
             "The app declares the NPU's driver",
-            (!declared).then_some(undeclared),
+            driver_problem(module, &manifest),
         ),
         Finding::new(
             "The app extracts its libraries",
-            (!extracted).then_some(packed),
+            packaging_problem(&manifest, &gradle),
         ),
         Finding::new(
             "The app ships its skels as assets",
-            has_skel.then(|| misaligned.into()),
+            skel_problem(module, &gradle),
         ),
     ]
+}
+
+/// The text of a file that has two usual names. A file that is missing reads as empty.
+fn read_both(module: &Path, names: [&str; 2]) -> String {
+    let texts = names.map(|name| std::fs::read_to_string(module.join(name)).unwrap_or_default());
+    texts.concat()
+}
+
+fn without_comments(xml: &str) -> String {
+    let mut parts = xml.split("<!--");
+    let mut kept = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        if let Some((_, after_comment)) = part.split_once("-->") {
+            kept += after_comment;
+        }
+    }
+    kept
+}
+
+fn driver_problem(module: &Path, manifest: &str) -> Option<String> {
+    let declares_driver =
+        |tag: &str| tag.starts_with("uses-native-library") && tag.contains(RPC_LIBRARY);
+    if manifest.split('<').any(declares_driver) {
+        return None;
+    }
+    Some(format!(
+        "{} has no AndroidManifest.xml that declares the NPU's driver. Inside <application>, add \
+         <uses-native-library android:name=\"{RPC_LIBRARY}\" android:required=\"false\" />.",
+        module.display()
+    ))
+}
+
+fn packaging_problem(manifest: &str, gradle: &str) -> Option<String> {
+    let gradle_extracts = gradle.lines().any(sets_legacy_packaging);
+    let manifest_extracts = manifest.contains("extractNativeLibs=\"true\"");
+    if gradle_extracts || manifest_extracts {
+        return None;
+    }
+    Some(format!(
+        "the libraries would stay inside the APK, where the runner can't read them. {LEGACY_PACKAGING}"
+    ))
+}
+
+fn sets_legacy_packaging(line: &str) -> bool {
+    let code = line.split("//").next().unwrap_or_default();
+    let setting = code.split_once("useLegacyPackaging");
+    setting.is_some_and(|(_, value)| value.contains("true"))
+}
+
+fn skel_problem(module: &Path, gradle: &str) -> Option<String> {
+    let mut own_libraries = files_under(&module.join("src/main/jniLibs"));
+    let has_own_skel =
+        own_libraries.any(|file| file.file_name().to_string_lossy().ends_with("Skel.so"));
+    // Qualcomm's Maven package brings skels, unless the build excludes them by name.
+    let has_mavens_skel = gradle.contains("qnn-runtime") && !gradle.contains("Skel.so");
+    if !has_own_skel && !has_mavens_skel {
+        return None;
+    }
+    let problem = "a skel is among the app's libraries, and Google Play rejects its 4 KB alignment there. Ship it as an \
+        asset, with `packaging { jniLibs { excludes += \"**/libQnnHtp*Skel.so\" } }`, copy it out, and put its folder on \
+        ADSP_LIBRARY_PATH.";
+    Some(problem.into())
 }

@@ -12,11 +12,16 @@ use serde::Serialize;
 use self::app::LEGACY_PACKAGING;
 use crate::libraries::version_of;
 use crate::skel_path::{self, SKEL_PATH};
+use crate::soc::list_parts;
 use crate::{Libraries, Platform, SOCS, Soc};
 
 const RPC_LIBRARY: &str = "libcdsprpc.so";
 /// Android lets a program in this folder load the vendor's libraries.
 const SHELL_FOLDER: &str = "/data/local/tmp";
+/// QNN's error code when a graph needs more memory than the NPU gives it.
+const OUT_OF_MEMORY: &str = "1002";
+/// One of these is in QNN's message when the NPU has not loaded its skel.
+const SKEL_FAILURES: [&str; 5] = ["4000", "14001", "skel", "Skel", "create device"];
 
 /// Whether QNN was in the process already when the runner came to set the skel's path.
 pub(crate) static LOADED_EARLY: OnceLock<bool> = OnceLock::new();
@@ -35,7 +40,7 @@ pub struct Surroundings {
     pub soc: Result<Soc>,
     /// `DSP_LIBRARY_PATH` or else `ADSP_LIBRARY_PATH`, and its value.
     pub skel_path: Option<(&'static str, String)>,
-    /// `LD_LIBRARY_PATH`
+    /// The value of `LD_LIBRARY_PATH`.
     pub library_path: Option<String>,
     /// Whether another part of the program loaded QNN before the runner could set the skel's path.
     pub loaded_early: bool,
@@ -53,8 +58,10 @@ impl Finding {
     }
 
     pub fn into_result(self) -> Result<()> {
-        self.problem
-            .map_or(Ok(()), |problem| Err(error!(Device, "{problem}")))
+        match self.problem {
+            Some(problem) => Err(error!(Device, "{problem}")),
+            None => Ok(()),
+        }
     }
 }
 
@@ -67,32 +74,40 @@ impl std::fmt::Display for Finding {
     }
 }
 
-pub(crate) fn qnn_is_loaded() -> bool {
-    std::fs::read_to_string("/proc/self/maps")
-        .is_ok_and(|maps| maps.contains("libQnnHtp") || maps.contains(RPC_LIBRARY))
+pub(crate) fn qnn_is_loaded_without_skel_path() -> bool {
+    if skel_path::in_force().is_some() {
+        return false;
+    }
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.contains("libQnnHtp") || maps.contains(RPC_LIBRARY)
 }
 
 impl Surroundings {
     pub fn here(libraries: Libraries, soc: Option<Soc>) -> Self {
-        let fallback = || {
-            if libraries.platform.is_device() {
-                Soc::detect()
-            } else {
-                Ok(Soc::EMULATOR_DEFAULT)
-            }
+        let soc = match soc {
+            Some(named) => Ok(named),
+            None if libraries.platform.is_device() => Soc::detect(),
+            None => Ok(Soc::EMULATOR_DEFAULT),
         };
-        let is_here = Platform::host().is_ok_and(|host| host == libraries.platform);
-        let root = std::env::var("SystemDrive").unwrap_or_default() + "/";
+        let loaded_early = match LOADED_EARLY.get() {
+            Some(&known) => known,
+            None => qnn_is_loaded_without_skel_path(),
+        };
+        let mut program = None;
+        let mut root = None;
+        if libraries.platform.is_host() {
+            program = std::env::current_exe().ok();
+            // Only Windows names a drive.
+            let drive = std::env::var("SystemDrive").unwrap_or_default();
+            root = Some(PathBuf::from(drive + "/"));
+        }
         Self {
-            soc: soc.map_or_else(fallback, Ok),
+            soc,
             skel_path: skel_path::in_force(),
             library_path: std::env::var("LD_LIBRARY_PATH").ok(),
-            loaded_early: LOADED_EARLY
-                .get()
-                .copied()
-                .unwrap_or_else(|| skel_path::in_force().is_none() && qnn_is_loaded()),
-            program: std::env::current_exe().ok().filter(|_| is_here),
-            root: is_here.then(|| root.into()),
+            loaded_early,
+            program,
+            root,
             app: None,
             libraries,
         }
@@ -100,14 +115,10 @@ impl Surroundings {
 
     pub fn diagnose(&self) -> Vec<Finding> {
         let platform = self.libraries.platform;
-        let mut findings = vec![Finding::new(
-            "The chip is supported",
-            self.soc.as_ref().err().map(ToString::to_string),
-        )];
-        findings.extend(check_libraries(
-            &self.libraries,
-            &Vec::from_iter(self.soc.clone()),
-        ));
+        let soc_problem = self.soc.as_ref().err().map(ToString::to_string);
+        let mut findings = vec![Finding::new("The chip is supported", soc_problem)];
+        let soc = self.soc.clone().ok();
+        findings.extend(check_libraries(&self.libraries, soc.as_slice()));
         if platform.is_device() {
             findings.push(Finding::new(
                 "ADSP_LIBRARY_PATH leads to the skel",
@@ -124,126 +135,155 @@ impl Surroundings {
                 self.driver_problem(),
             ));
         }
-        match &self.root {
-            Some(root) if platform == Platform::LinuxArm64 => {
-                findings.extend(system::check_linux(root, self))
+        if let Some(root) = &self.root {
+            if platform == Platform::LinuxArm64 {
+                findings.extend(system::check_linux(root, self));
+            } else if platform.is_windows() {
+                findings.push(system::check_windows(root, self));
             }
-            Some(root) if platform.is_windows() => findings.push(system::check_windows(root, self)),
-            _ => {}
         }
-        findings.extend(self.app.iter().flat_map(|module| app::check(module)));
+        if let Some(module) = &self.app {
+            findings.extend(app::check(module));
+        }
         findings
     }
 
+    fn skel_folder(&self) -> PathBuf {
+        if let Ok(soc) = self.soc
+            && let Some(folder) = self.libraries.skel(soc).parent()
+        {
+            return folder.into();
+        }
+        self.libraries.qnn_folder()
+    }
+
     fn skel_path_problem(&self) -> Option<String> {
-        // Where it is not set, the runner sets it.
+        // Where the path is not set, the runner sets it.
         let (name, path) = self.skel_path.as_ref()?;
-        let skel = self
-            .soc
-            .as_ref()
-            .ok()
-            .map(|&soc| self.libraries.stub_and_skel(soc)[1].clone());
-        let own = skel
-            .as_ref()
-            .and_then(|skel| skel.parent())
-            .map_or(self.libraries.qnn_folder(), PathBuf::from);
-        if skel_path::folders(path).any(|folder| folder == own) {
+        let skel_folder = self.skel_folder();
+        if skel_path::folders(path).any(|folder| folder == skel_folder) {
             return None;
         }
-        Some(
-            match path.contains(":/") && !self.libraries.platform.is_windows() {
-                true => format!(
-                    "{name} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
-                    path.replace(':', ";")
-                ),
-                false => format!(
-                    "{name} lacks the skel's folder. Unset it, or put \"{};\" at its start.",
-                    own.display()
-                ),
-            },
-        )
+        let has_colons = path.contains(":/") && !self.libraries.platform.is_windows();
+        if has_colons {
+            return Some(format!(
+                "{name} separates its folders with ':', but the NPU's loader needs ';'. Write it as \"{}\".",
+                path.replace(':', ";")
+            ));
+        }
+        Some(format!(
+            "{name} lacks the skel's folder. Unset it, or put \"{};\" at its start.",
+            skel_folder.display()
+        ))
     }
 
     fn timing_problem(&self) -> Option<String> {
-        self.loaded_early.then(|| {
-            format!("QNN was loaded before {SKEL_PATH} was set, and reads it only once. Open hexquant first, or set it before the other library loads.")
-        })
+        if !self.loaded_early {
+            return None;
+        }
+        Some(format!(
+            "QNN was loaded before {SKEL_PATH} was set, and reads it only once. Open hexquant first, or set it before \
+             the other library loads."
+        ))
     }
 
     fn driver_problem(&self) -> Option<String> {
         let program = self.program.as_ref()?;
         let is_app = program.to_string_lossy().contains("app_process");
-        let has_vendor = self
-            .library_path
-            .as_ref()
-            .is_some_and(|path| path.contains("/vendor/lib64"));
-        (!is_app && !has_vendor && !program.starts_with(Path::new(SHELL_FOLDER))).then(|| {
-            format!("Android lets a program find {RPC_LIBRARY} only from under {SHELL_FOLDER}. Move the bundle there.")
-        })
+        let library_path = self.library_path.as_deref().unwrap_or_default();
+        let has_vendor_folder = library_path.contains("/vendor/lib64");
+        if is_app || has_vendor_folder || program.starts_with(SHELL_FOLDER) {
+            return None;
+        }
+        Some(format!(
+            "Android lets a program find {RPC_LIBRARY} only from under {SHELL_FOLDER}. Move the bundle there."
+        ))
     }
 }
 
 /// Whether the libraries are whole, and of one release, for these chips.
 pub fn check_libraries(libraries: &Libraries, socs: &[Soc]) -> Vec<Finding> {
-    let (version, target) = (libraries.version(), libraries.platform.name());
-    let problem = match libraries.folder.to_string_lossy().contains(".apk!") {
-        true => Some(format!(
+    let version = libraries.version();
+    let is_inside_apk = libraries.folder.to_string_lossy().contains(".apk!");
+    let problem = if is_inside_apk {
+        Some(format!(
             "the libraries are still inside the APK, where the runner can't read them. {LEGACY_PACKAGING}"
-        )),
-        false => version.as_ref().err().map(ToString::to_string),
+        ))
+    } else {
+        version.as_ref().err().map(ToString::to_string)
     };
     let mut findings = vec![Finding::new("The QNN runtime is installed", problem)];
-    let (Ok(version), true) = (version, libraries.platform.is_device()) else {
-        return findings;
-    };
-    let remedy = format!("Run `hexquant setup --target {target}`, and bundle again for this chip.");
-    for soc in socs {
-        let problem = libraries.stub_and_skel(*soc).into_iter().find_map(|path| {
-            let (name, Soc { part, architecture, .. }) = (path.display(), soc);
-            match version_of(&path) {
-                _ if !path.is_file() => {
-                    let others = SOCS.iter().filter(|&&other| libraries.stub_and_skel(other).iter().all(|path| path.is_file()));
-                    let others = Vec::from_iter(others.map(|other| other.part)).join(", ");
-                    Some(format!("{name} is missing, and {part} (HTP v{architecture}) needs it; this folder serves [{others}]. {remedy}"))
-                }
-                None => Some(format!("{name} is damaged. {remedy}")),
-                Some(own) => (own != version).then(|| format!("{name} is from QNN {own}, but the HTP library is from {version}. {remedy}")),
-            }
-        });
-        findings.push(Finding::new(
-            "The stub and the skel match the chip and the runtime",
-            problem,
-        ));
+    if let Ok(version) = version
+        && libraries.platform.is_device()
+    {
+        for &soc in socs {
+            let paths = libraries.stub_and_skel(soc);
+            let problem = paths
+                .iter()
+                .find_map(|path| chip_library_problem(libraries, &version, soc, path));
+            findings.push(Finding::new(
+                "The stub and the skel match the chip and the runtime",
+                problem,
+            ));
+        }
     }
     findings
 }
 
+/// What is wrong with a chip's stub or skel, which should be from QNN's release `version`.
+fn chip_library_problem(
+    libraries: &Libraries,
+    version: &str,
+    soc: Soc,
+    path: &Path,
+) -> Option<String> {
+    let name = path.display();
+    let target = libraries.platform.name();
+    let remedy = format!("Run `hexquant setup --target {target}`, and bundle again for this chip.");
+    if !path.is_file() {
+        let is_served = |other: &Soc| {
+            libraries
+                .stub_and_skel(*other)
+                .iter()
+                .all(|path| path.is_file())
+        };
+        let served: Vec<Soc> = SOCS.into_iter().filter(is_served).collect();
+        return Some(format!(
+            "{name} is missing, and {} (HTP v{}) needs it; this folder serves [{}]. {remedy}",
+            soc.part,
+            soc.architecture,
+            list_parts(&served)
+        ));
+    }
+    match version_of(path) {
+        None => Some(format!("{name} is damaged. {remedy}")),
+        Some(own) if own == version => None,
+        Some(own) => Some(format!(
+            "{name} is from QNN {own}, but the HTP library is from {version}. {remedy}"
+        )),
+    }
+}
+
 /// Adds to one of QNN's errors what the checks find wrong or, if nothing, the causes that they can't see.
 pub fn explain(message: &str, surroundings: &Surroundings) -> String {
-    if message
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .any(|word| word == "1002")
-    {
+    let mut words = message.split(|c: char| !c.is_ascii_alphanumeric());
+    if words.any(|word| word == OUT_OF_MEMORY) {
         return format!(
             "{message}\nError 1002 means that one part of the model needs more memory than the NPU gives it. Compile \
              with more --shards, or a shorter --context."
         );
     }
-    let problems: String = surroundings
-        .diagnose()
-        .into_iter()
-        .filter_map(|finding| Some(format!("\n- {}", finding.problem?)))
-        .collect();
-    let is_known = ["4000", "14001", "skel", "Skel", "create device"]
-        .iter()
-        .any(|sign| message.contains(sign));
-    match (problems.is_empty(), is_known) {
-        (false, _) => format!("{message}\nThe likely cause:{problems}"),
-        (true, true) => format!(
+    let findings = surroundings.diagnose().into_iter();
+    let problems: Vec<String> = findings.filter_map(|finding| finding.problem).collect();
+    if !problems.is_empty() {
+        return format!("{message}\nThe likely cause:\n- {}", problems.join("\n- "));
+    }
+    if SKEL_FAILURES.iter().any(|sign| message.contains(sign)) {
+        return format!(
             "{message}\nThe NPU did not load its skel, although the libraries are sound. In an app, the manifest must declare \
              {RPC_LIBRARY}: check it with `hexquant doctor --app`. On Linux, install Qualcomm's FastRPC package, and give \
              this user access to /dev/fastrpc-cdsp."
-        ),
-        (true, false) => message.into(),
+        );
     }
+    message.into()
 }

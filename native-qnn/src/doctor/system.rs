@@ -26,21 +26,41 @@ const DSP_FOLDERS: [&str; 6] = [
     "vendor/dsp",
     "dsp",
 ];
-/// Each library, the symbol version that it must have if any, and its Debian package.
-const LINUX_LIBRARIES: [(&str, Option<&str>, &str); 3] = [
-    ("libc.so.6", Some("GLIBC_2.34"), "libc6"),
-    ("libstdc++.so.6", Some("GLIBCXX_3.4.29"), "libstdc++6"),
-    ("libatomic.so.1", None, "libatomic1"),
+const LINUX_LIBRARIES: [SystemLibrary; 3] = [
+    SystemLibrary {
+        name: "libc.so.6",
+        symbol_version: Some("GLIBC_2.34"),
+        debian_package: "libc6",
+    },
+    SystemLibrary {
+        name: "libstdc++.so.6",
+        symbol_version: Some("GLIBCXX_3.4.29"),
+        debian_package: "libstdc++6",
+    },
+    SystemLibrary {
+        name: "libatomic.so.1",
+        symbol_version: None,
+        debian_package: "libatomic1",
+    },
 ];
+/// A skel needs Hexagon's own builds of these.
+const NPU_CPP: [&str; 2] = ["libc++.so.1", "libc++abi.so.1"];
 const VISUAL_CPP: [&str; 3] = ["vcruntime140.dll", "msvcp140.dll", "msvcp140_1.dll"];
 
+/// A library that QNN needs from the system.
+struct SystemLibrary {
+    name: &'static str,
+    /// A copy that lacks this version of its symbols is too old.
+    symbol_version: Option<&'static str>,
+    debian_package: &'static str,
+}
+
 pub(super) fn check_linux(root: &Path, surroundings: &Surroundings) -> [Finding; 4] {
-    let own = surroundings
-        .library_path
-        .iter()
-        .flat_map(|path| path.split(':'))
-        .map(PathBuf::from);
-    let folders = Vec::from_iter(own.chain(LIBRARY_FOLDERS.map(|folder| root.join(folder))));
+    let mut folders = Vec::new();
+    if let Some(path) = &surroundings.library_path {
+        folders.extend(path.split(':').map(PathBuf::from));
+    }
+    folders.extend(LIBRARY_FOLDERS.map(|folder| root.join(folder)));
     [
         Finding::new(
             "The system's libraries are new enough",
@@ -67,37 +87,40 @@ fn find(folders: &[PathBuf], name: &str) -> Option<PathBuf> {
 
 fn library_problem(folders: &[PathBuf]) -> Option<String> {
     LINUX_LIBRARIES
-        .into_iter()
-        .find_map(|(name, version, package)| {
-            let Some(path) = find(folders, name) else {
-                return Some(format!(
-                    "{name} is missing. Install it; Debian and Ubuntu call the package {package}."
-                ));
-            };
-            let version = version?;
-            let has_version = fs::read(&path)
-                .is_ok_and(|bytes| memchr::memmem::find(&bytes, version.as_bytes()).is_some());
-            (!has_version).then(|| {
-                format!(
-                    "{} lacks {version}. Use a system as new as Ubuntu 22.04.",
-                    path.display()
-                )
-            })
-        })
+        .iter()
+        .find_map(|library| library.problem(folders))
+}
+
+impl SystemLibrary {
+    fn problem(&self, folders: &[PathBuf]) -> Option<String> {
+        let Some(path) = find(folders, self.name) else {
+            return Some(format!(
+                "{} is missing. Install it; Debian and Ubuntu call the package {}.",
+                self.name, self.debian_package
+            ));
+        };
+        let version = self.symbol_version?;
+        let bytes = fs::read(&path).unwrap_or_default();
+        if memchr::memmem::find(&bytes, version.as_bytes()).is_some() {
+            return None;
+        }
+        Some(format!(
+            "{} lacks {version}. Use a system as new as Ubuntu 22.04.",
+            path.display()
+        ))
+    }
 }
 
 fn driver_problem(folders: &[PathBuf]) -> Option<String> {
     if find(folders, RPC_LIBRARY).is_some() {
         return None;
     }
+    let prefix = format!("{RPC_LIBRARY}.");
     let versioned = folders.iter().find_map(|folder| {
-        Some(
-            folder.join(
-                names_in(folder)
-                    .into_iter()
-                    .find(|name| name.starts_with(&format!("{RPC_LIBRARY}.")))?,
-            ),
-        )
+        let name = names_in(folder)
+            .into_iter()
+            .find(|name| name.starts_with(&prefix))?;
+        Some(folder.join(name))
     });
     Some(match versioned {
         Some(path) => format!(
@@ -114,36 +137,41 @@ fn device_problem(devices: &Path) -> Option<String> {
     // Qualcomm's own kernels have one device for all of the DSPs.
     let is_npu =
         |name: &String| name.starts_with("fastrpc-cdsp") || name.starts_with("adsprpc-smd");
-    let nodes = Vec::from_iter(
-        names_in(devices)
-            .into_iter()
-            .filter(is_npu)
-            .map(|name| devices.join(name)),
-    );
-    match nodes.first() {
-        None => Some("there is no /dev/fastrpc-cdsp. Load the kernel's fastrpc module and the NPU's firmware.".into()),
-        Some(_) if nodes.iter().any(|node| File::open(node).is_ok()) => None,
-        Some(node) => Some(format!("this user can't open {}. Join the group that owns it.", node.display())),
+    let names = names_in(devices).into_iter().filter(is_npu);
+    let nodes: Vec<PathBuf> = names.map(|name| devices.join(name)).collect();
+    let Some(first) = nodes.first() else {
+        let problem = "there is no /dev/fastrpc-cdsp. Load the kernel's fastrpc module and the NPU's firmware.";
+        return Some(problem.into());
+    };
+    if nodes.iter().any(|node| File::open(node).is_ok()) {
+        return None;
     }
+    Some(format!(
+        "this user can't open {}. Join the group that owns it.",
+        first.display()
+    ))
+}
+
+/// The names of the files that the NPU's loader can find.
+fn visible_to_npu(root: &Path, surroundings: &Surroundings) -> Vec<String> {
+    let mut names = names_in(&surroundings.libraries.qnn_folder());
+    if let Some((_, path)) = &surroundings.skel_path {
+        for folder in skel_path::folders(path) {
+            names.extend(names_in(&folder));
+        }
+    }
+    for folder in DSP_FOLDERS {
+        for file in files_under(&root.join(folder)) {
+            names.push(file.file_name().to_string_lossy().into_owned());
+        }
+    }
+    names
 }
 
 fn dsp_problem(root: &Path, surroundings: &Surroundings) -> Option<String> {
-    let named = surroundings
-        .skel_path
-        .iter()
-        .flat_map(|(_, path)| skel_path::folders(path));
-    let near = named
-        .chain([surroundings.libraries.qnn_folder()])
-        .flat_map(|folder| names_in(&folder));
-    let installed = DSP_FOLDERS
-        .into_iter()
-        .flat_map(|folder| files_under(&root.join(folder)));
-    let names = Vec::from_iter(
-        near.chain(installed.map(|file| file.file_name().to_string_lossy().into_owned())),
-    );
-    let missing = ["libc++.so.1", "libc++abi.so.1"]
-        .into_iter()
-        .find(|needed| !names.iter().any(|name| name == needed))?;
+    let names = visible_to_npu(root, surroundings);
+    let is_missing = |needed: &&str| !names.iter().any(|name| name == needed);
+    let missing = NPU_CPP.into_iter().find(is_missing)?;
     Some(format!(
         "the skel needs Hexagon's own {missing}. Install the board's DSP binaries, such as hexagon-dsp-binaries, or put \
          their folder on ADSP_LIBRARY_PATH."
@@ -153,7 +181,10 @@ fn dsp_problem(root: &Path, surroundings: &Surroundings) -> Option<String> {
 pub(super) fn check_windows(root: &Path, surroundings: &Surroundings) -> Finding {
     let beside_runtime = surroundings.libraries.runtime().with_file_name("");
     let folders = [root.join("Windows/System32"), beside_runtime];
-    let problem = VISUAL_CPP.into_iter().find(|name| find(&folders, name).is_none()).map(|name| {
+    let missing = VISUAL_CPP
+        .into_iter()
+        .find(|name| find(&folders, name).is_none());
+    let problem = missing.map(|name| {
         format!("ONNX Runtime needs {name}. Install Microsoft's Visual C++ Redistributable for this processor (ARM64).")
     });
     Finding::new("The Visual C++ runtime is installed", problem)
