@@ -13,6 +13,7 @@ use support::*;
 #[test]
 fn every_listed_soc_agrees_with_the_simulator() {
     let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
-    SOCS.into_iter()
-        .for_each(|soc| assert_agrees("16a4w-block", &artifact, soc, 45.0));
+    for soc in SOCS {
+        assert_agrees("16a4w-block", &artifact, soc, 45.0);
+    }
 }

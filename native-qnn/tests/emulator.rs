@@ -17,54 +17,57 @@ use hexquant_core::runtime::{
     CodecSimulator, CodecStep, Evaluation, Generation, GenerationOptions, Logits, Step, StopReason,
 };
 use hexquant_qnn::{
-    CompileOptions, GraphAudit, Htp, HtpCodec, SOCS, Soc, compile, provider_options,
+    CompileOptions, Compiled, GraphAudit, Htp, HtpCodec, SOCS, Soc, provider_options,
 };
 use on_emulator::*;
 use pollster::block_on;
 use support::*;
 
+/// The emulator plays one chip for the whole process, so every test here uses this one.
+const SOC: Soc = Soc::EMULATOR_DEFAULT;
+
+/// The small trained Llama, quantized with a preset or the text of a recipe.
+fn small_llama(recipe: &str) -> Artifact {
+    quantized(&tiny("tied"), &quick(recipe))
+}
+
 #[test]
 fn every_preset_agrees_with_the_simulator() {
-    let checkpoint = tiny("tied");
     for name in preset_names().filter(|name| !name.starts_with("mimi")) {
         // An 8-bit code that rounds the other way is a far larger step than a 16-bit one.
         let decibels = if name.starts_with("8a") { 30.0 } else { 45.0 };
-        assert_agrees(
-            name,
-            &quantized(&checkpoint, &quick(name)),
-            Soc::EMULATOR_DEFAULT,
-            decibels,
-        );
+        assert_agrees(name, &small_llama(name), SOC, decibels);
     }
 }
 
 #[test]
 fn every_family_and_layout_agrees_with_the_simulator() {
+    // A random model magnifies each 8-bit cache code that rounds the other way, which would hide a real fault.
+    let options = quick("extends = '16a4w-block'\ndefault.kv = 'int16'");
     for name in FAMILIES {
-        // A random model magnifies each 8-bit cache code that rounds the other way, which would hide a real fault.
-        let options = quick("extends = '16a4w-block'\ndefault.kv = 'int16'");
-        assert_agrees(
-            name,
-            &quantized(&tiny(name), &options),
-            Soc::EMULATOR_DEFAULT,
-            45.0,
-        );
+        assert_agrees(name, &quantized(&tiny(name), &options), SOC, 45.0);
     }
 }
 
-/// Real ones have such biases in their first layer. They leave few of a 16-bit range's steps for the rest.
+/// Sets one element of a bias in the first layer's attention. The tensor is bf16, which is the high half of an f32.
+fn set_bias(files: &mut Files, projection: &str, value: f32) {
+    const ELEMENT: usize = 7;
+    let name = format!("model.layers.0.self_attn.{projection}.bias");
+    let bytes = tensor_bytes(files.get_mut("model.safetensors").unwrap(), &name);
+    let [_, _, low, high] = value.to_le_bytes();
+    bytes.as_chunks_mut().0[ELEMENT] = [low, high];
+}
+
+/// Real Qwen2 models have such biases in their first layer. They leave few of a 16-bit range's steps for the rest.
 #[test]
 fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
     for (query, key) in [(30.0, 300.0), (220.0, 300.0)] {
         let mut files = read_files(&fixture("qwen2"));
-        for (name, bias) in [("q_proj", query), ("k_proj", key)] {
-            let name = format!("model.layers.0.self_attn.{name}.bias");
-            let values = tensor_bytes(files.get_mut("model.safetensors").unwrap(), &name);
-            values[14..16].copy_from_slice(&f32::to_le_bytes(bias)[2..]);
-        }
+        set_bias(&mut files, "q_proj", query);
+        set_bias(&mut files, "k_proj", key);
         let reference = &open_files(files).unwrap();
         let artifact = &quantized(reference, &quick("16a8w"));
-        let windows = &held_out(artifact, 2, 64);
+        let windows = &held_out(artifact, 2, CONTEXT);
         let evaluation = Evaluation {
             backend: cpu(),
             artifact,
@@ -73,34 +76,26 @@ fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
             on_progress: &|_| (),
         };
         let simulated = block_on(evaluation.simulate(None)).unwrap().kl;
-        let mut model = on_htp(artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default());
+        let mut model = on_htp(artifact, SOC, CompileOptions::default());
         let found = block_on(evaluation.run_on(&mut model)).unwrap().kl;
-        assert!(
-            found < 2.0 * simulated + 0.001,
-            "{query} and {key}: {found} against {simulated}"
-        );
+        let figures = format!("{query} and {key}: a KL of {found} against {simulated}");
+        println!("{figures}");
+        assert!(found < 2.0 * simulated + 0.001, "{figures}");
     }
 }
 
 #[test]
 fn binaries_that_a_device_compiles_for_itself_share_nothing_and_agree() {
-    let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
+    let artifact = small_llama("16a4w-block");
     let folder = tempfile::tempdir().unwrap();
     let options = CompileOptions {
         on_device: true,
-        context: Some(64),
+        context: Some(CONTEXT),
         ..Default::default()
     };
-    let compiled = block_on(compile(
-        emulator(),
-        &artifact,
-        &[Soc::EMULATOR_DEFAULT],
-        options,
-        folder.path(),
-        &|_| (),
-    ));
+    let compiled = compiled_as_given(&artifact, SOC, options, folder.path());
     // The emulator can't load binaries that share weights.
-    let mut model = Htp::load(emulator(), &artifact, &compiled.unwrap()[0]).unwrap();
+    let mut model = Htp::load(emulator(), &artifact, &compiled).unwrap();
     block_on(artifact.probe.check_language(&mut model)).unwrap();
     model.rest();
     block_on(artifact.probe.check_language(&mut model)).unwrap();
@@ -110,19 +105,12 @@ fn binaries_that_a_device_compiles_for_itself_share_nothing_and_agree() {
 fn every_kv_format_agrees_with_the_simulator() {
     for (model, preset, decibels) in [("tied", "16a4w-block", 45.0), ("untied", "16a8w", 35.0)] {
         for format in [KvFormat::Int8, KvFormat::Int8PerToken, KvFormat::Int16] {
-            let artifact = quantized(
-                &tiny(model),
-                &Options {
-                    recipe: recipe(preset).with_kv(format),
-                    ..quick(preset)
-                },
-            );
-            assert_agrees(
-                &format!("{model}, {format:?}"),
-                &artifact,
-                Soc::EMULATOR_DEFAULT,
-                decibels,
-            );
+            let options = Options {
+                recipe: recipe(preset).with_kv(format),
+                ..quick(preset)
+            };
+            let artifact = quantized(&tiny(model), &options);
+            assert_agrees(&format!("{model}, {format:?}"), &artifact, SOC, decibels);
         }
     }
 }
@@ -139,139 +127,114 @@ fn mixed_recipes_agree_with_the_simulator() {
             { path = 'layers.0.self_attn.k_cache', kv = 'int8-per-token' },
             { path = 'layers.1.self_attn.v_cache', kv = 'int16' },
         ]";
-    let checkpoint = tiny("tied");
-    for (name, text, decibels) in [
+    let folded_gains = "extends = '16a4w-block'\nrotation.fold_gains = true";
+    for (name, recipe, decibels) in [
         ("mixed", mixed, 28.0),
-        (
-            "folded gains",
-            "extends = '16a4w-block'\nrotation.fold_gains = true",
-            45.0,
-        ),
+        ("folded gains", folded_gains, 45.0),
         ("all 8-bit", "default.type = '8a8w'", 20.0),
         ("all fp16", "default.type = 'fp16'", 38.0),
     ] {
-        assert_agrees(
-            name,
-            &quantized(&checkpoint, &quick(text)),
-            Soc::EMULATOR_DEFAULT,
-            decibels,
-        );
+        assert_agrees(name, &small_llama(recipe), SOC, decibels);
     }
 }
 
 #[test]
 fn shards_and_the_prefill_size_change_no_logit() {
-    let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
-    let tokens = held_out(&artifact, 1, 48).remove(0).tokens;
+    let artifact = small_llama("16a4w-block");
+    let tokens = sample_tokens(&artifact);
     let run = |shards, prefill| {
-        logits(
-            &mut on_htp(
-                &artifact,
-                Soc::EMULATOR_DEFAULT,
-                CompileOptions {
-                    shards,
-                    prefill,
-                    ..Default::default()
-                },
-            ),
-            &tokens,
-        )
+        let options = CompileOptions {
+            shards,
+            prefill,
+            ..Default::default()
+        };
+        Outputs::of(&mut on_htp(&artifact, SOC, options), &tokens)
     };
     let whole = run(None, None);
-    assert!(
-        sqnr(&whole, &run(Some(3), None)) > 60.0 && sqnr(&whole, &run(Some(2), Some(7))) > 45.0
-    );
+    whole.assert_close("3 shards", &run(Some(3), None), 60.0);
+    whole.assert_close("2 shards, prefill of 7", &run(Some(2), Some(7)), 45.0);
 }
 
 #[test]
 fn rejected_guesses_and_a_full_context_change_no_token() {
-    let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
-    let (tokenizer, mut model) = (
-        block_on(artifact.tokenizer()).unwrap(),
-        on_htp(&artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default()),
-    );
+    let artifact = small_llama("16a4w-block");
+    let tokenizer = block_on(artifact.tokenizer()).unwrap();
+    let mut model = on_htp(&artifact, SOC, CompileOptions::default());
     // What followed " of the" here is not what the model would write, so the first guesses are wrong.
-    let prompt = tokenizer
-        .encode("One of the zq, two of the xj, most of")
-        .unwrap();
-    let [plain, guessing] = [Some(0), None].map(|speculate| {
-        let mut generation = Generation::new(
-            &tokenizer,
-            prompt.clone(),
-            GenerationOptions {
-                speculate,
-                ..Default::default()
-            },
-        )
-        .unwrap();
-        let text: String =
-            std::iter::from_fn(|| block_on(generation.next(&mut model)).unwrap()).collect();
-        assert_eq!(
-            (generation.stop_reason, generation.generated()),
-            (Some(StopReason::ContextFull), 65 - prompt.len())
-        );
-        (text, generation.steps())
-    });
-    assert!(
-        plain.0 == guessing.0 && guessing.1 < plain.1,
-        "{plain:?} and {guessing:?}"
-    );
+    let text = "One of the zq, two of the xj, most of";
+    let prompt = tokenizer.encode(text).unwrap();
+    let mut reply = |speculate| {
+        let options = GenerationOptions {
+            speculate,
+            ..Default::default()
+        };
+        let mut generation = Generation::new(&tokenizer, prompt.clone(), options).unwrap();
+        let reply = block_on(generation.stream(&mut model, |_| true)).unwrap();
+        assert_eq!(reply.stop_reason, Some(StopReason::ContextFull));
+        // The last token is chosen but never run, so it needs no place in the cache.
+        assert_eq!(prompt.len() + reply.tokens, CONTEXT + 1);
+        reply
+    };
+    let plain = reply(Some(0));
+    let guessing = reply(None);
+    assert_eq!(guessing.text, plain.text);
+    assert!(guessing.steps < plain.steps, "{plain:?} and {guessing:?}");
+
+    let too_many = [5; CONTEXT + 1];
     assert_refused(
-        block_on(model.step(0, &[5; 65], Logits::Last)),
+        block_on(model.step(0, &too_many, Logits::Last)),
         &["context of 64 tokens is full"],
     );
+}
+
+fn share_that_is_equal(expected: &[u16], found: &[u16]) -> f64 {
+    let equal = expected.iter().zip(found).filter(|(a, b)| a == b);
+    equal.count() as f64 / expected.len() as f64
 }
 
 /// The stream is longer than the cache's ring, and a second one must owe nothing to the first.
 #[test]
 fn a_codec_streams_and_resets_as_the_simulator_does() {
+    const FRAME_LEN: usize = 48;
+    const FRAMES: usize = 50;
+    const REPEATED_FRAMES: usize = 3;
     let per_token = "extends = '16a8w'\ndefault.kv = 'int8-per-token'";
+    let speech = held_out_speech(FRAMES * FRAME_LEN);
     for (recipe, codebooks) in [("auto", 8), (per_token, 1), ("16a16w", 2)] {
-        let (artifact, folder) = (
-            quantized(&tiny("mimi"), &quick(recipe)),
-            tempfile::tempdir().unwrap(),
-        );
+        let artifact = quantized(&tiny("mimi"), &quick(recipe));
+        let folder = tempfile::tempdir().unwrap();
         let options = CompileOptions {
             codebooks: Some(codebooks),
             ..Default::default()
         };
-        let mut htp = HtpCodec::load(
-            emulator(),
-            &artifact,
-            &compiled(&artifact, Soc::EMULATOR_DEFAULT, options, folder.path()),
-        )
-        .unwrap();
+        let compiled = compiled(&artifact, SOC, options, folder.path());
+        let mut htp = HtpCodec::load(emulator(), &artifact, &compiled).unwrap();
         block_on(artifact.probe.check_codec(&mut htp)).unwrap();
-        let (mut simulator, speech) = (
-            CodecSimulator::new(cpu(), &artifact, Some(codebooks)).unwrap(),
-            held_out_speech(48 * 50),
-        );
-        let (codes, found) = (
-            block_on(simulator.encode(0, &speech)).unwrap(),
-            block_on(htp.encode(0, &speech)).unwrap(),
-        );
-        let agreeing =
-            codes.iter().zip(&found).filter(|(a, b)| a == b).count() as f32 / codes.len() as f32;
-        let audio = block_on(htp.decode(0, &codes)).unwrap();
-        let decibels = sqnr(&block_on(simulator.decode(0, &codes)).unwrap(), &audio);
-        println!("{recipe:?}: {agreeing} of codes, {decibels:.1} dB");
-        assert!(
-            agreeing > 0.9 && decibels > 40.0,
-            "{recipe:?}: {agreeing} of codes, {decibels:.1} dB"
-        );
-        assert_eq!(
-            block_on(htp.encode(0, &speech[..48 * 3])).unwrap(),
-            found[..3 * codebooks]
-        );
-        assert_eq!(
-            block_on(htp.decode(0, &codes[..3 * codebooks])).unwrap(),
-            audio[..48 * 3]
-        );
+        let mut simulator = CodecSimulator::new(cpu(), &artifact, Some(codebooks)).unwrap();
+
+        let codes = block_on(simulator.encode(0, &speech)).unwrap();
+        let htp_codes = block_on(htp.encode(0, &speech)).unwrap();
+        let audio = block_on(simulator.decode(0, &codes)).unwrap();
+        let htp_audio = block_on(htp.decode(0, &codes)).unwrap();
+        let agreeing = share_that_is_equal(&codes, &htp_codes);
+        let decibels = sqnr(&audio, &htp_audio);
+        let figures = format!("{recipe:?}: {agreeing} of codes, {decibels:.1} dB");
+        println!("{figures}");
+        assert!(agreeing > 0.9, "{figures}");
+        assert!(decibels > 40.0, "{figures}");
+
+        let first_samples = ..REPEATED_FRAMES * FRAME_LEN;
+        let first_codes = ..REPEATED_FRAMES * codebooks;
+        let codes_again = block_on(htp.encode(0, &speech[first_samples])).unwrap();
+        assert_eq!(codes_again, htp_codes[first_codes]);
+        let audio_again = block_on(htp.decode(0, &codes[first_codes])).unwrap();
+        assert_eq!(audio_again, htp_audio[first_samples]);
     }
 }
 
 #[test]
 fn lpbq_needs_a_block_at_16_in_every_channel() {
+    // The weight is one channel of two blocks. Each half of the byte holds a block's multiplier, less one.
     let weight = |multipliers| {
         PackedWeight::new(
             WeightFormat::Lpbq(BlockSize::B16),
@@ -285,37 +248,38 @@ fn lpbq_needs_a_block_at_16_in_every_channel() {
     assert_refused(weight(0xe3), &["no block at multiplier 16"]);
 }
 
-fn decode_graph(artifact: &Artifact) -> Vec<u8> {
-    block_on(lower(
-        artifact,
-        0..artifact.plan.graph.nodes.len(),
-        Shape::language(1, 32),
-    ))
-    .unwrap()
-    .model
+/// The small Llama's step of one token, as an ONNX model.
+fn decode_graph(recipe: &str) -> Vec<u8> {
+    let artifact = small_llama(recipe);
+    let nodes = 0..artifact.plan.graph.nodes.len();
+    let program = block_on(lower(&artifact, nodes, Shape::language(1, 32)));
+    program.unwrap().model
 }
 
 #[test]
 fn the_fp16_block_path_is_caught() {
-    let model = decode_graph(&quantized(&tiny("tied"), &quick("16a4w-block")));
-    let mut options = provider_options(Soc::EMULATOR_DEFAULT);
+    // Each of the two layers has seven linear layers.
+    const WEIGHTS: usize = 14;
+    let model = decode_graph("16a4w-block");
+    let mut options = provider_options(SOC);
     let audit = emulator().audit(&model, &options).unwrap();
-    assert_eq!(
-        audit.require(14).unwrap(),
-        GraphAudit {
-            lpbq_tensors: 14,
-            fp16_block_tensors: 0,
-            float_products: 0
-        }
-    );
+    let expected = GraphAudit {
+        lpbq_tensors: WEIGHTS,
+        fp16_block_tensors: 0,
+        float_products: 0,
+    };
+    assert_eq!(audit.require(WEIGHTS).unwrap(), expected);
 
     options.retain(|(key, _)| *key != "enable_block_quant_weight_optimization");
+    let audit = emulator().audit(&model, &options).unwrap();
     assert_refused(
-        emulator().audit(&model, &options).unwrap().require(14),
+        audit.require(WEIGHTS),
         &["0 of 14", "14 on its slow fp16 path"],
     );
-    let half = decode_graph(&quantized(&tiny("tied"), &quick("default.type = 'fp16'")));
-    assert!(emulator().audit(&half, &options).unwrap().float_products >= 14);
+
+    let half = decode_graph("default.type = 'fp16'");
+    let audit = emulator().audit(&half, &options).unwrap();
+    assert!(audit.float_products >= WEIGHTS);
 }
 
 #[test]
@@ -359,34 +323,42 @@ fn chips_before_v73_are_refused_by_name() {
     assert_refused(Soc::named_in("brcm,bcm2712"), &["--soc"]);
 }
 
-/// The emulator accepts any `vtcm_mb`, a mismatched `htp_arch` and another chip's binary, so none can be given.
+/// The emulator accepts any `vtcm_mb` and a mismatched `htp_arch`, so neither can be given.
 #[test]
 fn the_soc_alone_decides_what_is_compiled() {
     for soc in SOCS {
         let options = provider_options(soc);
         assert!(options.contains(&("soc_model", soc.model.to_string())));
-        assert!(
-            options
-                .iter()
-                .all(|(key, _)| !["vtcm_mb", "htp_arch"].contains(key))
-        );
+        for (key, _) in options {
+            assert!(!["vtcm_mb", "htp_arch"].contains(&key), "{key}");
+        }
     }
-    let artifact = quantized(&tiny("tied"), &quick("16a4w"));
-    let compiled_elsewhere = decode_graph(&artifact);
-    assert_refused(open_artifact(compiled_elsewhere), &["not a .hexq file"]);
+}
+
+/// The emulator would run another chip's binaries without a word, so they must be refused before it sees them.
+#[test]
+fn binaries_for_another_chip_are_refused() {
+    let artifact = small_llama("16a4w");
+    let folder = tempfile::tempdir().unwrap();
+    let compiled = compiled(&artifact, SOC, CompileOptions::default(), folder.path());
+    for soc in SOCS {
+        let opened = Compiled::open(&compiled.folder, &artifact, soc, &emulator().version);
+        if soc == SOC {
+            opened.unwrap();
+        } else {
+            let reason = format!("was compiled for {}, not for {}", SOC.part, soc.part);
+            assert_refused(opened, &[&reason]);
+        }
+    }
 }
 
 /// Speculation checks guesses with the prefill graph, so it is lossless only if this holds.
 #[test]
 fn prefill_and_decode_give_the_same_bits() {
-    let artifact = quantized(&tiny("tied"), &quick("auto"));
-    let (tokens, mut model) = (
-        held_out(&artifact, 1, 48).remove(0).tokens,
-        on_htp(&artifact, Soc::EMULATOR_DEFAULT, CompileOptions::default()),
-    );
+    let artifact = small_llama("auto");
+    let tokens = sample_tokens(&artifact);
+    let mut model = on_htp(&artifact, SOC, CompileOptions::default());
     let together = block_on(model.step(0, &tokens, Logits::All)).unwrap();
-    let singly: Vec<_> = (0..48)
-        .flat_map(|at| block_on(model.step(at, &tokens[at..=at], Logits::All)).unwrap())
-        .collect();
+    let singly = decoded_logits(&mut model, &tokens, 0);
     assert!(together == singly, "{:.1} dB", sqnr(&together, &singly));
 }
