@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 
-use crate::backend::cpu::simd::{exp, largest, sum, vectorized};
+use crate::simd::{exp, largest, sum, vectorized};
 use crate::text::Sampling;
 
 /// The vocabulary is cut into runs of this many tokens, so that a search can skip a whole run by its largest logit
