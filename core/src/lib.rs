@@ -27,6 +27,7 @@ pub mod report;
 pub mod run_folder;
 pub mod runtime;
 pub mod safetensors;
+mod simd;
 pub mod text;
 
 pub use error::{Error, ErrorKind, Result};
