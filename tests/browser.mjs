@@ -5,9 +5,10 @@ import { chromium } from "playwright-core";
 import { root } from "../scripts/steps.mjs";
 import { findChromium } from "../scripts/test-setup.mjs";
 
-export const [tinyModel, tinyCodec, tone] = ["tied", "mimi", "tone.flac"].map((name) =>
-  join(root, "core/tests/fixtures", name),
-);
+const fixtures = join(root, "core/tests/fixtures");
+export const tinyModel = join(fixtures, "tied");
+export const tinyCodec = join(fixtures, "mimi");
+export const tone = join(fixtures, "tone.flac");
 
 /** With `webgpu`, a machine that has no GPU gets SwiftShader, a software adapter. */
 export function launch({ webgpu }) {

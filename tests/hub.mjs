@@ -5,6 +5,8 @@ import { createServer } from "node:http";
 import { basename, join } from "node:path";
 
 export const TOKEN = "hf_notarealtoken";
+/** Storage fails one request in this many, as the real one sometimes does. */
+const FAILURE_PERIOD = 9;
 const CORS = {
   "access-control-allow-origin": "*",
   "access-control-allow-headers": "authorization, range",
@@ -25,7 +27,8 @@ async function serve(reply) {
 export async function gatedHub(folder) {
   const storageRequests = [];
   const storage = await serve(({ url, headers }) => {
-    if (storageRequests.push(headers) % 9 === 0) return [503];
+    storageRequests.push(headers);
+    if (storageRequests.length % FAILURE_PERIOD === 0) return [503];
     if (!existsSync(join(folder, basename(url)))) return [404];
     const file = readFileSync(join(folder, basename(url)));
     const [first, last] = headers.range.match(/\d+/g).map(Number);

@@ -23,9 +23,16 @@ const app = mkdtempSync(join(tmpdir(), "hexquant-"));
 const env = { ...process.env, HEXQUANT_CACHE: join(app, "cache") };
 const inApp = (command, ...args) =>
   execFileSync(command, args, { cwd: app, encoding: "utf8", env });
-const write = (files) =>
-  Object.entries(files).forEach(([name, text]) => writeFileSync(join(app, name), text));
-const node = (code) => (write({ "script.mjs": code }), inApp(process.execPath, "script.mjs"));
+
+function write(files) {
+  for (const [name, text] of Object.entries(files)) writeFileSync(join(app, name), text);
+}
+
+function node(code) {
+  write({ "script.mjs": code });
+  return inApp(process.execPath, "script.mjs");
+}
+
 const browser = await launch({ webgpu: false });
 after(async () => {
   await browser.close();
@@ -169,7 +176,8 @@ test("in Node, saving replaces only an artifact unless it is forced", () => {
 });
 
 test("in Node, a pasted address is found offline in the standard cache", () => {
-  const [repository, commit] = [join(app, "hub/models--owner--tiny"), "a".repeat(40)];
+  const repository = join(app, "hub/models--owner--tiny");
+  const commit = "a".repeat(40);
   cpSync(tinyModel, join(repository, "snapshots", commit), { recursive: true });
   mkdirSync(join(repository, "refs"));
   writeFileSync(join(repository, "refs/main"), commit);

@@ -24,7 +24,8 @@ await server.listen();
 const browser = await launch({ webgpu: true });
 after(() => Promise.all([browser.close(), server.close()]));
 
-const [context, blank] = [await browser.newContext(), `${server.resolvedUrls.local[0]}blank`];
+const context = await browser.newContext();
+const blank = `${server.resolvedUrls.local[0]}blank`;
 
 /** A blank page that has the package as `hexquant`, and the tiny model as `files`. */
 async function openTab() {
@@ -59,9 +60,8 @@ test("quantize, save, open and generate", async () => {
       device: "gpu",
       onProgress: ({ stage }) => stages.add(stage),
     });
-    const handle = await (
-      await navigator.storage.getDirectory()
-    ).getFileHandle("a.hexq", { create: true });
+    const folder = await navigator.storage.getDirectory();
+    const handle = await folder.getFileHandle("a.hexq", { create: true });
     await made.save(handle);
     made.dispose();
 
@@ -69,8 +69,12 @@ test("quantize, save, open and generate", async () => {
     const replies = await Promise.all(
       ["cpu", "gpu"].map(async (device) => {
         const reply = opened.generate("The", { raw: true, maxTokens: 4, device });
-        let [text, next] = ["", await reply.next()];
-        for (; !next.done; next = await reply.next()) text += next.value;
+        let text = "";
+        let next = await reply.next();
+        while (!next.done) {
+          text += next.value;
+          next = await reply.next();
+        }
         return [text, next.value];
       }),
     );

@@ -12,7 +12,10 @@ import { launch } from "./browser.mjs";
 export const scratch = mkdtempSync(join(tmpdir(), "hexquant-"));
 let workerPatch = "";
 /** Runs `code` first in each worker that starts from now on. The browser's own interception would break redirects. */
-export const patchWorkers = (code) => void (workerPatch = code);
+export function patchWorkers(code) {
+  workerPatch = code;
+}
+
 function serveWorker({ url }, response, next) {
   if (!basename(url).startsWith("worker")) return next();
   response.writeHead(200, { "content-type": "text/javascript", "cache-control": "no-store" });
@@ -38,23 +41,19 @@ after(async () => {
 
 /** `elsewhere` gets every request that goes to another origin. */
 export async function openPage(t, { webgpu }) {
-  const [browser, elsewhere] = [await launch({ webgpu }), []];
+  const browser = await launch({ webgpu });
   t.after(() => browser.close());
   patchWorkers("");
-  const page = await (
-    await browser.newContext({ viewport: { width: 1000, height: 800 } })
-  ).newPage();
+  const context = await browser.newContext({ viewport: { width: 1000, height: 800 } });
+  const page = await context.newPage();
   page.setDefaultTimeout(180_000);
   page.on("pageerror", (error) => assert.fail(error));
-  page
-    .context()
-    .on(
-      "request",
-      (request) =>
-        /^(blob:|data:)/.test(request.url()) ||
-        request.url().startsWith(address) ||
-        elsewhere.push(request.url()),
-    );
+  const elsewhere = [];
+  context.on("request", (request) => {
+    const url = request.url();
+    const isOwn = /^(blob:|data:)/.test(url) || url.startsWith(address);
+    if (!isOwn) elsewhere.push(url);
+  });
   await page.goto(address);
   return { page, elsewhere };
 }
@@ -86,9 +85,9 @@ export async function configure(page, fields) {
     "Window length": 64,
     ...fields,
   })) {
-    await (typeof value === "number"
-      ? page.getByLabel(label).fill(String(value))
-      : page.getByLabel(label).selectOption(value));
+    const field = page.getByLabel(label);
+    if (typeof value === "number") await field.fill(String(value));
+    else await field.selectOption(value);
   }
 }
 

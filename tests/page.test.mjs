@@ -21,6 +21,8 @@ import {
 } from "./page.mjs";
 
 const MARKUP = "<img src=x onerror=alert(1)>";
+const MAX_PAGE_GZIP_BYTES = 200_000;
+const MAX_WASM_BROTLI_BYTES = 1_500_000;
 const asset = (name) => readFileSync(join(root, "www/dist/assets", name));
 const shown = (page, text) => page.getByText(text).first().waitFor();
 const alertText = (page) => page.getByRole("alert").first().textContent();
@@ -42,14 +44,14 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
   const loaded = await page.evaluate(() =>
     performance.getEntriesByType("resource").map(({ name }) => name.split("/").at(-1)),
   );
-  assert.ok(
-    loaded.reduce((total, name) => total + gzipSync(asset(name)).length, 0) < 200_000,
-    String(loaded),
-  );
+  const pageBytes = loaded.reduce((total, name) => total + gzipSync(asset(name)).length, 0);
+  assert.ok(pageBytes < MAX_PAGE_GZIP_BYTES, String(loaded));
   const wasm = asset(
     readdirSync(join(root, "www/dist/assets")).find((name) => name.endsWith(".wasm")),
   );
-  assert.ok(brotliCompressSync(wasm).length <= 1_500_000);
+  const wasmBytes = brotliCompressSync(wasm).length;
+  t.diagnostic(`The WebAssembly takes ${wasmBytes} bytes with Brotli`);
+  assert.ok(wasmBytes <= MAX_WASM_BROTLI_BYTES, `${wasmBytes} bytes`);
 
   await drop(page, tinyModel);
   await shown(page, "This browser has no WebGPU");
@@ -93,10 +95,8 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
 
 test("markup in a model's name, its tensors or its output stays text, and a bad file is explained", async (t) => {
   const { page } = await openPage(t, { webgpu: false });
-  const [folder, weights] = [
-    join(scratch, `${MARKUP}; rm`),
-    join(scratch, `${MARKUP}; rm`, "model.safetensors"),
-  ];
+  const folder = join(scratch, `${MARKUP}; rm`);
+  const weights = join(folder, "model.safetensors");
   cpSync(tinyModel, folder, { recursive: true });
   truncateSync(weights, 100_000);
   await page.getByLabel("Choose a folder").setInputFiles(folder);
@@ -170,10 +170,8 @@ test("Mimi is quantized on WebGPU, and can be heard beside the original", async 
 });
 
 test("a run from a Hub id is cancelled, and after a reload goes on to the same bytes", async (t) => {
-  const [{ page }, { endpoint }] = [
-    await openPage(t, { webgpu: false }),
-    await gatedHub(tinyModel),
-  ];
+  const { page } = await openPage(t, { webgpu: false });
+  const { endpoint } = await gatedHub(tinyModel);
   const lookUp = async (token) => {
     await page.getByText("Gated models and mirrors").click();
     for (const [label, value] of Object.entries({
@@ -221,7 +219,8 @@ test("full storage and a lost GPU are explained, and cost no choice", async (t) 
   const { page } = await openPage(t, { webgpu: true });
   await drop(page, tinyModel);
   await configure(page, { "Compute on": "gpu" });
-  const [devtools, origin] = [await page.context().newCDPSession(page), new URL(address).origin];
+  const devtools = await page.context().newCDPSession(page);
+  const { origin } = new URL(address);
   await devtools.send("Storage.overrideQuotaForOrigin", { origin, quotaSize: 100_000 });
   await button(page, "Quantize").click();
   assert.match(await alertText(page), /storage has no room.*Free some disk space/);
