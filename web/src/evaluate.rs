@@ -44,7 +44,7 @@ pub async fn evaluate(
             let clip = AudioReader::from_source(&**file, config.sampling_rate).await?;
             evaluation
                 .add(&mut codec, clip, &|share| {
-                    on_progress((index as f32 + share) / data.len() as f32)
+                    on_progress((index as f32 + share) / data.len() as f32);
                 })
                 .await?;
         }
