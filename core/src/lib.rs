@@ -29,6 +29,8 @@ pub mod runtime;
 pub mod safetensors;
 mod simd;
 pub mod text;
+#[cfg(all(test, feature = "quantizer"))]
+mod typescript;
 
 pub use error::{Error, ErrorKind, Result};
 

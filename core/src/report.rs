@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The quantized model's predictions against the float model's, on the same tokens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Quality {
     /// The mean Kullback-Leibler divergence, KL(float || quantized), in nats.
     pub kl: f64,
@@ -75,6 +76,7 @@ impl Quality {
 
 /// A quantized codec against the original.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct AudioQuality {
     /// The signal-to-quantization-noise ratio of the decoder's waveform, on the same codes, pooled over all the audio.
     pub sqnr_db: f64,
@@ -107,6 +109,7 @@ pub enum Figures {
 
 /// The mean KL of the positions `start..end`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct PositionError {
     pub start: usize,
     pub end: usize,
@@ -115,6 +118,7 @@ pub struct PositionError {
 
 /// Where the error arises.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Diagnostics {
     /// After each layer, the error of the residual stream as a share of its size, averaged over positions.
     /// A codec has one after each block of the encoder and then of the decoder.
@@ -124,6 +128,7 @@ pub struct Diagnostics {
 
 /// The activations that passed their static range.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Clipping {
     pub edges: usize,
     pub clipped_edges: usize,
@@ -133,6 +138,7 @@ pub struct Clipping {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Sample {
     pub prompt: String,
     pub answer: String,
@@ -141,6 +147,7 @@ pub struct Sample {
 /// The grades are ordered from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum Grade {
     Excellent,
     Good,
@@ -149,8 +156,10 @@ pub enum Grade {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Report {
     #[serde(flatten)]
+    #[cfg_attr(test, ts(skip))]
     pub figures: Figures,
     #[serde(flatten)]
     pub diagnostics: Diagnostics,

@@ -12,6 +12,7 @@ use crate::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[cfg_attr(test, derive(ts_rs::TS), ts(rename = "Device"))]
 pub enum DeviceChoice {
     /// A hardware GPU if there is one. A software adapter is far slower than the CPU backend.
     #[default]
@@ -21,8 +22,10 @@ pub enum DeviceChoice {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct DeviceInfo {
     /// `cpu` or `gpu`.
+    #[cfg_attr(test, ts(type = r#""cpu" | "gpu""#))]
     pub backend: String,
     pub name: String,
     /// Whether a GPU is emulated on the CPU.

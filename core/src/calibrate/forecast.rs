@@ -16,6 +16,7 @@ use crate::text::{DEFAULT_WINDOW_LEN, Tokenizer};
 const CHOICE_BYTES: u64 = 320;
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS), ts(rename = "Plan"))]
 pub struct Forecast {
     #[serde(flatten)]
     pub summary: Summary,
@@ -27,6 +28,7 @@ pub struct Forecast {
     pub quantize_disk_bytes: u64,
     /// Roughly the arithmetic of the matrix products, which take most of the time.
     pub quantize_flops: f64,
+    #[cfg_attr(test, ts(type = "ModelConfig"))]
     pub model: ModelConfig,
 }
 

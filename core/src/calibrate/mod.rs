@@ -50,6 +50,7 @@ pub const DRAFT: &str = "draft";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum Stage {
     /// Only a model on the Hub has this stage.
     Download,
@@ -60,6 +61,7 @@ pub enum Stage {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Progress {
     pub stage: Stage,
     /// The share of this stage that is done.
@@ -71,6 +73,7 @@ pub struct Progress {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Block {
     pub index: usize,
     pub count: usize,

@@ -15,6 +15,7 @@ use crate::runtime::decibels;
 use crate::{Result, ensure};
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct DeviceCheck {
     pub device: DeviceInfo,
     /// The kernels that disagree with their twins. A device with any must not be used.

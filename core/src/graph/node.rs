@@ -99,6 +99,7 @@ pub enum Phase {
 /// The operator kinds that a recipe's rules select by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum OpKind {
     Embedding,
     Linear,

@@ -6,6 +6,7 @@ use crate::simd::{max, min, vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum Precision {
     Uint8,
     Uint16,

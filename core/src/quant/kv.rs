@@ -10,6 +10,7 @@ const HIGHEST_CODE: f32 = i8::MAX as f32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum KvFormat {
     /// Each layer has one symmetric scale for its keys, and one for its values.
     Int8,

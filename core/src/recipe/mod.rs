@@ -23,6 +23,7 @@ const MAX_STORED_RULES: usize = 2 * MAX_RULES;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Recipe {
     /// A preset to start from. Parsing folds it in.
     #[serde(skip_serializing)]
@@ -33,15 +34,19 @@ pub struct Recipe {
     /// Whether the budget came from a preset rather than from the user.
     #[serde(skip)]
     budget_is_preset: bool,
+    #[cfg_attr(test, ts(as = "Option<_>"))]
     pub rotation: Rotation,
+    #[cfg_attr(test, ts(optional = nullable, type = "Settings"))]
     pub default: Rule,
     #[serde(rename = "rule", alias = "rules")]
+    #[cfg_attr(test, ts(rename = "rule", as = "Option<_>"))]
     pub rules: Vec<Rule>,
 }
 
 /// Which of [`crate::models::Transforms`] to apply.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Rotation {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub residual: Option<bool>,
@@ -67,6 +72,7 @@ impl Rotation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
+#[cfg_attr(test, derive(ts_rs::TS), ts(type = "string"))]
 pub enum Budget {
     /// The size of the whole file.
     Bytes(u64),

@@ -13,6 +13,7 @@ const MAX_PATTERN_BYTES: usize = 1 << 18;
 
 /// A type names the bits of the activations, and then those of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum QuantType {
     #[serde(rename = "16a16w")]
     A16W16,
@@ -30,6 +31,7 @@ pub enum QuantType {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum Granularity {
     Tensor,
     Channel,
@@ -39,6 +41,7 @@ pub enum Granularity {
 /// How an activation's range is drawn from the calibration text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum Observer {
     #[default]
     MinMax,
@@ -51,16 +54,19 @@ pub enum Observer {
 /// An unanchored regular expression.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
+#[cfg_attr(test, derive(ts_rs::TS), ts(type = "string"))]
 pub struct Pattern(regex_lite::Regex);
 
 /// A rule changes only the settings that it names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Rule {
     #[serde(
         deserialize_with = "one_or_many",
         skip_serializing_if = "Vec::is_empty"
     )]
+    #[cfg_attr(test, ts(optional = nullable, type = "OpKind | OpKind[]"))]
     pub op: Vec<OpKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<Pattern>,
@@ -73,6 +79,7 @@ pub struct Rule {
     #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub granularity: Option<Granularity>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "16 | 32 | 64"))]
     pub block: Option<u32>,
     #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub observer: Option<Observer>,
@@ -81,6 +88,7 @@ pub struct Rule {
     #[serde(deserialize_with = "any_case", skip_serializing_if = "Option::is_none")]
     pub kv: Option<KvFormat>,
     #[serde(skip_serializing_if = "is_zero")]
+    #[cfg_attr(test, ts(as = "Option<_>"))]
     pub priority: i32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,

@@ -12,6 +12,7 @@ use crate::quant::{KvFormat, Precision};
 const CONTEXT: usize = 4096;
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct TensorSummary {
     pub name: String,
     pub shape: [usize; 2],
@@ -24,6 +25,7 @@ pub struct TensorSummary {
 }
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Summary {
     /// Whether the model is an audio codec. If so, a token or a position below is a frame.
     pub codec: bool,

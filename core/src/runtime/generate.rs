@@ -19,17 +19,22 @@ const DEFAULT_MAX_TOKENS: usize = 256;
 /// Each setting of [`Sampling`] that is left as `None` follows the model's `generation_config.json`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct GenerationOptions {
+    #[cfg_attr(test, ts(as = "Option<_>"))]
     pub max_tokens: usize,
     pub temperature: Option<f32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
+    #[cfg_attr(test, ts(as = "Option<_>"))]
     pub seed: u64,
     /// Asks a model that can think aloud to answer at once.
+    #[cfg_attr(test, ts(as = "Option<_>"))]
     pub no_think: bool,
     /// The most tokens to guess ahead, in place of what suits the device. On the HTP it changes no token.
+    #[cfg_attr(test, ts(skip))]
     pub speculate: Option<usize>,
 }
 
@@ -77,6 +82,7 @@ impl GenerationOptions {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub enum StopReason {
     /// The model ended its reply.
     End,

@@ -21,11 +21,13 @@ const FROZEN_DATE: NaiveDateTime = NaiveDate::from_ymd_opt(2024, 7, 26)
 const TRACER: char = '\u{fdd1}';
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Message {
     pub role: String,
     pub content: String,
     /// Whatever else a template may read of it, such as `tool_calls`.
     #[serde(flatten)]
+    #[cfg_attr(test, ts(skip))]
     pub details: BTreeMap<String, Value>,
 }
 
