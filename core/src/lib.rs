@@ -24,9 +24,13 @@ pub mod models;
 pub mod quant;
 pub mod recipe;
 pub mod report;
+pub mod run_folder;
 pub mod runtime;
 pub mod safetensors;
+mod simd;
 pub mod text;
+#[cfg(all(test, feature = "quantizer"))]
+mod typescript;
 
 pub use error::{Error, ErrorKind, Result};
 

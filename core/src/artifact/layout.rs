@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
+use super::Probe;
+use crate::checksum::{CHECKSUM_LEN, checksum};
 use crate::backend::DeviceInfo;
 use crate::graph::Weight;
 use crate::models::{ModelConfig, Transforms};
-use crate::quant::{StoredEncodings, WeightFormat};
+use crate::quant::StoredEncodings;
 use crate::recipe::Plan;
 use crate::report::Report;
-use crate::runtime::Probe;
 use crate::safetensors::Header;
 use crate::text::ChatConfig;
 use crate::{Result, ensure, error};
@@ -20,7 +20,14 @@ pub const FORMAT_VERSION: u32 = 2;
 pub(super) const MANIFEST_KEY: &str = "hexquant";
 pub(super) const TOKENIZER: &str = "tokenizer";
 pub(super) const TRAILER: &str = "trailer";
-const CHECKSUM_LEN: usize = 16;
+/// A checksum's entry in the trailer has this much punctuation.
+const CHECKSUM_PUNCTUATION: usize = 6;
+/// An encoding's entry takes at most this much beside its name.
+const ENCODING_BYTES: usize = 28;
+/// The report has a figure for each block, and may name one of its edges.
+const BLOCK_REPORT_BYTES: usize = 128;
+/// A safetensors file starts with the length of its header, in this many bytes.
+const LENGTH_BYTES: usize = 8;
 /// Two sets of figures, a sample answer in which every byte needs escaping, and the verdict fit in this.
 const REPORT_BYTES: usize = 8192;
 /// What a file has after the header's length. The metadata's key sorts before every tensor's name.
@@ -52,12 +59,12 @@ pub struct Provenance {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_windows: Option<usize>,
     pub calibration_window_len: usize,
-    /// Of the calibration tokens, or samples.
+    /// This covers the calibration tokens, or samples.
     pub calibration_checksum: String,
-    /// Of the source's weights, as floats. Version 1 had none.
+    /// This covers the source's weights, as floats. Version 1 had none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights_checksum: Option<String>,
-    /// Of a learned rotation, if one was given.
+    /// This covers a learned rotation, if one was given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation_checksum: Option<String>,
     /// How the checkpoint had been quantized already, if it had.
@@ -78,65 +85,59 @@ pub(super) struct Trailer {
 /// Whether a file that starts with these bytes was written as an artifact, whatever has become of the rest.
 pub fn has_signature(start: &[u8]) -> bool {
     start
-        .get(8..)
+        .get(LENGTH_BYTES..)
         .is_some_and(|header| header.starts_with(SIGNATURE))
-}
-
-pub fn checksum(bytes: &[u8]) -> String {
-    format!("{:016x}", xxh3_64(bytes))
 }
 
 /// A tokenizer's JSON shrinks to a third, which is 1.5% of a small model's file.
 pub fn compress_tokenizer(definition: &str) -> Vec<u8> {
-    miniz_oxide::deflate::compress_to_vec_zlib(definition.as_bytes(), 4)
+    /// Higher levels take far longer, and gain little.
+    const LEVEL: u8 = 4;
+    miniz_oxide::deflate::compress_to_vec_zlib(definition.as_bytes(), LEVEL)
 }
 
-/// The names of a weight's scales, multipliers and codes, in the file's order.
-pub(super) fn tensor_names(weight: &Weight) -> [String; 3] {
-    ["scales", "multipliers", "codes"].map(|part| format!("{}.{part}", weight.name))
+/// The names of the tensors that hold one weight.
+pub(super) struct TensorNames {
+    pub scales: String,
+    /// Only a format with groups has this tensor.
+    pub multipliers: String,
+    pub codes: String,
+}
+
+impl TensorNames {
+    pub fn of(weight: &Weight) -> Self {
+        let name = &weight.name;
+        Self { scales: format!("{name}.scales"), multipliers: format!("{name}.multipliers"), codes: format!("{name}.codes") }
+    }
 }
 
 /// The header, which follows from the plan alone, so that the file can be written front to back.
 pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Header {
-    let mut header = Header {
-        metadata: [(MANIFEST_KEY.into(), manifest)].into(),
-        ..Header::default()
-    };
+    const WORD_BYTES: usize = size_of::<u32>();
+    let mut header = Header { metadata: [(MANIFEST_KEY.into(), manifest)].into(), ..Header::default() };
     for (id, _, choice) in plan.weights() {
-        let (weight, format): (_, WeightFormat) = (
-            &plan.graph.weights[id],
-            choice.format.expect("it has a weight"),
-        );
-        let ([scales, multipliers, codes], (code_words, multiplier_words)) =
-            (tensor_names(weight), format.row_words(weight.inputs));
-        header.push(scales, "F32", &[weight.outputs]);
+        let weight = &plan.network[id];
+        let names = TensorNames::of(weight);
+        let format = choice.format.expect("a node with a weight has a format");
+        let (code_words, multiplier_words) = format.row_words(weight.inputs);
+        header.push(names.scales, "F32", &[weight.outputs]);
         if multiplier_words > 0 {
-            header.push(multipliers, "U8", &[weight.outputs, 4 * multiplier_words]);
+            header.push(names.multipliers, "U8", &[weight.outputs, WORD_BYTES * multiplier_words]);
         }
-        header.push(codes, "U8", &[weight.outputs, 4 * code_words]);
+        header.push(names.codes, "U8", &[weight.outputs, WORD_BYTES * code_words]);
     }
     header.push(TOKENIZER.into(), "U8", &[tokenizer_len]);
     header
 }
 
-/// Room for every checksum and encoding at its longest, and for a report.
-pub(super) fn trailer_len(plan: &Plan, header: &Header) -> usize {
-    let checksums: usize = header
-        .tensors
-        .keys()
-        .map(|name| name.len() + CHECKSUM_LEN + 6)
-        .sum();
-    let encodings: usize = plan
-        .graph
-        .edges
-        .iter()
-        .map(|edge| edge.name.len() + 28)
-        .sum();
-    checksums
-        + encodings
-        + Probe::room(&plan.config)
-        + REPORT_BYTES
-        + 128 * plan.graph.blocks().len()
+/// Room for every checksum and encoding at its longest, for the probe, and for a report.
+pub(super) fn trailer_len(plan: &Plan, header: &Header, probe_bytes: usize) -> usize {
+    let names = header.tensors.keys();
+    let checksums: usize = names.map(|name| name.len() + CHECKSUM_LEN + CHECKSUM_PUNCTUATION).sum();
+    let edges = plan.network.edges();
+    let encodings: usize = edges.map(|(_, edge)| edge.name.len() + ENCODING_BYTES).sum();
+    let report = REPORT_BYTES + BLOCK_REPORT_BYTES * plan.network.blocks().len();
+    checksums + encodings + probe_bytes + report
 }
 
 impl Trailer {

@@ -1,36 +1,42 @@
 //! The `.hexq` file: a safetensors file that holds all that a runner needs.
 
 mod layout;
+mod open;
+mod probe;
 mod stub;
 mod version_1;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
-pub use layout::{
-    FORMAT_VERSION, Manifest, Provenance, checksum, compress_tokenizer, has_signature,
-};
+use async_trait::async_trait;
+
+pub use layout::{FORMAT_VERSION, Manifest, Provenance, compress_tokenizer, has_signature};
+pub use probe::Probe;
 pub use writer::{Extras, Writer};
 
-use self::layout::{MANIFEST_KEY, TOKENIZER, TRAILER, Trailer};
-use crate::graph::WeightId;
+use self::layout::{TOKENIZER, TensorNames};
+use crate::backend::{Backend, Matrix};
+use crate::checksum::checksum;
+use crate::graph::{Node, WeightId};
+use crate::interpreter::{Program, Resident, WeightSource};
 use crate::io::{MAX_TEXT_BYTES, Source};
-use crate::models::{Llama, Mimi};
+use crate::models::{Decoder, Mimi};
 use crate::quant::{Encodings, PackedWeight};
-use crate::recipe::{Plan, Recipe, Summary};
+use crate::recipe::{Plan, Summary};
 use crate::report::Report;
-use crate::runtime::Probe;
 use crate::safetensors::Header;
 use crate::text::Tokenizer;
-use crate::{Error, ErrorKind, Result, ensure, error};
+use crate::{Error, ErrorKind, Result, error};
 
-/// An open artifact. Opening checks the header and trailer; each tensor is checked when it is read.
+/// An open artifact. Opening checks the header and the trailer, and each tensor is checked when it is read.
 #[derive(Clone)]
 pub struct Artifact {
     pub manifest: Manifest,
     pub plan: Plan,
-    pub encodings: Rc<Encodings>,
+    pub encodings: Arc<Encodings>,
     pub report: Option<Report>,
     pub probe: Probe,
     /// A checksum of the whole file.
@@ -43,195 +49,73 @@ pub struct Artifact {
 
 impl Artifact {
     pub async fn open(source: Rc<dyn Source>) -> Result<Self> {
-        Self::read(source.clone())
-            .await
-            .map_err(|error| damaged(&*source, error))
-    }
-
-    async fn read(source: Rc<dyn Source>) -> Result<Self> {
-        let (header, raw_header) = Header::read(&*source).await?;
-        let (Some(manifest), Some(trailer)) = (
-            header.metadata.get(MANIFEST_KEY),
-            header.tensors.get(TRAILER),
-        ) else {
-            return Err(error!(Artifact, "it has no hexquant manifest"));
-        };
-        let malformed = |cause| error!(Artifact, "its manifest is malformed ({cause})");
-        let mut manifest: serde_json::Value = serde_json::from_str(manifest).map_err(malformed)?;
-        let version = manifest["format_version"].as_u64();
-        if let Some(version) = version.filter(|&version| version > FORMAT_VERSION.into()) {
-            return Err(error!(
-                Unsupported,
-                "{}: format version {version} is newer than this hexquant. Upgrade it.",
-                source.name()
-            ));
-        }
-        ensure!(
-            trailer.byte_len() <= MAX_TEXT_BYTES,
-            Artifact,
-            "its trailer is too long"
-        );
-        let data_start = raw_header.len() as u64;
-        let trailer = source
-            .read(
-                data_start + trailer.data_offsets[0],
-                trailer.byte_len() as usize,
-            )
-            .await?;
-        let (
-            id,
-            Trailer {
-                header_checksum,
-                checksums,
-                encodings,
-                probe,
-                mut report,
-            },
-        ) = (checksum(&trailer), Trailer::from_bytes(&trailer)?);
-        ensure!(
-            header_checksum == checksum(&raw_header),
-            Artifact,
-            "its header fails its checksum"
-        );
-
-        if version == Some(1) {
-            version_1::migrate(&mut manifest);
-            report.iter_mut().for_each(version_1::migrate_report);
-        }
-        let manifest: Manifest = serde_json::from_value(manifest).map_err(malformed)?;
-        manifest
-            .model
-            .validate()
-            .map_err(|error| error!(Artifact, "{error}"))?;
-        manifest.transforms.hadamards.validate()?;
-        let recipe = Recipe::from_stored(manifest.recipe.clone())?;
-        let plan = Plan::with_transforms(&manifest.model, &recipe, manifest.transforms.clone())?;
-        let tokenizer_len = header
-            .tensors
-            .get(TOKENIZER)
-            .map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
-        let expected = layout::header(&plan, String::new(), tokenizer_len as usize).tensors;
-        let complete = header.tensors.len() == expected.len() + 1
-            && expected.iter().all(|(name, info)| {
-                header.tensors.get(name) == Some(info) && checksums.contains_key(name)
-            });
-        ensure!(
-            complete,
-            Artifact,
-            "its tensors are not those that its recipe gives"
-        );
-        ensure!(
-            probe.fits(&plan.config),
-            Artifact,
-            "its probe does not fit its model"
-        );
-        let encodings = Rc::new(Encodings::new(&plan, &encodings)?);
-        Ok(Self {
-            manifest,
-            plan,
-            encodings,
-            report,
-            probe,
-            id,
-            source,
-            header,
-            data_start,
-            checksums,
-        })
+        let opened = Self::read(source.clone()).await;
+        opened.map_err(|error| damaged(&*source, error))
     }
 
     pub fn name(&self) -> &str {
         self.source.name()
     }
 
-    pub fn language(&self) -> Result<&Llama> {
-        self.plan
-            .config
-            .language()
-            .map_err(|error| error.at(self.name()))
+    /// The configuration, for a caller that needs a language model. Any other model is refused.
+    pub fn language(&self) -> Result<&Decoder> {
+        let config = self.plan.config.language();
+        config.map_err(|error| error.at(self.name()))
     }
 
+    /// The configuration, for a caller that needs a codec. Any other model is refused.
     pub fn codec(&self) -> Result<&Mimi> {
-        self.plan
-            .config
-            .codec()
-            .map_err(|error| error.at(self.name()))
+        let config = self.plan.config.codec();
+        config.map_err(|error| error.at(self.name()))
     }
 
     pub fn summary(&self) -> Summary {
         self.plan.summary(self.data_start + self.header.data_len)
     }
 
+    /// A program that simulates this file on the HTP. It loads its weights from here.
+    pub fn program(&self, backend: Arc<dyn Backend>) -> Program {
+        Program::simulated(backend, self.plan.network.clone(), self.encodings.clone())
+    }
+
     pub async fn weight(&self, id: WeightId) -> Result<PackedWeight> {
-        let (weight, format) = (&self.plan.graph.weights[id], self.plan.format(id));
-        let [scales, multipliers, codes] = layout::tensor_names(weight);
-        let scales = bytemuck::pod_collect_to_vec(&self.tensor(&scales).await?);
-        let multipliers = if format.block().is_some() {
-            self.tensor(&multipliers).await?
-        } else {
-            Vec::new()
+        let weight = &self.plan.network[id];
+        let format = self.plan.format(id);
+        let names = TensorNames::of(weight);
+        let scales = bytemuck::pod_collect_to_vec(&self.tensor(&names.scales).await?);
+        let multipliers = match format.block() {
+            Some(_) => self.tensor(&names.multipliers).await?,
+            None => Vec::new(),
         };
-        let packed = PackedWeight::new(
-            format,
-            weight.inputs,
-            self.tensor(&codes).await?,
-            multipliers,
-            scales,
-        );
-        packed.map_err(|error| damaged(&*self.source, error.at(&weight.name)))
+        let codes = self.tensor(&names.codes).await?;
+        let packed = PackedWeight::new(format, weight.inputs, codes, multipliers, scales);
+        packed.map_err(|error| self.damaged(error.at(&weight.name)))
     }
 
     /// The values of a few rows. No checksum covers them, so the whole weight should be read once too.
     pub async fn rows(&self, id: WeightId, rows: &[u32]) -> Result<Vec<f32>> {
-        let (weight, format) = (&self.plan.graph.weights[id], self.plan.format(id));
+        let weight = &self.plan.network[id];
+        let format = self.plan.format(id);
+        let names = TensorNames::of(weight);
         let mut values = vec![0.0; rows.len() * weight.inputs];
         for (&row, values) in rows.iter().zip(values.chunks_mut(weight.inputs)) {
-            let mut parts = [Vec::new(), Vec::new(), Vec::new()];
-            for (part, name) in parts.iter_mut().zip(layout::tensor_names(weight)) {
-                let Some(info) = self.header.tensors.get(&name) else {
-                    continue;
-                };
-                let len = info.byte_len() / weight.outputs as u64;
-                *part = self
-                    .source
-                    .read(
-                        self.data_start + info.data_offsets[0] + u64::from(row) * len,
-                        len as usize,
-                    )
-                    .await?;
-            }
-            let [scale, multipliers, codes] = &parts;
-            format.decode_row(
-                codes,
-                multipliers,
-                bytemuck::pod_read_unaligned(scale),
-                values,
-            );
+            let scale = self.row_bytes(&names.scales, row).await?;
+            let multipliers = self.row_bytes(&names.multipliers, row).await?;
+            let codes = self.row_bytes(&names.codes, row).await?;
+            format.decode_row(&codes, &multipliers, bytemuck::pod_read_unaligned(&scale), values);
         }
         Ok(values)
     }
 
     pub async fn tokenizer(&self) -> Result<Tokenizer> {
-        self.language()?;
-        let inflated = miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(
-            &self.tensor(TOKENIZER).await?,
-            MAX_TEXT_BYTES as usize,
-        );
-        let definition = inflated
-            .ok()
-            .and_then(|bytes| String::from_utf8(bytes).ok());
-        let definition = definition.ok_or_else(|| {
-            damaged(
-                &*self.source,
-                error!(Artifact, "its tokenizer is malformed"),
-            )
-        })?;
-        Tokenizer::new(
-            definition,
-            self.manifest.chat.clone(),
-            self.plan.config.vocabulary_size(),
-        )
-        .map_err(|error| error.at(self.name()))
+        let vocabulary = self.language()?.vocab_size;
+        let compressed = self.tensor(TOKENIZER).await?;
+        let inflated = miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(&compressed, MAX_TEXT_BYTES as usize);
+        let Some(definition) = inflated.ok().and_then(|bytes| String::from_utf8(bytes).ok()) else {
+            return Err(self.damaged(error!(Artifact, "its tokenizer is malformed")));
+        };
+        let tokenizer = Tokenizer::new(definition, self.manifest.chat.clone(), vocabulary);
+        tokenizer.map_err(|error| error.at(self.name()))
     }
 
     /// Reads and checks every tensor.
@@ -239,29 +123,47 @@ impl Artifact {
         for (id, ..) in self.plan.weights() {
             self.weight(id).await?;
         }
-        self.tensor(TOKENIZER).await.map(drop)
+        self.tensor(TOKENIZER).await?;
+        Ok(())
+    }
+
+    /// Adds the file's name and a remedy to the cause of some damage.
+    pub fn damaged(&self, cause: Error) -> Error {
+        damaged(&*self.source, cause)
     }
 
     async fn tensor(&self, name: &str) -> Result<Vec<u8>> {
         let info = &self.header.tensors[name];
-        let bytes = self
-            .source
-            .read(
-                self.data_start + info.data_offsets[0],
-                info.byte_len() as usize,
-            )
-            .await?;
+        let start = self.data_start + info.data_offsets[0];
+        let bytes = self.source.read(start, info.byte_len() as usize).await?;
         if checksum(&bytes) != self.checksums[name] {
-            return Err(damaged(
-                &*self.source,
-                error!(Artifact, "{name} fails its checksum"),
-            ));
+            return Err(self.damaged(error!(Artifact, "{name} fails its checksum")));
         }
         Ok(bytes)
     }
+
+    /// One row of a tensor, or nothing if the weight's format has no such tensor.
+    async fn row_bytes(&self, name: &str, row: u32) -> Result<Vec<u8>> {
+        let Some(info) = self.header.tensors.get(name) else { return Ok(Vec::new()) };
+        let len = info.byte_len() / info.shape[0];
+        let start = self.data_start + info.data_offsets[0] + u64::from(row) * len;
+        self.source.read(start, len as usize).await
+    }
 }
 
-/// Adds the file and the remedy to a cause.
+#[async_trait(?Send)]
+impl WeightSource for Artifact {
+    async fn resident(&self, program: &Program, node: &Node) -> Result<Resident> {
+        let packed = self.weight(node.reads().expect("the node has a weight")).await?;
+        Ok(Resident::packed(program, node, &packed))
+    }
+
+    async fn embed(&self, program: &Program, table: WeightId, tokens: &[u32]) -> Result<Matrix> {
+        let rows = self.rows(table, tokens).await?;
+        Ok(program.backend().upload(rows, self.plan.network[table].inputs))
+    }
+}
+
 fn damaged(source: &dyn Source, cause: Error) -> Error {
     match cause.kind {
         ErrorKind::Io | ErrorKind::Unsupported => cause,

@@ -7,10 +7,11 @@ use std::rc::Rc;
 use async_trait::async_trait;
 
 use super::Artifact;
-use super::layout::{TOKENIZER, TRAILER, tensor_names};
+use super::layout::{TOKENIZER, TRAILER, TensorNames};
 use crate::io::{Sink, Source};
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, error};
 
+const NUMBER_BYTES: u64 = size_of::<u64>() as u64;
 const MAX_SPANS: usize = 8;
 const COPY_BYTES: u64 = 1 << 24;
 const ONLY_FOR_THE_HTP: &str = "a compiled folder's weights are only for the HTP";
@@ -18,64 +19,65 @@ const ONLY_FOR_THE_HTP: &str = "a compiled folder's weights are only for the HTP
 struct Stub {
     file: Rc<dyn Source>,
     size: u64,
-    /// Each span's start in the artifact, its length, and its start in the file.
-    spans: Vec<[u64; 3]>,
+    spans: Vec<KeptSpan>,
+}
+
+struct KeptSpan {
+    /// Where it starts in the artifact.
+    start: u64,
+    len: u64,
+    /// Where it starts in the stub.
+    place: u64,
 }
 
 impl Artifact {
-    /// The embedding table, if there is one, and the tokenizer.
+    /// The tensors of any embedding table, and the tokenizer.
     fn host_tensors(&self) -> Vec<String> {
-        let graph = &self.plan.graph;
-        let table = graph.nodes[0]
-            .weight()
-            .map(|id| tensor_names(&graph.weights[id]));
-        let names = table.into_iter().flatten().chain([TOKENIZER.into()]);
+        let network = &self.plan.network;
+        let mut names = Vec::new();
+        for table in network.graphs.iter().filter_map(|graph| graph.table()) {
+            let TensorNames { scales, multipliers, codes } = TensorNames::of(&network[table]);
+            names.extend([scales, multipliers, codes]);
+        }
+        names.push(TOKENIZER.into());
+        names.retain(|name| self.header.tensors.contains_key(name));
         names
-            .filter(|name| self.header.tensors.contains_key(name))
-            .collect()
     }
 
     pub async fn write_stub(&self, sink: &dyn Sink) -> Result<()> {
-        let names = self.host_tensors().into_iter().chain([TRAILER.into()]);
-        let kept = names.map(|name| {
-            self.header.tensors[&name]
-                .data_offsets
-                .map(|offset| self.data_start + offset)
-        });
         sink.append(&self.source.size().to_le_bytes()).await?;
-        for [start, end] in [[0, self.data_start]].into_iter().chain(kept) {
-            sink.append(&[start, end - start].map(u64::to_le_bytes).concat())
-                .await?;
-            for offset in (start..end).step_by(COPY_BYTES as usize) {
-                sink.append(
-                    &self
-                        .source
-                        .read(offset, COPY_BYTES.min(end - offset) as usize)
-                        .await?,
-                )
-                .await?;
-            }
+        self.copy_span(sink, 0, self.data_start).await?;
+        for name in self.host_tensors().into_iter().chain([TRAILER.into()]) {
+            let info = &self.header.tensors[&name];
+            self.copy_span(sink, self.data_start + info.data_offsets[0], info.byte_len()).await?;
+        }
+        Ok(())
+    }
+
+    async fn copy_span(&self, sink: &dyn Sink, start: u64, len: u64) -> Result<()> {
+        sink.append(&start.to_le_bytes()).await?;
+        sink.append(&len.to_le_bytes()).await?;
+        for done in (0..len).step_by(COPY_BYTES as usize) {
+            let bytes = self.source.read(start + done, COPY_BYTES.min(len - done) as usize).await?;
+            sink.append(&bytes).await?;
         }
         Ok(())
     }
 
     /// Opens a stub, and checks all of it.
     pub async fn open_stub(file: Rc<dyn Source>) -> Result<Self> {
-        let damaged = || damage(file.name());
-        let number = async |offset: u64| match offset.saturating_add(8) <= file.size() {
-            true => Ok(bytemuck::pod_read_unaligned::<u64>(
-                &file.read(offset, 8).await?,
-            )),
-            false => Err(damaged()),
-        };
-        let (size, mut spans, mut offset) = (number(0).await?, Vec::new(), 8);
+        let size = read_number(&*file, 0).await?;
+        let mut spans = Vec::new();
+        let mut offset = NUMBER_BYTES;
         while offset < file.size() && spans.len() < MAX_SPANS {
-            let (start, len) = (number(offset).await?, number(offset + 8).await?);
-            spans.push([start, len, offset + 16]);
-            offset = len.saturating_add(offset + 16);
+            let start = read_number(&*file, offset).await?;
+            let len = read_number(&*file, offset + NUMBER_BYTES).await?;
+            let place = offset + 2 * NUMBER_BYTES;
+            spans.push(KeptSpan { start, len, place });
+            offset = place.saturating_add(len);
         }
         if offset != file.size() {
-            return Err(damaged());
+            return Err(damage(file.name()));
         }
         let name = file.name().to_owned();
         // A changed offset asks for bytes that the stub lacks, which is damage too.
@@ -98,6 +100,14 @@ impl Artifact {
     }
 }
 
+async fn read_number(file: &dyn Source, offset: u64) -> Result<u64> {
+    if offset.saturating_add(NUMBER_BYTES) > file.size() {
+        return Err(damage(file.name()));
+    }
+    let bytes = file.read(offset, NUMBER_BYTES as usize).await?;
+    Ok(bytemuck::pod_read_unaligned(&bytes))
+}
+
 fn damage(name: &str) -> Error {
     error!(
         Artifact,
@@ -116,17 +126,10 @@ impl Source for Stub {
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let holds = |[start, own, _]: &&[u64; 3]| {
-            offset >= *start && (offset - start).saturating_add(len as u64) <= *own
+        let holds = |span: &&KeptSpan| offset >= span.start && (offset - span.start).saturating_add(len as u64) <= span.len;
+        let Some(span) = self.spans.iter().find(holds) else {
+            return Err(error!(Unsupported, "{}: {ONLY_FOR_THE_HTP}. Give the .hexq file.", self.name()));
         };
-        let span = self.spans.iter().find(holds);
-        ensure!(
-            span.is_some(),
-            Unsupported,
-            "{}: {ONLY_FOR_THE_HTP}. Give the .hexq file.",
-            self.name()
-        );
-        let [start, _, place] = span.expect("just checked");
-        self.file.read(place + (offset - start), len).await
+        self.file.read(span.place + (offset - span.start), len).await
     }
 }

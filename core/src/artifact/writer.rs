@@ -2,18 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use super::Artifact;
-use super::layout::{
-    self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, Trailer, checksum,
-};
+use super::layout::{self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, TensorNames, Trailer};
+use super::{Artifact, Probe};
 use crate::Result;
+use crate::checksum::checksum;
 use crate::graph::WeightId;
 use crate::io::Store;
-use crate::quant::{Encodings, PackedWeight, StoredEncodings};
+use crate::quant::{PackedWeight, StoredEncodings};
 use crate::recipe::Plan;
 use crate::report::Report;
-use crate::runtime::Probe;
 use crate::safetensors::Header;
 use crate::text::ChatConfig;
 
@@ -24,12 +23,14 @@ pub struct Extras {
     pub chat: ChatConfig,
     pub provenance: Provenance,
     pub licence: Option<String>,
+    /// The most that the probe will take.
+    pub probe_bytes: usize,
 }
 
 impl Extras {
     /// The exact size of the artifact of `plan`.
     pub fn file_size(&self, plan: &Plan) -> u64 {
-        let header = self.describe(plan).1;
+        let (_, header) = self.describe(plan);
         header.to_bytes().len() as u64 + header.data_len
     }
 
@@ -48,7 +49,8 @@ impl Extras {
             serde_json::json!(manifest).to_string(),
             self.compressed_tokenizer.len(),
         );
-        header.push(TRAILER.into(), "U8", &[layout::trailer_len(plan, &header)]);
+        let trailer_len = layout::trailer_len(plan, &header, self.probe_bytes);
+header.push(TRAILER.into(), "U8", &[trailer_len]);
         (manifest, header)
     }
 }
@@ -79,28 +81,31 @@ impl Writer {
         extras: Extras,
         checksums: &BTreeMap<String, String>,
     ) -> Result<Option<Self>> {
-        let (mut writer, mut written) = (Self::new(store, plan, extras), 0);
-        let mut spans = vec![([0, writer.data_start], &writer.trailer.header_checksum)];
-        for (name, checksum) in checksums {
-            let Some(info) = writer.header.tensors.get(name) else {
-                return Ok(None);
-            };
-            spans.push((
-                info.data_offsets.map(|offset| writer.data_start + offset),
-                checksum,
-            ));
+        let mut writer = Self::new(store, plan, extras);
+        let mut written = writer.data_start;
+        if !writer.holds(0, written, &writer.trailer.header_checksum).await? {
+            return Ok(None);
         }
-        for ([start, end], expected) in spans {
-            if end > writer.store.size()
-                || checksum(&writer.store.read(start, (end - start) as usize).await?) != *expected
-            {
+        for (name, checksum) in checksums {
+            let Some(info) = writer.header.tensors.get(name) else { return Ok(None) };
+            let [start, end] = info.data_offsets.map(|offset| writer.data_start + offset);
+            if !writer.holds(start, end, checksum).await? {
                 return Ok(None);
             }
-            written = end.max(written);
+            written = written.max(end);
         }
         writer.store.truncate(written).await?;
         writer.trailer.checksums = checksums.clone();
         Ok(Some(writer))
+    }
+
+    /// Whether the store has these bytes as they were written.
+    async fn holds(&self, start: u64, end: u64, expected: &str) -> Result<bool> {
+        if end > self.store.size() {
+            return Ok(false);
+        }
+        let bytes = self.store.read(start, (end - start) as usize).await?;
+        Ok(checksum(&bytes) == expected)
     }
 
     fn new(store: Rc<dyn Store>, plan: &Plan, extras: Extras) -> Self {
@@ -110,14 +115,13 @@ impl Writer {
             header_checksum: checksum(&bytes),
             ..Trailer::default()
         };
-        let (data_start, tokenizer) = (bytes.len() as u64, extras.compressed_tokenizer);
         Self {
             store,
             plan: plan.clone(),
             manifest,
             header,
-            data_start,
-            tokenizer,
+            data_start: bytes.len() as u64,
+            tokenizer: extras.compressed_tokenizer,
             trailer,
         }
     }
@@ -126,22 +130,20 @@ impl Writer {
         &self.plan
     }
 
-    /// Of each tensor written so far.
+    /// The checksum of each tensor that has been written.
     pub fn checksums(&self) -> &BTreeMap<String, String> {
         &self.trailer.checksums
     }
 
     /// Weights must come in the order of [`Plan::weights`].
     pub async fn add_weight(&mut self, id: WeightId, packed: &PackedWeight) -> Result<()> {
-        let [scales, multipliers, codes] = layout::tensor_names(&self.plan.graph.weights[id]);
-        self.add_tensor(scales, bytemuck::cast_slice(packed.scales()))
-            .await?;
+        let names = TensorNames::of(&self.plan.network[id]);
+        let rows = 0..packed.outputs();
+        self.add_tensor(names.scales, bytemuck::cast_slice(packed.scales())).await?;
         if packed.format().block().is_some() {
-            self.add_tensor(multipliers, packed.multiplier_bytes(0..packed.outputs()))
-                .await?;
+            self.add_tensor(names.multipliers, packed.multiplier_bytes(rows.clone())).await?;
         }
-        self.add_tensor(codes, packed.code_bytes(0..packed.outputs()))
-            .await
+        self.add_tensor(names.codes, packed.code_bytes(rows)).await
     }
 
     /// Ends the weights, and returns the artifact as it stands: enough to run it, and so to report on it.
@@ -152,7 +154,7 @@ impl Writer {
         Ok(Artifact {
             manifest: self.manifest.clone(),
             plan: self.plan.clone(),
-            encodings: Rc::new(Encodings::new(&self.plan, &self.trailer.encodings)?),
+            encodings: Arc::new(self.plan.encodings(&self.trailer.encodings)?),
             report: None,
             probe: Probe::default(),
             id: String::new(),
@@ -165,16 +167,8 @@ impl Writer {
 
     pub async fn finish(self, probe: Probe, report: Option<Report>) -> Result<()> {
         let len = self.header.tensors[TRAILER].byte_len() as usize;
-        self.store
-            .append(
-                &Trailer {
-                    probe,
-                    report,
-                    ..self.trailer
-                }
-                .to_bytes(len),
-            )
-            .await
+        let trailer = Trailer { probe, report, ..self.trailer };
+        self.store.append(&trailer.to_bytes(len)).await
     }
 
     async fn add_tensor(&mut self, name: String, bytes: &[u8]) -> Result<()> {

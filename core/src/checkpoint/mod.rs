@@ -25,11 +25,10 @@ use xxhash_rust::xxh3::Xxh3;
 pub use mistakes::refuse_lookalike;
 pub use rotations::LearnedRotations;
 
-use self::names::{HEAD, TABLE};
 use self::tensor::Tensor;
-use crate::backend::cpu::simd::vectorized;
 use crate::io::{Folder, Source};
-use crate::models::{Llama, ModelConfig};
+use crate::models::{ModelConfig, TiedTensors};
+use crate::simd::vectorized;
 use crate::{Result, ensure, error};
 
 type Tensors = BTreeMap<String, Tensor>;
@@ -90,40 +89,41 @@ impl Checkpoint {
         };
         checkpoint.check_tensors()?;
         // A head that was trained apart nearly always shows it at once, so a plan need not read two whole tables.
-        checkpoint.untied_unless_equal_in(GLANCED_ROWS).await
+        checkpoint.untied_unless_equal(Some(GLANCED_ROWS)).await
     }
 
     /// The same model, once a head that is stored beside its tied table has been compared with it in full.
     /// Whatever computes with the weights must use this.
     pub async fn confirmed(&self) -> Result<Self> {
-        self.clone()
-            .untied_unless_equal_in(self.config.vocabulary_size())
-            .await
+        self.clone().untied_unless_equal(None).await
     }
 
     /// A fine-tune may keep `tie_word_embeddings` and save a head of its own. `transformers` then uses that head.
-    async fn untied_unless_equal_in(mut self, first_rows: usize) -> Result<Self> {
-        let ModelConfig::Llama(llama) = &self.config else {
-            return Ok(self);
-        };
-        let Some(head) = self.tensors.get(HEAD).filter(|_| llama.tie_word_embeddings) else {
-            return Ok(self);
-        };
-        let mut is_equal =
-            head.stored.shape == self.tensors[TABLE].stored.shape && head.check().is_ok();
-        for rows in self.pieces(TABLE, first_rows.min(llama.vocab_size)) {
-            is_equal = is_equal
-                && self.read_rows(TABLE, rows.clone()).await? == self.read_rows(HEAD, rows).await?;
-        }
-        if !is_equal {
-            self.config = ModelConfig::Llama(Llama {
-                tie_word_embeddings: false,
-                ..llama.clone()
-            });
+    /// With a `limit`, only that many rows are compared.
+    async fn untied_unless_equal(mut self, limit: Option<usize>) -> Result<Self> {
+        if let Some(tied) = self.config.tied_tensors()
+            && self.tensors.contains_key(&tied.head)
+            && !self.are_equal(&tied, limit).await?
+        {
+            self.config.untie();
             self.checksum.take();
             self.check_tensors()?;
         }
         Ok(self)
+    }
+
+    async fn are_equal(&self, TiedTensors { table, head }: &TiedTensors, limit: Option<usize>) -> Result<bool> {
+        let shape = &self.tensors[table].stored.shape;
+        if self.tensors[head].stored.shape != *shape || self.tensors[head].check().is_err() {
+            return Ok(false);
+        }
+        let all_rows = shape[0] as usize;
+        for rows in self.pieces(table, limit.unwrap_or(all_rows).min(all_rows)) {
+            if self.read_rows(table, rows.clone()).await? != self.read_rows(head, rows).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// A tensor's first rows, in runs that are worth a read and small enough to hold.
@@ -142,7 +142,7 @@ impl Checkpoint {
 
     /// Finds a missing, misshapen or unexpected tensor now, rather than minutes into a run.
     fn check_tensors(&self) -> Result<()> {
-        let expected = self.config.float_graph().checkpoint_tensors();
+        let expected = self.config.float_network().checkpoint_tensors();
         let config = if self.layout == Layout::HuggingFace {
             "config.json"
         } else {
@@ -150,7 +150,7 @@ impl Checkpoint {
         };
         for (name, shape) in &expected {
             let tensor = self.tensors.get(name).ok_or_else(|| {
-                let tie = if name == HEAD {
+                let tie = if name == names::HEAD {
                     ", and tie_word_embeddings is not true"
                 } else {
                     ""
@@ -188,11 +188,7 @@ impl Checkpoint {
         let tensor = &self.tensors[name];
         let values = tensor.read_rows(rows).await?;
         ensure!(
-            values.par_chunks(1 << 16).all(|values| vectorized!(
-                values
-                    .iter()
-                    .fold(true, |finite, value| finite & value.is_finite())
-            )),
+are_finite(&values),
             Input,
             "{}: {name} holds NaN or infinite values. The checkpoint is damaged; download or save it again.",
             tensor.stored.file.name()
@@ -225,31 +221,29 @@ impl Checkpoint {
 
     /// The text of the model's licence or, if only its card names one, that line.
     pub async fn licence(&self) -> Result<Option<String>> {
-        const MAX_BYTES: u64 = 200_000;
-        for name in ["LICENSE", "LICENSE.txt", "LICENSE.md", "README.md"] {
-            let Some(file) = self
-                .folder
-                .open(name)
-                .await?
-                .filter(|file| file.size() <= MAX_BYTES)
-            else {
-                continue;
-            };
-            let text = String::from_utf8_lossy(&file.read(0, file.size() as usize).await?)
-                .replace("\r\n", "\n");
-            let named = || {
-                text.lines()
-                    .take(64)
-                    .find(|line| line.starts_with("license:"))
-                    .map(|line| format!("{line}\n"))
-            };
-            return Ok(if name == "README.md" {
-                named()
-            } else {
-                Some(text.trim_start_matches('\u{feff}').into())
-            });
+        /// A card's settings come first, within this many lines.
+        const CARD_SETTINGS_LINES: usize = 64;
+        for name in ["LICENSE", "LICENSE.txt", "LICENSE.md"] {
+            if let Some(text) = self.short_text(name).await? {
+                return Ok(Some(text));
+            }
         }
-        Ok(None)
+        let card = self.short_text("README.md").await?.unwrap_or_default();
+        let mut settings = card.lines().take(CARD_SETTINGS_LINES);
+        let line = settings.find(|line| line.starts_with("license:"));
+        Ok(line.map(|line| format!("{line}\n")))
+    }
+
+    /// A file's text, unless the file is missing or too long to be a licence.
+    async fn short_text(&self, name: &str) -> Result<Option<String>> {
+        const MAX_BYTES: u64 = 200_000;
+        let file = match self.folder.open(name).await? {
+            Some(file) if file.size() <= MAX_BYTES => file,
+            _ => return Ok(None),
+        };
+        let bytes = file.read(0, file.size() as usize).await?;
+        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+        Ok(Some(text.trim_start_matches('\u{feff}').into()))
     }
 
     /// A hash of every weight's values, whatever their layout and type in the files. Reading them all also finds a
@@ -259,7 +253,7 @@ impl Checkpoint {
             return Ok(known.clone());
         }
         let mut hasher = Xxh3::new();
-        for (name, shape) in self.config.float_graph().checkpoint_tensors() {
+        for (name, shape) in self.config.float_network().checkpoint_tensors() {
             for rows in self.pieces(&name, shape[0] as usize) {
                 hasher.update(bytemuck::cast_slice(&self.read_rows(&name, rows).await?));
             }
@@ -269,6 +263,15 @@ impl Checkpoint {
             .get_or_init(|| format!("{:016x}", hasher.digest()))
             .clone())
     }
+}
+
+fn are_finite(values: &[f32]) -> bool {
+    /// A thread checks this many values at a time.
+    const TASK_LEN: usize = 1 << 16;
+    values.par_chunks(TASK_LEN).all(|values| {
+        // Unlike `all`, a fold never stops early, and so can use vectors.
+        vectorized!(values.iter().fold(true, |finite, value| finite & value.is_finite()))
+    })
 }
 
 /// One of a model's files, if it is there and is not something else under that name.

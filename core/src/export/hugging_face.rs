@@ -4,101 +4,97 @@
 //! are folded into weights on both sides stay, and a gain that was folded in becomes ones.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::{Create, write_json};
 use crate::Result;
 use crate::artifact::Artifact;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Combine, Matrix};
-use crate::graph::{Basis, Form, Graph, Node, Op, Weight, WeightId, codebook_tensors};
-use crate::interpreter::rotation::basis_matrix;
+use crate::graph::{Basis, CodebookTensors, Form, Network, Node, Op, Weight, WeightId};
 use crate::io::Sink;
 use crate::safetensors::Header;
 
-/// Writes the checkpoint's files to the sinks that `create` makes.
-pub async fn export(
-    artifact: &Artifact,
-    create: &dyn Fn(&str) -> Result<Rc<dyn Sink>>,
-) -> Result<()> {
+/// Gains, biases and other vectors, by their names in the checkpoint.
+type Vectors = BTreeMap<String, Vec<f32>>;
+
+/// A matrix that came from the checkpoint, and the node that uses it. A tied table is listed once for each use.
+#[derive(Clone, Copy)]
+struct Trained<'a> {
+    node: &'a Node,
+    id: WeightId,
+}
+
+pub async fn export(artifact: &Artifact, create: &Create<'_>) -> Result<()> {
     /// Node holds no file of more than 4 GiB.
     const SHARD_BYTES: u64 = 4_000_000_000;
     export_in_shards(artifact, SHARD_BYTES, create).await
 }
 
-pub async fn export_in_shards(
-    artifact: &Artifact,
-    shard_bytes: u64,
-    create: &dyn Fn(&str) -> Result<Rc<dyn Sink>>,
-) -> Result<()> {
+pub async fn export_in_shards(artifact: &Artifact, shard_bytes: u64, create: &Create<'_>) -> Result<()> {
+    let network = &artifact.plan.network;
     let mut config = artifact.plan.config.to_hugging_face();
-    if !artifact.plan.graph.is_codec() {
-        let tokenizer = artifact.tokenizer().await?;
-        let chat = &tokenizer.chat;
-        config["eos_token_id"] = json!(chat.stop_tokens);
-        let mut tokenizer_config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
-        tokenizer_config["chat_template"] = match &chat.tool_template {
-            Some(for_tools) => json!([
-                { "name": "default", "template": chat.template },
-                { "name": "tool_use", "template": for_tools },
-            ]),
-            None => json!(chat.template),
-        };
-        for (name, token) in chat.tokens_by_name() {
-            tokenizer_config[name] = json!(token);
-        }
-        let mut generation_config = chat.sampling.to_generation_config();
-        generation_config["eos_token_id"] = json!(chat.stop_tokens);
-        create("generation_config.json")?
-            .append(format!("{generation_config:#}\n").as_bytes())
-            .await?;
-        create("tokenizer_config.json")?
-            .append(format!("{tokenizer_config:#}\n").as_bytes())
-            .await?;
-        create("tokenizer.json")?
-            .append(tokenizer.definition.as_bytes())
-            .await?;
+    if network.graphs.iter().any(|graph| graph.table().is_some()) {
+        write_tokenizer(artifact, &mut config, create).await?;
     }
-    create("config.json")?
-        .append(format!("{config:#}\n").as_bytes())
-        .await?;
-    let (shards, mut places) = (shards(&artifact.plan.graph, shard_bytes), BTreeMap::new());
+    write_json(create, "config.json", &config).await?;
+
+    let shards = shards(network, shard_bytes);
+    let mut vectors = vectors(artifact).await?;
+    let mut places = BTreeMap::new();
     for (number, shard) in (1..).zip(&shards) {
         let file = match shards.len() {
             1 => "model.safetensors".into(),
             count => format!("model-{number:05}-of-{count:05}.safetensors"),
         };
-        let gains = if number == 1 {
-            gains(artifact).await?
-        } else {
-            BTreeMap::new()
-        };
-        let header = write_weights(artifact, shard, &gains, &*create(&file)?).await?;
+        // The first file takes all of the vectors.
+        let header = write_shard(artifact, shard, &std::mem::take(&mut vectors), &*create(&file)?).await?;
         places.extend(header.tensors.into_keys().map(|name| (name, file.clone())));
     }
     if shards.len() > 1 {
         let index = json!({ "metadata": {}, "weight_map": places });
-        create("model.safetensors.index.json")?
-            .append(format!("{index:#}\n").as_bytes())
-            .await?;
+        write_json(create, "model.safetensors.index.json", &index).await?;
     }
     Ok(())
 }
 
-/// The trained weights, in order, in runs that each fill a file.
-fn shards(graph: &Graph, shard_bytes: u64) -> Vec<Vec<(&Node, WeightId)>> {
-    let (mut shards, mut room) = (Vec::<Vec<_>>::new(), 0);
-    let weighted = graph
-        .nodes
-        .iter()
-        .filter_map(|node| Some((node, node.weight()?)));
-    for (node, id) in weighted.filter(|&(_, id)| graph.weights[id].source.is_some()) {
-        let bytes = 4 * graph.weights[id].inputs as u64 * graph.weights[id].outputs as u64;
-        match shards.last_mut().filter(|_| bytes <= room) {
-            Some(shard) => shard.push((node, id)),
-            None => {
-                shards.push(vec![(node, id)]);
+/// Writes the tokenizer's files, and adds its stop tokens to `config`.
+async fn write_tokenizer(artifact: &Artifact, config: &mut Value, create: &Create<'_>) -> Result<()> {
+    let tokenizer = artifact.tokenizer().await?;
+    let chat = &tokenizer.chat;
+    config["eos_token_id"] = json!(chat.stop_tokens);
+
+    let mut generation_config = chat.sampling.to_generation_config();
+    generation_config["eos_token_id"] = json!(chat.stop_tokens);
+    write_json(create, "generation_config.json", &generation_config).await?;
+
+    let mut tokenizer_config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
+    tokenizer_config["chat_template"] = match &chat.tool_template {
+        Some(for_tools) => json!([
+            { "name": "default", "template": chat.template },
+            { "name": "tool_use", "template": for_tools },
+        ]),
+        None => json!(chat.template),
+    };
+    for (name, token) in chat.tokens_by_name() {
+        tokenizer_config[name] = json!(token);
+    }
+    write_json(create, "tokenizer_config.json", &tokenizer_config).await?;
+    create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await
+}
+
+/// The trained matrices, in order, in runs that each fill a file.
+fn shards(network: &Network, shard_bytes: u64) -> Vec<Vec<Trained<'_>>> {
+    let mut shards: Vec<Vec<Trained>> = Vec::new();
+    let mut room = 0;
+    for node in network.nodes() {
+        let Some(id) = node.weight().filter(|&id| network[id].source.is_some()) else { continue };
+        let bytes = network[id].elements() * size_of::<f32>() as u64;
+        match shards.last_mut() {
+            Some(shard) if bytes <= room => shard.push(Trained { node, id }),
+            _ => {
+                shards.push(vec![Trained { node, id }]);
                 room = shard_bytes;
             }
         }
@@ -107,166 +103,156 @@ fn shards(graph: &Graph, shard_bytes: u64) -> Vec<Vec<(&Node, WeightId)>> {
     shards
 }
 
-async fn write_weights(
-    artifact: &Artifact,
-    trained: &[(&Node, WeightId)],
-    gains: &BTreeMap<String, Vec<f32>>,
-    sink: &dyn Sink,
-) -> Result<Header> {
-    let (backend, graph): (&dyn Backend, _) = (&Cpu, &artifact.plan.graph);
-    let mut header = Header {
-        metadata: [("format".into(), "pt".into())].into(),
-        ..Header::default()
-    };
-    for &(node, id) in trained {
-        match &graph.weights[id].form {
-            Form::Codebooks(paths) => {
-                let shape = [
-                    graph.weights[id].outputs / paths.len(),
-                    graph.weights[id].inputs,
-                ];
-                paths
-                    .iter()
-                    .for_each(|path| header.push(codebook_tensors(path)[0].clone(), "F32", &shape));
+async fn write_shard(artifact: &Artifact, matrices: &[Trained<'_>], vectors: &Vectors, sink: &dyn Sink) -> Result<Header> {
+    let mut header = Header { metadata: [("format".into(), "pt".into())].into(), ..Header::default() };
+    for &Trained { node, id } in matrices {
+        let weight = &artifact.plan.network[id];
+        if let Form::Codebooks(paths) = &weight.form {
+            let shape = [weight.outputs / paths.len(), weight.inputs];
+            for path in paths {
+                header.push(CodebookTensors::at(path).sums, "F32", &shape);
             }
-            _ => header.push(
-                format!("{}.weight", node.path),
-                "F32",
-                &dense(&graph.weights[id]).tensors()[0].1,
-            ),
+        } else {
+            header.push(format!("{}.weight", node.path), "F32", &dense(weight).source_shape());
         }
     }
-    gains
-        .iter()
-        .for_each(|(name, gain)| header.push(name.clone(), "F32", &[gain.len()]));
+    for (name, vector) in vectors {
+        header.push(name.clone(), "F32", &[vector.len()]);
+    }
     sink.append(&header.to_bytes()).await?;
-
-    for &(node, id) in trained {
-        let (weight, packed) = (&graph.weights[id], artifact.weight(id).await?);
-        let before = match gain_matrix_before(graph, node) {
-            Some(id) => Some(backend.upload(
-                artifact.weight(id).await?.decode(0..weight.inputs),
-                weight.inputs,
-            )),
-            None => hadamard(weight.input_basis),
-        };
-        // A convolution's elements are in another order in a checkpoint, so it is gathered whole.
-        let (reordered, mut whole) = (
-            matches!(
-                weight.form,
-                Form::Convolution { .. } | Form::Transposed { .. }
-            ),
-            Vec::new(),
-        );
-        let balance = graph.balances.iter().find(|balance| {
-            balance.readers == [id] && graph.weights[balance.makers[0]].tensors().is_empty()
-        });
-        let balance = match balance {
-            Some(balance) => Some(backend.upload(
-                artifact.weight(balance.makers[0]).await?.decode(0..1),
-                weight.inputs,
-            )),
-            None => None,
-        };
-        for rows in weight.slices() {
-            let values = packed
-                .decode(rows)
-                .into_iter()
-                .map(|value| value / weight.factor)
-                .collect();
-            let mut values = backend.upload(values, weight.inputs);
-            if let Some(square) = &before {
-                values = backend.mix_runs(&values, square.view());
-            }
-            balance
-                .iter()
-                .for_each(|gain| backend.combine(&mut values, Combine::Multiply, gain));
-            if let Some(square) = hadamard(weight.output_basis) {
-                let by_input =
-                    backend.mix_runs(&backend.copy(values.view().transposed()), square.view());
-                values = backend.copy(by_input.view().transposed());
-            }
-            whole.extend(backend.read(&values).await?);
-            if !reordered {
-                sink.append(bytemuck::cast_slice(&std::mem::take(&mut whole)))
-                    .await?;
-            }
-        }
-        let (weight, mut stored) = (dense(weight), vec![0.0_f32; whole.len()]);
-        for (index, value) in whole.into_iter().enumerate() {
-            stored[weight
-                .source_index(index / weight.inputs, index % weight.inputs)
-                .expect("it is dense")] = value;
-        }
-        sink.append(bytemuck::cast_slice(&stored)).await?;
+    for &matrix in matrices {
+        write_matrix(artifact, matrix, sink).await?;
     }
-    for gain in gains.values() {
-        sink.append(bytemuck::cast_slice(gain)).await?;
+    for vector in vectors.values() {
+        sink.append(bytemuck::cast_slice(vector)).await?;
     }
     Ok(header)
 }
 
-fn dense(weight: &Weight) -> Weight {
-    match weight.form {
-        Form::Transposed { stride, .. } => Weight {
-            form: Form::Transposed {
-                stride,
-                depthwise: false,
-            },
-            ..weight.clone()
-        },
-        _ => weight.clone(),
-    }
-}
-
-/// Each gain and bias, by its name in the checkpoint.
-async fn gains(artifact: &Artifact) -> Result<BTreeMap<String, Vec<f32>>> {
-    let (graph, mut gains) = (&artifact.plan.graph, BTreeMap::new());
-    for (id, node, _) in artifact.plan.weights() {
-        let gain = match node.op {
-            Op::Gain(_) | Op::Bias(_) => Vec::from_iter(
-                artifact
-                    .weight(id)
-                    .await?
-                    .decode(0..1)
-                    .iter()
-                    .map(|value| value / graph.weights[id].factor),
-            ),
-            _ => vec![1.0; graph.weights[id].inputs],
-        };
-        let weight = &graph.weights[id];
-        gains.extend(weight.gain.clone().map(|name| (name, gain)));
-        gains.extend(
-            weight
-                .output_gain
-                .clone()
-                .map(|name| (name, vec![1.0; weight.outputs])),
-        );
-        if let Form::Codebooks(paths) = &weight.form {
-            for path in paths {
-                gains.insert(
-                    codebook_tensors(path)[1].clone(),
-                    vec![1.0; weight.outputs / paths.len()],
-                );
-                gains.insert(format!("{path}.initialized"), vec![1.0]);
+async fn write_matrix(artifact: &Artifact, trained: Trained<'_>, sink: &dyn Sink) -> Result<()> {
+    let weight = &artifact.plan.network[trained.id];
+    let packed = artifact.weight(trained.id).await?;
+    let undoing = Undoing::new(artifact, trained).await?;
+    let restored = async |rows| undoing.apply(weight, packed.decode(rows)).await;
+    if let Form::Convolution { .. } | Form::Transposed { .. } = weight.form {
+        // A checkpoint has a convolution's elements in another order, so it is gathered whole.
+        let dense = dense(weight);
+        let mut stored = vec![0.0_f32; dense.outputs * dense.inputs];
+        for rows in weight.slices() {
+            let values = restored(rows.clone()).await?;
+            for (row, values) in rows.zip(values.chunks(weight.inputs)) {
+                for (col, &value) in values.iter().enumerate() {
+                    stored[dense.source_index(row, col).expect("it leaves nothing out")] = value;
+                }
             }
         }
+        return sink.append(bytemuck::cast_slice(&stored)).await;
     }
-    Ok(gains)
+    for rows in weight.slices() {
+        sink.append(bytemuck::cast_slice(&restored(rows).await?)).await?;
+    }
+    Ok(())
 }
 
-/// The matrix that stands for the last gain before a shared table, when gains are folded.
-fn gain_matrix_before(graph: &Graph, node: &Node) -> Option<usize> {
-    match graph.producer(graph.unconverted(*node.inputs.first()?)).op {
-        Op::Linear(id) if graph.weights[id].source.is_none() => Some(id),
+/// What our graph does around a matrix at run time, and `transformers` does not. It is folded into the matrix.
+struct Undoing {
+    /// A Hadamard, or the matrix that stands for the last gain before a shared table.
+    input_mixing: Option<Matrix>,
+    /// A gain that exists only for balancing.
+    input_gain: Option<Matrix>,
+    output_mixing: Option<Matrix>,
+}
+
+impl Undoing {
+    async fn new(artifact: &Artifact, Trained { node, id }: Trained<'_>) -> Result<Self> {
+        let network = &artifact.plan.network;
+        let weight = &network[id];
+        let whole = async |id| -> Result<Matrix> {
+            let packed = artifact.weight(id).await?;
+            Ok(Cpu.upload(packed.decode(0..packed.outputs()), packed.inputs()))
+        };
+        let input_mixing = match gain_matrix_before(network, node) {
+            Some(gain) => Some(whole(gain).await?),
+            None => hadamard(weight.input_basis),
+        };
+        let input_gain = match balancing_gain_before(network, id) {
+            Some(gain) => Some(whole(gain).await?),
+            None => None,
+        };
+        Ok(Self { input_mixing, input_gain, output_mixing: hadamard(weight.output_basis) })
+    }
+
+    async fn apply(&self, weight: &Weight, mut rows: Vec<f32>) -> Result<Vec<f32>> {
+        let backend: &dyn Backend = &Cpu;
+        for value in &mut rows {
+            *value /= weight.factor;
+        }
+        let mut rows = backend.upload(rows, weight.inputs);
+        if let Some(square) = &self.input_mixing {
+            rows = backend.mix_runs(&rows, square.view());
+        }
+        if let Some(gain) = &self.input_gain {
+            backend.combine(&mut rows, Combine::Multiply, gain);
+        }
+        if let Some(square) = &self.output_mixing {
+            let by_input = backend.copy(rows.view().transposed());
+            let mixed = backend.mix_runs(&by_input, square.view());
+            rows = backend.copy(mixed.view().transposed());
+        }
+        backend.read(&rows).await
+    }
+}
+
+fn gain_matrix_before(network: &Network, node: &Node) -> Option<WeightId> {
+    let input = network.unconverted(*node.inputs.first()?);
+    match network[network.producer(input)].op {
+        Op::Linear(id) if network[id].source.is_none() => Some(id),
         _ => None,
     }
 }
 
+/// The gain that balances this weight's input, if the checkpoint has no tensor to hold it.
+fn balancing_gain_before(network: &Network, id: WeightId) -> Option<WeightId> {
+    let balances = network.balances.iter().filter(|balance| balance.readers == [id]);
+    balances.map(|balance| balance.makers[0]).find(|&maker| network[maker].tensors().is_empty())
+}
+
 fn hadamard(basis: Option<Basis>) -> Option<Matrix> {
-    let (values, size) = basis_matrix(
-        basis.filter(|basis| matches!(basis, Basis::Hadamard { .. }))?,
-        0,
-    );
-    Some(Cpu.upload(values, size))
+    let Basis::Hadamard { size } = basis? else { return None };
+    Some(Cpu.upload(Basis::hadamard_matrix(size), size))
+}
+
+/// The solver spreads a depthwise convolution's error over all channels, so it is exported as a full one.
+fn dense(weight: &Weight) -> Weight {
+    let mut dense = weight.clone();
+    if let Form::Transposed { depthwise, .. } = &mut dense.form {
+        *depthwise = false;
+    }
+    dense
+}
+
+async fn vectors(artifact: &Artifact) -> Result<Vectors> {
+    let mut vectors = Vectors::new();
+    for (id, node, _) in artifact.plan.weights() {
+        let weight = &artifact.plan.network[id];
+        if let Some(name) = &weight.gain {
+            let mut vector = vec![1.0; weight.inputs];
+            if let Op::Gain(_) | Op::Bias(_) = node.op {
+                let values = artifact.weight(id).await?.decode(0..1);
+                vector = values.iter().map(|value| value / weight.factor).collect();
+            }
+            vectors.insert(name.clone(), vector);
+        }
+        if let Some(name) = &weight.output_gain {
+            vectors.insert(name.clone(), vec![1.0; weight.outputs]);
+        }
+        if let Form::Codebooks(paths) = &weight.form {
+            for path in paths {
+                // With clusters of size one, the sums are the entries themselves.
+                vectors.insert(CodebookTensors::at(path).sizes, vec![1.0; weight.outputs / paths.len()]);
+                vectors.insert(format!("{path}.initialized"), vec![1.0]);
+            }
+        }
+    }
+    Ok(vectors)
 }

@@ -1,119 +1,91 @@
 //! Runs a codec on the CPU or WebGPU: an artifact with the HTP's rounding on every edge, or the original in float.
 
-use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::CodecStep;
 use crate::Result;
 use crate::artifact::Artifact;
-use crate::backend::Backend;
+use crate::backend::{Accuracy, Backend};
 use crate::checkpoint::Checkpoint;
-use crate::interpreter::{Frame, Interpreter, Loader};
+use crate::interpreter::{Loader, Program, Stream, WeightSource};
 use crate::models::Mimi;
-
-/// Frames in one pass: enough to repay reading the transformers' weights.
-pub(super) const CHUNK: usize = 32;
+use crate::models::mimi::{DECODER, ENCODER};
 
 pub struct CodecSimulator {
     config: Mimi,
-    /// Each half's weights are read from it when they are first needed. The original has all of its own.
-    artifact: Option<Artifact>,
-    pub(super) interpreter: Interpreter,
-    blocks: Vec<Range<usize>>,
+    /// Each graph's weights are loaded from here when it first runs.
+    weights: Box<dyn WeightSource>,
+    program: Program,
+    encoding: Stream,
+    decoding: Stream,
 }
 
 impl CodecSimulator {
-    pub fn new(
-        backend: Rc<dyn Backend>,
-        artifact: &Artifact,
-        codebooks: Option<usize>,
-    ) -> Result<Self> {
-        let interpreter = Interpreter::simulating(
-            backend,
-            artifact.plan.graph.clone(),
-            artifact.encodings.clone(),
-            0,
-        );
-        Self::with(
-            artifact.codec()?,
-            Some(artifact.clone()),
-            interpreter,
-            codebooks,
-        )
+    /// This many frames go through at once, which is enough to repay reading the transformers' weights.
+    pub const FRAMES_AT_ONCE: usize = 32;
+
+    pub fn new(backend: Arc<dyn Backend>, artifact: &Artifact, codebooks: Option<usize>) -> Result<Self> {
+        Self::with(artifact.codec()?, Box::new(artifact.clone()), artifact.program(backend), codebooks)
     }
 
-    pub async fn original(
-        backend: Rc<dyn Backend>,
-        checkpoint: &Checkpoint,
-        codebooks: Option<usize>,
-    ) -> Result<Self> {
-        let graph = Rc::new(checkpoint.config.float_graph());
-        let config = checkpoint
-            .config
-            .codec()
-            .map_err(|error| error.at(checkpoint.folder.name()))?;
-        let mut original = Self::with(
-            config,
-            None,
-            Interpreter::float(backend.clone(), graph.clone()),
-            codebooks,
-        )?;
-        original
-            .interpreter
-            .load_float(&Loader::new(&*backend, checkpoint, 0), 0..graph.nodes.len())
-            .await?;
+    pub async fn original(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
+        let config = checkpoint.config.codec().map_err(|error| error.at(checkpoint.folder.name()))?;
+        let network = Arc::new(checkpoint.config.float_network());
+        let loader = Loader::new(backend.clone(), checkpoint, network.clone(), 0);
+        let mut original = Self::with(config, Box::new(loader), Program::float(backend, network, Accuracy::Float), codebooks)?;
+        // A damaged checkpoint should fail now, and not in the middle of a stream.
+        original.whole_program().await?;
         Ok(original)
     }
 
-    fn with(
-        config: &Mimi,
-        artifact: Option<Artifact>,
-        mut interpreter: Interpreter,
-        codebooks: Option<usize>,
-    ) -> Result<Self> {
-        interpreter.codebooks = config.codebooks(codebooks)?;
+    fn with(config: &Mimi, weights: Box<dyn WeightSource>, program: Program, codebooks: Option<usize>) -> Result<Self> {
         Ok(Self {
             config: config.clone(),
-            artifact,
-            blocks: interpreter.graph.blocks(),
-            interpreter,
+            weights,
+            program: program.with_codebooks(Some(config.codebooks(codebooks)?)),
+            encoding: Stream::endless(),
+            decoding: Stream::endless(),
         })
     }
 
-    pub(super) async fn load(&mut self, nodes: Range<usize>) -> Result<()> {
-        let Some(artifact) = &self.artifact else {
-            return Ok(());
-        };
-        for node in &artifact.plan.graph.nodes[nodes] {
-            if let Some(id) = node
-                .reads()
-                .filter(|id| !self.interpreter.weights.contains_key(id))
-            {
-                self.interpreter
-                    .load_packed(node, &artifact.weight(id).await?);
-            }
-        }
-        Ok(())
+    /// The program, with all of its weights loaded.
+    pub async fn whole_program(&mut self) -> Result<&Program> {
+        let nodes = self.program.network().all_nodes();
+        self.program = self.program.loaded(&*self.weights, nodes).await?;
+        Ok(&self.program)
     }
 
-    async fn run(&mut self, mut frame: Frame, nodes: Range<usize>) -> Result<Vec<f32>> {
-        self.load(nodes.clone()).await?;
-        let elements = self.interpreter.backend.batch_elements();
-        for block in self
-            .blocks
-            .iter()
-            .filter(|block| nodes.contains(&block.start))
-        {
-            self.interpreter
-                .run_block(&mut frame, block, elements, None);
+    /// Decodes frames of `codebooks` codes each, which may be fewer than the simulator has in use.
+    pub async fn decode_with(&mut self, codebooks: usize, position: usize, codes: &[u16]) -> Result<Vec<f32>> {
+        self.load(DECODER).await?;
+        let mut samples = Vec::new();
+        let chunks = codes.chunks(Self::FRAMES_AT_ONCE * codebooks);
+        for (position, chunk) in (position..).step_by(Self::FRAMES_AT_ONCE).zip(chunks) {
+            let codes = chunk.iter().map(|&code| code.into()).collect();
+            samples.extend(run(&self.program, &mut self.decoding, DECODER, position, codes, codebooks).await?);
         }
-        self.interpreter
-            .backend
-            .read(frame.output(&self.interpreter.graph))
-            .await
+        Ok(samples)
     }
+
+    async fn load(&mut self, graph: &str) -> Result<()> {
+        let nodes = self.program.network().graph(graph).nodes;
+        self.program = self.program.loaded(&*self.weights, nodes).await?;
+        Ok(())
+    }
+}
+
+/// Takes `input`, whose rows are `width` wide, through a whole graph.
+async fn run(program: &Program, stream: &mut Stream, graph: &str, position: usize, input: Vec<f32>, width: usize) -> Result<Vec<f32>> {
+    let backend = program.backend();
+    let network = program.network();
+    let graph = network.graph(graph);
+    let mut activations = program.start(graph, position, vec![backend.upload(input, width)]);
+    for &block in &graph.blocks {
+        program.run_block(stream, &mut activations, &network[block], None);
+    }
+    backend.read(activations.output()).await
 }
 
 #[async_trait(?Send)]
@@ -123,44 +95,25 @@ impl CodecStep for CodecSimulator {
     }
 
     fn codebooks(&self) -> usize {
-        self.interpreter.codebooks
+        self.program.codebooks().expect("the simulator was given a number")
     }
 
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>> {
-        let (len, mut codes) = (self.config.frame_len(), Vec::new());
-        for (position, chunk) in (position..).step_by(CHUNK).zip(samples.chunks(CHUNK * len)) {
-            let mut whole = chunk.to_vec();
-            whole.resize(chunk.len().next_multiple_of(len), 0.0);
-            let frame = self
-                .interpreter
-                .start(position, self.interpreter.backend.upload(whole, 1));
-            self.interpreter.stream_len = Some(position as u64 * len as u64 + chunk.len() as u64);
-            let found = self
-                .run(frame, 1..self.interpreter.graph.decoder_start())
-                .await;
-            self.interpreter.stream_len = None;
-            codes.extend(found?.into_iter().map(|code| code as u16));
+        self.load(ENCODER).await?;
+        let frame_len = self.config.frame_len();
+        let mut codes = Vec::new();
+        let chunks = samples.chunks(Self::FRAMES_AT_ONCE * frame_len);
+        for (position, chunk) in (position..).step_by(Self::FRAMES_AT_ONCE).zip(chunks) {
+            let mut whole_frames = chunk.to_vec();
+            whole_frames.resize(chunk.len().next_multiple_of(frame_len), 0.0);
+            self.encoding.set_real_rows(Some(position as u64 * frame_len as u64 + chunk.len() as u64));
+            let found = run(&self.program, &mut self.encoding, ENCODER, position, whole_frames, 1).await?;
+            codes.extend(found.into_iter().map(|code| code as u16));
         }
         Ok(codes)
     }
 
     async fn decode(&mut self, position: usize, codes: &[u16]) -> Result<Vec<f32>> {
-        let (graph, codebooks, mut samples) =
-            (self.interpreter.graph.clone(), self.codebooks(), Vec::new());
-        for (position, chunk) in (position..)
-            .step_by(CHUNK)
-            .zip(codes.chunks(CHUNK * codebooks))
-        {
-            let codes = self
-                .interpreter
-                .backend
-                .upload(chunk.iter().map(|&code| code.into()).collect(), codebooks);
-            let frame = Frame::before(&graph, graph.decoder_start(), position, codes);
-            samples.extend(
-                self.run(frame, graph.decoder_start()..graph.nodes.len())
-                    .await?,
-            );
-        }
-        Ok(samples)
+        self.decode_with(self.codebooks(), position, codes).await
     }
 }

@@ -1,32 +1,30 @@
-//! Running an artifact: generation, audio streams and evaluation, written once over [`Step`] and [`CodecStep`].
+//! Running an artifact: generation and audio streams, written once over [`Step`] and [`CodecStep`].
 
 mod codec;
-mod codec_evaluation;
 mod codec_simulator;
+mod context;
 mod conversation;
-mod evaluate;
 mod generate;
 mod original;
-mod probe;
-mod reference;
+mod prompt;
+#[cfg(not(target_arch = "wasm32"))]
+mod reply;
 mod sampler;
 mod simulator;
 mod speculation;
-mod tally;
 
 use async_trait::async_trait;
 
 pub use codec::{CodecStep, Decoder, Encoder};
-pub use codec_evaluation::CodecEvaluation;
 pub use codec_simulator::CodecSimulator;
+pub use context::{longest_context, reusable_context};
 pub use conversation::Conversation;
-pub use evaluate::Evaluation;
 pub use generate::{Generation, GenerationOptions, StopReason};
 pub use original::Original;
-pub use probe::{Probe, decibels};
-pub use reference::confirm_reference;
+pub use prompt::Prompt;
+#[cfg(not(target_arch = "wasm32"))]
+pub use reply::Reply;
 pub use simulator::Simulator;
-pub use tally::Tally;
 
 use crate::Result;
 

@@ -1,83 +1,66 @@
-//! Runs a whole artifact on the CPU or WebGPU, with the HTP's rounding on every edge.
+//! Runs a language model's artifact on the CPU or WebGPU, with the HTP's rounding on every edge.
 
-use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::{Logits, Step};
 use crate::artifact::Artifact;
 use crate::backend::Backend;
-
-use crate::interpreter::{Frame, Interpreter};
+use crate::graph::{NodeId, Span};
+use crate::interpreter::{Activations, Input, Program, Stream};
+use crate::models::TEXT_GRAPH;
 use crate::{Result, ensure};
 
-/// Tokens in one pass, which bounds the memory of a long prompt.
-const CHUNK: usize = 128;
+/// This many tokens go through at once, which bounds the memory of a long prompt.
+const TOKENS_AT_ONCE: usize = 128;
 
 pub struct Simulator {
     artifact: Artifact,
-    interpreter: Interpreter,
+    program: Program,
+    stream: Stream,
     context: usize,
 }
 
 impl Simulator {
-    pub async fn new(
-        backend: Rc<dyn Backend>,
-        artifact: &Artifact,
-        context: usize,
-    ) -> Result<Self> {
-        Self::within(u64::MAX, backend, artifact, context).await
+    /// A simulator that holds all of the weights.
+    pub async fn new(backend: Arc<dyn Backend>, artifact: &Artifact, context: usize) -> Result<Self> {
+        Self::within(artifact.summary().file_bytes, backend, artifact, context).await
     }
 
-    /// Holds weights of at most `memory` bytes, and reads the others again at every step.
-    pub async fn within(
-        mut memory: u64,
-        backend: Rc<dyn Backend>,
-        artifact: &Artifact,
-        context: usize,
-    ) -> Result<Self> {
+    /// A simulator that holds at most `memory` bytes of weights, and reads the others again at every step.
+    pub async fn within(mut memory: u64, backend: Arc<dyn Backend>, artifact: &Artifact, context: usize) -> Result<Self> {
         artifact.language()?;
-        let graph = artifact.plan.graph.clone();
-        let interpreter =
-            Interpreter::simulating(backend, graph.clone(), artifact.encodings.clone(), context);
-        let mut simulator = Self {
-            artifact: artifact.clone(),
-            interpreter,
-            context,
-        };
-        if !graph.is_tied() {
-            // Its rows are later read a few at a time, which no checksum covers.
-            artifact.weight(graph.embedding_weight()).await?;
-        }
-        for (node, id) in graph.nodes[1..]
-            .iter()
-            .rev()
-            .filter_map(|node| Some((node, node.weight()?)))
+        let network = &artifact.plan.network;
+        let graph = network.graph(TEXT_GRAPH);
+        if let Some(table) = graph.table()
+            && !network.is_tied(graph)
         {
-            if let Some(left) = memory.checked_sub(artifact.plan.weight_bytes(id)) {
+            // Its rows are later read a few at a time, which no checksum covers.
+            artifact.weight(table).await?;
+        }
+        let mut program = artifact.program(backend);
+        // The head is the largest weight, so it gets its room first.
+        for node in graph.nodes.ids().rev() {
+            if let Some(weight) = network[node].reads()
+                && let Some(left) = memory.checked_sub(artifact.plan.weight_bytes(weight))
+            {
                 memory = left;
-                simulator
-                    .interpreter
-                    .load_packed(node, &artifact.weight(id).await?);
+                program = program.loaded(artifact, Span::single(node)).await?;
             }
         }
-        Ok(simulator)
+        Ok(Self { artifact: artifact.clone(), program, stream: Stream::with_context(context), context })
     }
 
-    async fn run(&mut self, frame: &mut Frame, nodes: Range<usize>) -> Result<()> {
-        for node in nodes {
-            let absent = self.interpreter.graph.nodes[node]
-                .weight()
-                .filter(|id| !self.interpreter.weights.contains_key(id));
-            if let Some(id) = absent {
-                self.interpreter.load_packed(
-                    &self.artifact.plan.graph.nodes[node],
-                    &self.artifact.weight(id).await?,
-                );
+    async fn run(&mut self, activations: &mut Activations, until: NodeId) -> Result<()> {
+        for node in Span::new(activations.next_node(), until).ids() {
+            let is_held = |weight| self.program.weight(weight).is_some();
+            if self.program.network()[node].reads().is_none_or(is_held) {
+                self.program.run(&mut self.stream, activations, node.next(), None);
+            } else {
+                let program = self.program.loaded(&self.artifact, Span::single(node)).await?;
+                program.run(&mut self.stream, activations, node.next(), None);
             }
-            self.interpreter.run(frame, node + 1, None);
-            absent.map(|id| self.interpreter.weights.remove(&id));
         }
         Ok(())
     }
@@ -90,31 +73,24 @@ impl Step for Simulator {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        ensure!(
-            position + tokens.len() <= self.context,
-            Input,
-            "the context of {} tokens is full",
-            self.context
-        );
-        let (backend, graph) = (
-            self.interpreter.backend.clone(),
-            self.interpreter.graph.clone(),
-        );
-        let (head, mut logits) = (graph.nodes.len() - 1, Vec::new());
-        for (index, chunk) in tokens.chunks(CHUNK).enumerate() {
-            let embeddings = self.artifact.rows(graph.embedding_weight(), chunk).await?;
-            let embeddings =
-                backend.upload(embeddings, graph.weights[graph.embedding_weight()].inputs);
-            let mut frame = self.interpreter.start(position + index * CHUNK, embeddings);
-            self.run(&mut frame, 1..head).await?;
+        let end = position + tokens.len();
+        ensure!(end <= self.context, Input, "the context of {} tokens is full", self.context);
+        let network = self.artifact.plan.network.clone();
+        let graph = network.graph(TEXT_GRAPH);
+        let head = graph.head.expect("a language model has a head");
+        let mut logits = Vec::new();
+        for (start, tokens) in (position..).step_by(TOKENS_AT_ONCE).zip(tokens.chunks(TOKENS_AT_ONCE)) {
+            let input = Input::Tokens(tokens.into());
+            let mut activations = input.start(&self.program, &self.artifact, graph, start).await?;
+            self.run(&mut activations, head).await?;
             if wanted == Logits::Last {
-                if (index + 1) * CHUNK < tokens.len() {
+                if activations.positions().end < end {
                     continue;
                 }
-                frame = frame.last_row(&*backend, &graph);
+                activations = activations.last_position(self.program.backend());
             }
-            self.run(&mut frame, head..head + 1).await?;
-            logits.extend(backend.read(frame.output(&graph)).await?);
+            self.run(&mut activations, head.next()).await?;
+            logits.extend(self.program.backend().read(activations.output()).await?);
         }
         Ok(logits)
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use async_trait::async_trait;
 
 use super::client::{Client, Extent, Response};
-use crate::artifact::checksum;
+use crate::checksum::checksum;
 use crate::io::{Source, Store, Workspace};
 use crate::{Result, error};
 
