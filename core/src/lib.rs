@@ -1,34 +1,70 @@
 //! hexquant's core: everything that is not tied to a platform.
 //!
 //! ```text
-//! checkpoint -> model graph -> recipe -> plan -> rotate -> calibrate and solve, block by block -> artifact
-//! artifact -> model graph + encodings -> CPU | WebGPU | ONNX -> HTP
+//! checkpoint -> network -> recipe -> plan -> calibrate and solve, block by block -> artifact
+//! artifact -> network + encodings -> CPU | WebGPU | ONNX -> HTP
 //! ```
 //!
-//! A model is described once, as a [`graph::Graph`] that [`models`] builds and a [`recipe`] annotates.
-//! The [`interpreter`] runs that graph on a [`backend`], for calibration and for simulation alike, and
-//! [`export::onnx`] lowers the same graph for the HTP. Start reading at [`calibrate::quantize`].
+//! A model is described once, as a [`graph::Network`] that [`models`] builds and a [`recipe`] annotates.
+//! The [`interpreter`] runs that network on a [`backend`], for calibration and for simulation alike, and
+//! [`export::onnx`] lowers it for the HTP, which is the Hexagon NPU. Start reading at [`job::quantize`].
+//!
+//! The modules are listed from the bottom up. Each imports only those before it, which a test checks.
+
+// These know nothing of models.
+mod checksum;
+
+mod error;
+
+mod simd;
+
+pub mod io;
+
+pub mod run_folder;
+
+pub mod safetensors;
+
+// These describe a model, and compute with matrices.
+pub mod graph;
+
+pub mod quant;
+
+pub mod backend;
+
+pub mod models;
+
+pub mod recipe;
+
+// These read a user's files.
+pub mod checkpoint;
+
+pub mod audio;
+
+pub mod text;
+
+// These run a model, and keep it in a file.
+pub mod interpreter;
+
+pub mod report;
 
 pub mod artifact;
-pub mod audio;
-pub mod backend;
+
+pub mod runtime;
+
+pub mod export;
+
+// These quantize a model, and judge the result.
+#[cfg(feature = "quantizer")]
+pub mod data;
+
 #[cfg(feature = "quantizer")]
 pub mod calibrate;
-pub mod checkpoint;
-mod error;
-pub mod export;
-pub mod graph;
-pub mod interpreter;
-pub mod io;
-pub mod models;
-pub mod quant;
-pub mod recipe;
-pub mod report;
-pub mod run_folder;
-pub mod runtime;
-pub mod safetensors;
-mod simd;
-pub mod text;
+
+pub mod tasks;
+
+#[cfg(feature = "quantizer")]
+pub mod job;
+
 #[cfg(all(test, feature = "quantizer"))]
 mod typescript;
 

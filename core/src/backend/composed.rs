@@ -8,6 +8,26 @@ use crate::quant::{CacheEncoding, KvFormat, PackedWeight, words_for};
 use crate::simd::dot;
 
 impl dyn Backend + '_ {
+    /// Does independent jobs, each on a thread of its own if the backend has several. The results are in order.
+    ///
+    /// A job's kernels are shared out only to threads that have no job, so this wastes far less than sharing each.
+    pub fn side_by_side<Job: Send, Done: Send>(&self, jobs: impl IntoIterator<Item = Job>, work: impl Fn(Job) -> Done + Sync) -> Vec<Done> {
+        let jobs = Vec::from_iter(jobs);
+        // WebAssembly has one thread, and its download is smaller without this branch.
+        #[cfg(not(target_arch = "wasm32"))]
+        if self.threads() > 1 && jobs.len() > 1 {
+            use rayon::prelude::*;
+            return jobs.into_par_iter().with_max_len(1).map(&work).collect();
+        }
+        jobs.into_iter().map(work).collect()
+    }
+
+    /// Decodes rows of a weight, with a column for each output.
+    pub fn unpack_transposed(&self, weight: &PackedWeight, rows: Range<usize>) -> Matrix {
+        let by_output = self.unpack(&self.upload_packed(weight, rows));
+        self.copy(by_output.view().transposed())
+    }
+
     /// Multiplies each run of columns by a square matrix.
     pub fn mix_runs(&self, matrix: &Matrix, square: View) -> Matrix {
         let runs = matrix.view_as(square.layout.rows);

@@ -110,8 +110,8 @@ pub struct Sweep {
 
 impl Sweep {
     // These name the rows of `scales`.
-    pub(super) const SCALE_ROW: usize = 0;
+    pub const SCALE_ROW: usize = 0;
     pub(super) const PINNED_ROW: usize = 1;
-    pub(super) const COST_ROW: usize = 2;
-    pub(super) const SCALES_ROWS: usize = 3;
+    pub const COST_ROW: usize = 2;
+    pub const SCALES_ROWS: usize = 3;
 }

@@ -1,125 +1,137 @@
-//! Rescales a layer's input channels, so that large weights meet small activations less often.
+//! The first stage: rescales a layer's input channels, so that large weights meet small activations less often.
 //!
 //! Rotation gives every weight of a row the same rounding error, and every input the same size. Their product
 //! is least if each channel's weights and activations were equally large before they were mixed.
 
-use std::ops::Range;
-
 use rayon::prelude::*;
 
+use super::Context;
+use super::windows::WindowSet;
 use crate::Result;
-use crate::graph::{Balance, Graph};
-use crate::interpreter::{Frame, Interpreter, Loader};
+use crate::graph::{Balance, Block, NodeId, Span};
+use crate::interpreter::{Activations, Program, Scales, Stream};
 use crate::simd::{dot, vectorized};
 
 /// A quarter each is the optimum for plain rounding. The solver hides part of the error that meets large
 /// activations, so they count for less.
 const ACTIVATION_POWER: f32 = 0.18;
 const WEIGHT_POWER: f32 = 0.5 - ACTIVATION_POWER;
-/// A channel that the text hardly touched may wake later, so no channel moves further than this.
+/// A channel that the data hardly touched may wake later, so no channel moves further than this.
 const MAX_SCALE: f32 = 4.0;
+/// Balancing needs only each channel's rough size, so it looks at no more windows than this.
+const MOST_WINDOWS: usize = 4;
+/// Nor does it look at more than one window in this many.
+const LEAST_SPACING: usize = 8;
 
-/// Loads a block's float weights, balanced for what `frames` bring to it.
-pub async fn load_balanced(
-    interpreter: &mut Interpreter,
-    loader: &Loader<'_>,
-    block: Range<usize>,
-    frames: Vec<Frame>,
-) -> Result<()> {
-    let (backend, graph) = (&*interpreter.backend.clone(), interpreter.graph.clone());
-    let node_of = |balance: &Balance| {
-        block
-            .clone()
-            .find(|&node| graph.nodes[node].output == balance.edge)
-    };
-    let balances = Vec::from_iter(
-        graph
-            .balances
-            .iter()
-            .filter_map(|balance| Some((balance, node_of(balance)?))),
-    );
-    if let Some(&(_, last)) = balances.last() {
-        interpreter
-            .load_float(loader, block.start..last + 1)
-            .await?;
-        let mut activities = Vec::from_iter(
-            balances
-                .iter()
-                .map(|(balance, _)| vec![0.0; graph.edges[balance.edge].width]),
-        );
-        for mut frame in frames {
-            let outputs = Vec::from_iter(balances.iter().map(|&(_, node)| {
-                interpreter.run(&mut frame, node + 1, None);
-                backend.copy(frame.output(&graph).view())
-            }));
-            for (activity, rows) in activities
-                .iter_mut()
-                .zip(backend.read_each(&Vec::from_iter(&outputs)).await?)
-            {
-                add_shares(activity, &rows);
-            }
-        }
-        for ((balance, _), activity) in balances.iter().zip(activities) {
-            loader.rescale(
-                &graph,
-                balance,
-                &scales(&graph, loader, balance, &activity).await?,
-            );
+/// The indices of the windows that balancing looks at, among those that weights are fitted to.
+pub fn sampled_windows(fitted: usize) -> impl Iterator<Item = usize> {
+    (0..fitted).step_by(fitted.div_ceil(MOST_WINDOWS).max(LEAST_SPACING))
+}
+
+/// The parts of the windows that balancing looks at. The first is from the start of the first window.
+pub async fn samples(context: &Context<'_>, windows: &WindowSet<'_>) -> Result<Vec<Activations>> {
+    let mut samples = Vec::new();
+    for index in sampled_windows(context.dataset.fitted) {
+        let window = windows.quantized(index).await?;
+        samples.push(match context.method.balance_len {
+            Some(len) => window.part(&**context.backend, 0..len),
+            None => window,
+        });
+    }
+    Ok(samples)
+}
+
+/// Loads a block's float weights, balanced for what `samples` bring to it.
+pub async fn load_balanced(context: &Context<'_>, empty: &Program, block: &Block, samples: &[Activations]) -> Result<Program> {
+    let network = &context.plan.network;
+    let mut balances = Vec::from_iter(&network.balances);
+    balances.retain(|balance| context.method.balances && block.nodes.contains(network.producer(balance.edge)));
+    let ends = Vec::from_iter(balances.iter().map(|balance| network.producer(balance.edge).next()));
+
+    let mut scales = Scales::default();
+    if let Some(&end) = ends.last() {
+        let unbalanced = empty.loaded(context.loader, Span::new(block.nodes.start, end)).await?;
+        let activities = activities(&unbalanced, &ends, samples).await?;
+        for (balance, activity) in balances.into_iter().zip(activities) {
+            let strength = strength(context, balance).await?;
+            scales.add(network, balance, &factors(&activity, &strength));
         }
     }
-    interpreter.load_float(loader, block).await?;
-    loader.forget_scales();
-    Ok(())
+    empty.loaded(&context.loader.with_scales(scales), block.nodes).await
+}
+
+/// How large each channel is, in the output of the node before each of `ends`.
+async fn activities(program: &Program, ends: &[NodeId], samples: &[Activations]) -> Result<Vec<Vec<f32>>> {
+    let backend = program.backend();
+    let outputs = backend.side_by_side(samples.iter().cloned(), |mut sample| {
+        let mut stream = Stream::default();
+        let mut outputs = Vec::new();
+        for &end in ends {
+            program.run(&mut stream, &mut sample, end, None);
+            outputs.push(sample.output().clone());
+        }
+        outputs
+    });
+    let mut activities = Vec::from_iter(outputs[0].iter().map(|output| vec![0.0; output.cols]));
+    for outputs in outputs {
+        let values = backend.read_each(&Vec::from_iter(outputs.iter().map(|output| &**output))).await?;
+        for (activity, rows) in activities.iter_mut().zip(values) {
+            add_shares(activity, &rows);
+        }
+    }
+    Ok(activities)
+}
+
+/// How large the weights are that read each channel.
+async fn strength(context: &Context<'_>, balance: &Balance) -> Result<Vec<f32>> {
+    let network = &context.plan.network;
+    let mut strength = vec![0.0; network[balance.edge].width];
+    for &reader in &balance.readers {
+        for rows in network[reader].slices() {
+            add_shares(&mut strength, &context.loader.unrotated(reader, rows).await?);
+        }
+    }
+    Ok(strength)
 }
 
 /// Adds each column's share of each row's energy, so that no one row decides.
 fn add_shares(totals: &mut [f32], rows: &[f32]) {
+    /// Rows are summed in batches of a fixed size, so that the number of threads changes no bit.
+    const BATCH_ROWS: usize = 64;
+    /// This keeps the shares finite for a row of zeros.
+    const LEAST_ENERGY: f32 = 1e-30;
     let width = totals.len();
-    let shares = |rows: &[f32]| {
-        let mut own = vec![0.0; width];
+    let sum_batch = |rows: &[f32]| {
+        let mut sums = vec![0.0; width];
         vectorized!(for row in rows.chunks(width) {
-            let share = dot(row, row).max(1e-30).recip();
-            own.iter_mut()
-                .zip(row)
-                .for_each(|(total, value)| *total += value * value * share);
+            let share = dot(row, row).max(LEAST_ENERGY).recip();
+            for (sum, value) in sums.iter_mut().zip(row) {
+                *sum += value * value * share;
+            }
         });
-        own
+        sums
     };
-    for own in rows.par_chunks(64 * width).map(shares).collect::<Vec<_>>() {
-        totals
-            .iter_mut()
-            .zip(own)
-            .for_each(|(total, own)| *total += own);
+    let batches: Vec<Vec<f32>> = rows.par_chunks(BATCH_ROWS * width).map(sum_batch).collect();
+    for sums in batches {
+        for (total, sum) in totals.iter_mut().zip(sums) {
+            *total += sum;
+        }
     }
 }
 
-async fn scales(
-    graph: &Graph,
-    loader: &Loader<'_>,
-    balance: &Balance,
-    activity: &[f32],
-) -> Result<Vec<f32>> {
-    let mut strength = vec![0.0; activity.len()];
-    for weight in balance.readers.iter().map(|&id| &graph.weights[id]) {
-        for rows in weight.slices() {
-            add_shares(&mut strength, &loader.unrotated(weight, rows).await?);
-        }
+/// What to multiply each channel's weights by. The median channel stays as it is.
+fn factors(activity: &[f32], strength: &[f32]) -> Vec<f32> {
+    /// This keeps the logarithm finite for a channel that is never used.
+    const LEAST_SIZE: f32 = 1e-12;
+    let log = |size: f32| size.max(LEAST_SIZE).ln();
+    let mut logs = Vec::new();
+    for (&activity, &strength) in activity.iter().zip(strength) {
+        logs.push(ACTIVATION_POWER * log(activity) - WEIGHT_POWER * log(strength));
     }
-    let log = |value: f32| value.max(1e-12).ln();
-    let logs: Vec<f32> = (activity.iter().zip(&strength))
-        .map(|(&activity, &strength)| {
-            ACTIVATION_POWER * log(activity) - WEIGHT_POWER * log(strength)
-        })
-        .collect();
     let mut sorted = logs.clone();
     sorted.sort_by(f32::total_cmp);
-    Ok(logs
-        .iter()
-        .map(|log| {
-            (log - sorted[sorted.len() / 2])
-                .exp()
-                .max(MAX_SCALE.recip())
-                .min(MAX_SCALE)
-        })
-        .collect())
+    let median = sorted[sorted.len() / 2];
+    // Unlike `clamp`, these two turn a NaN into a number, and the solver then names the layer that overflowed.
+    let limited = |factor: f32| factor.max(MAX_SCALE.recip()).min(MAX_SCALE);
+    logs.iter().map(|log| limited((log - median).exp())).collect()
 }

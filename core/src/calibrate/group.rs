@@ -1,161 +1,75 @@
-//! Layers that share their statistics, and what each window adds to them.
+//! Linear layers that read one edge, and so share their statistics.
 
-use std::ops::Range;
+use crate::graph::{EdgeId, Form, Network, Node, NodeId, NodeRole, Op, Span, Weight, WeightId};
 
-use super::statistics::Statistics;
-use super::windows::Window;
-use crate::backend::Combine;
-use crate::graph::{EdgeId, Form, Graph, Op, WeightId};
-use crate::interpreter::{Frame, Interpreter};
-
-/// The size of the pieces in which audio goes through convolutions.
-pub const PIECE_ELEMENTS: usize = 1 << 20;
 /// More rows than this for each of a convolution's inputs teach nothing new.
 const ROWS_AN_INPUT: usize = 64;
 
-/// Linear layers that read one edge, and so share its statistics.
 pub struct Group {
-    pub nodes: Range<usize>,
+    pub nodes: Span,
     pub input: EdgeId,
-    /// For a layer that adds to the residual stream: the node that adds, and the stream before it.
-    pub landing: Option<(usize, EdgeId)>,
+    pub kind: GroupKind,
 }
 
-pub fn groups(graph: &Graph, block: Range<usize>) -> Vec<Group> {
+/// This decides in which form a group's drift is cheapest to sum. See [`super::statistics::DriftForm`].
+#[derive(Clone, Copy)]
+pub enum GroupKind {
+    Plain,
+    /// One convolution, which has no more outputs than inputs.
+    NarrowConvolution,
+    /// One layer, whose output the node `add` adds to the residual stream, which is `stream` before that.
+    Writer { add: NodeId, stream: EdgeId },
+}
+
+/// The groups among `nodes`, in order.
+pub fn groups(network: &Network, nodes: Span) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
-    for index in block
-        .clone()
-        .filter(|&index| matches!(graph.nodes[index].op, Op::Linear(_)))
-    {
-        let node = &graph.nodes[index];
-        let landing = (index..block.end)
-            .filter(|&add| graph.nodes[add].op == Op::Add)
-            .find_map(|add| {
-                let [stream, update] = [0, 1].map(|input| graph.nodes[add].inputs[input]);
-                // A conversion of the stream may have yet to run when the layer does.
-                let pending = graph.nodes[index..add]
-                    .iter()
-                    .any(|later| later.output == stream);
-                (graph.unconverted(update) == node.output
-                    && graph.weights[graph.weight_of(node.output)].form == Form::Matrix)
-                    .then(|| {
-                        (
-                            add,
-                            if pending {
-                                graph.unconverted(stream)
-                            } else {
-                                stream
-                            },
-                        )
-                    })
-            });
+    for id in nodes.ids() {
+        let node = &network[id];
+        let Op::Linear(weight) = node.op else { continue };
+        let kind = kind_of(network, id, &network[weight]);
+        let is_writer = |kind| matches!(kind, GroupKind::Writer { .. });
         match groups.last_mut() {
-            Some(last)
-                if (last.nodes.end, last.input, last.landing, landing)
-                    == (index, node.inputs[0], None, None) =>
-            {
-                last.nodes.end += 1;
+            Some(last) if last.nodes.end == id && last.input == node.inputs[0] && !is_writer(last.kind) && !is_writer(kind) => {
+                last.nodes.end = id.next();
+                last.kind = GroupKind::Plain;
             }
-            _ => groups.push(Group {
-                nodes: index..index + 1,
-                input: node.inputs[0],
-                landing,
-            }),
+            _ => groups.push(Group { nodes: Span::single(id), input: node.inputs[0], kind }),
         }
     }
     groups
 }
 
+fn kind_of(network: &Network, id: NodeId, weight: &Weight) -> GroupKind {
+    let node = &network[id];
+    if node.role != NodeRole::Writer {
+        let is_narrow_convolution = weight.form != Form::Matrix && weight.outputs <= weight.inputs;
+        return if is_narrow_convolution { GroupKind::NarrowConvolution } else { GroupKind::Plain };
+    }
+    let adds_it = |later: &Node| later.op == Op::Add && network.unconverted(later.inputs[1]) == node.output;
+    let mut later_nodes = Span::new(id, network[node.block].nodes.end).ids();
+    let add = later_nodes.find(|&later| adds_it(&network[later])).expect("a writer's output is added");
+    let mut stream = network[add].inputs[0];
+    // A conversion of the stream may have yet to run when the layer does.
+    if network.producer(stream) > id {
+        stream = network.unconverted(stream);
+    }
+    GroupKind::Writer { add, stream }
+}
+
 impl Group {
-    pub fn first_weight(&self, graph: &Graph) -> WeightId {
-        graph.nodes[self.nodes.start]
-            .weight()
-            .expect("it is linear")
+    pub fn weights<'a>(&self, network: &'a Network) -> impl Iterator<Item = WeightId> + use<'a> {
+        network[self.nodes].iter().filter_map(Node::weight)
     }
 
-    /// Adds a window to the statistics, once its quantized frame has reached the group.
-    pub fn gather(
-        &self,
-        float: &mut Interpreter,
-        window: &mut Window,
-        statistics: &mut Statistics,
-    ) {
-        let (backend, graph) = (&*float.backend.clone(), float.graph.clone());
-        let (id, inputs) = (
-            self.first_weight(&graph),
-            window.quantized.value(self.input),
-        );
-        if graph.weights[id].form != Form::Matrix {
-            let inputs = backend.copy(float.rows_for(id, inputs));
-            let Some(frame) = &mut window.float else {
-                return statistics.add(backend, &inputs, None);
-            };
-            float.run(frame, self.nodes.start, None);
-            let float_inputs = backend.copy(float.rows_for(id, frame.value(self.input)));
-            if self.nodes.len() > 1 || graph.weights[id].outputs > inputs.cols {
-                return statistics.add(backend, &inputs, Some(&float_inputs));
-            }
-            let errors = float.linear(id, backend.difference(&float_inputs, &inputs).view());
-            return statistics.add_errors(backend, &inputs, &errors);
-        }
-        match (self.landing, &mut window.float) {
-            (None, None) => statistics.add(backend, inputs, None),
-            (None, Some(frame)) => {
-                float.run(frame, self.nodes.start, None);
-                statistics.add(backend, inputs, Some(frame.value(self.input)));
-            }
-            (Some((_, stream)), None) => {
-                let mut landed = float.linear(id, inputs.view());
-                backend.combine(
-                    &mut landed,
-                    Combine::Add(1.0),
-                    window.quantized.value(stream),
-                );
-                statistics.add_landing(backend, inputs, &landed, None);
-            }
-            (Some((add, stream)), Some(frame)) => {
-                float.run(frame, add + 1, None);
-                statistics.add_landing(
-                    backend,
-                    inputs,
-                    frame.output(&graph),
-                    Some(window.quantized.value(stream)),
-                );
-            }
-        }
+    /// All of the group's weights have the same inputs and form as this one.
+    pub fn first_weight(&self, network: &Network) -> WeightId {
+        self.weights(network).next().expect("a group has a layer")
     }
 
-    /// The same for a window that waits at the block's start, since inside it audio is too large to keep. Only
-    /// as much is taken through to the group as its share, one in `windows`, of the rows that are needed.
-    pub fn replay(
-        &self,
-        [quantized, float]: [&mut Interpreter; 2],
-        window: &Window,
-        piece_len: usize,
-        windows: usize,
-        statistics: &mut Statistics,
-    ) {
-        let (backend, graph) = (&*float.backend.clone(), &*float.graph.clone());
-        let enough = statistics.rows
-            + (ROWS_AN_INPUT * graph.weights[self.first_weight(graph)].inputs).div_ceil(windows);
-        let mut float_pieces = window
-            .float
-            .iter()
-            .flat_map(|frame: &Frame| frame.pieces(backend, graph, piece_len));
-        for mut piece in window.quantized.pieces(backend, graph, piece_len) {
-            quantized.run(&mut piece, self.nodes.start, None);
-            self.gather(
-                float,
-                &mut Window {
-                    quantized: piece,
-                    float: float_pieces.next(),
-                    fitted: true,
-                },
-                statistics,
-            );
-            if statistics.rows >= enough {
-                break;
-            }
-        }
+    /// How many rows are enough for the group's statistics, if it should not get all that the data has.
+    pub fn enough_rows(&self, network: &Network) -> Option<usize> {
+        let weight = &network[self.first_weight(network)];
+        (weight.form != Form::Matrix).then_some(ROWS_AN_INPUT * weight.inputs)
     }
 }

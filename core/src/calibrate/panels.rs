@@ -9,6 +9,35 @@ pub const PANEL: usize = 512;
 
 pub struct Panels(Vec<Matrix>);
 
+/// One panel, which can be added to while other threads add to the others.
+pub struct Panel<'a> {
+    /// Its columns in the whole matrix.
+    cols: Range<usize>,
+    values: &'a mut Matrix,
+}
+
+impl Panel<'_> {
+    /// Adds this panel's part of `factor * left' * right`.
+    pub fn add_product(&mut self, backend: &dyn Backend, factor: f32, left: &Matrix, right: &Matrix) {
+        let left = left.view().transposed();
+        let right = right.view().cols(self.cols.clone());
+        backend.gemm_to(Accuracy::Rough, self.values.view_mut(), Update::Add(factor), left, right);
+    }
+
+    /// Adds this panel's part of the upper half of `factor * values' * values`.
+    pub fn add_upper_square(&mut self, backend: &dyn Backend, factor: f32, values: &Matrix) {
+        let own = values.view().cols(self.cols.clone());
+        let above_diagonal = (0..self.cols.start, Update::Add(factor));
+        let on_diagonal = (self.cols.clone(), Update::AddUpper(factor));
+        for (rows, update) in [above_diagonal, on_diagonal] {
+            let left = values.view().cols(rows.clone()).transposed();
+            let target = self.values.part_mut(rows, 0..self.cols.len());
+            backend.gemm_to(Accuracy::Rough, target, update, left, own);
+        }
+    }
+}
+
+/// Cuts `0..size` into ranges of `step`, of which the last may be shorter.
 pub fn spans(size: usize, step: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
     (0..size)
         .step_by(step)
@@ -43,44 +72,9 @@ impl Panels {
             .map(|(start, panel)| (start..start + panel.cols, panel))
     }
 
-    /// Adds `factor * left' * right`.
-    pub fn add_product(
-        &mut self,
-        backend: &dyn Backend,
-        factor: f32,
-        left: &Matrix,
-        right: &Matrix,
-    ) {
-        for (span, panel) in spans(right.cols, PANEL).zip(&mut self.0) {
-            let (left, right) = (left.view().transposed(), right.view().cols(span));
-            backend.gemm_to(
-                Accuracy::Rough,
-                panel.view_mut(),
-                Update::Add(factor),
-                left,
-                right,
-            );
-        }
-    }
-
-    /// Adds the upper half of `factor * values' * values`.
-    pub fn add_upper_square(&mut self, backend: &dyn Backend, factor: f32, values: &Matrix) {
-        for (span, panel) in spans(values.cols, PANEL).zip(&mut self.0) {
-            let own = values.view().cols(span.clone());
-            for (rows, update) in [
-                (0..span.start, Update::Add(factor)),
-                (span.clone(), Update::AddUpper(factor)),
-            ] {
-                let left = values.view().cols(rows.clone()).transposed();
-                backend.gemm_to(
-                    Accuracy::Rough,
-                    panel.part_mut(rows, 0..span.len()),
-                    update,
-                    left,
-                    own,
-                );
-            }
-        }
+    pub fn each_mut(&mut self) -> impl Iterator<Item = Panel<'_>> {
+        let starts = (0..).step_by(PANEL);
+        starts.zip(&mut self.0).map(|(start, values)| Panel { cols: start..start + values.cols, values })
     }
 
     /// Copies a square matrix's upper triangle over its lower one.
@@ -115,11 +109,12 @@ impl Panels {
 
     pub fn columns(&self, backend: &dyn Backend, wanted: Range<usize>) -> Matrix {
         let mut columns = backend.zeros(self.rows(), wanted.len());
-        for (span, panel) in self
-            .each()
-            .filter(|(span, _)| span.start < wanted.end && wanted.start < span.end)
-        {
-            let (start, end) = (span.start.max(wanted.start), span.end.min(wanted.end));
+        for (span, panel) in self.each() {
+            let start = span.start.max(wanted.start);
+            let end = span.end.min(wanted.end);
+            if start >= end {
+                continue;
+            }
             let target = columns.part_mut(0..self.rows(), start - wanted.start..end - wanted.start);
             backend.copy_into(
                 target,

@@ -4,33 +4,29 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::artifact::checksum;
-use crate::backend::Backend;
-use crate::interpreter::{Frame, FrameShape};
+use crate::backend::{Backend, Matrix};
+use crate::checksum::checksum;
+use crate::interpreter::{Activations, ActivationsShape};
 use crate::io::{Store, Workspace};
 use crate::{Result, ensure};
 
-/// A pass reads the windows that the last one left in one of these, and leaves its own in the other.
-const SPILL_FILES: [&str; 2] = ["activations-0", "activations-1"];
-/// About how much of the windows is read back at once.
+/// About this much of the windows is read back from a GPU for one wait.
 const BYTES_A_WAIT: u64 = 32 << 20;
 
 pub struct Window {
-    pub quantized: Frame,
-    pub float: Option<Frame>,
-    /// Whether weights are fitted to it, or it only widens ranges.
-    pub fitted: bool,
+    pub quantized: Activations,
+    /// The float model runs alongside only to correct drift.
+    pub float: Option<Activations>,
 }
 
 /// Where a window lies in a file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parked {
     start: u64,
-    len: usize,
-    checksum: String,
-    quantized: FrameShape,
-    float: Option<FrameShape>,
-    fitted: bool,
+    /// The length and the checksum of each matrix, in order.
+    matrices: Vec<(usize, String)>,
+    quantized: ActivationsShape,
+    float: Option<ActivationsShape>,
 }
 
 enum Slot {
@@ -43,195 +39,159 @@ pub struct WindowSet<'a> {
     slots: Vec<Slot>,
     /// The bytes that more windows may take in memory.
     room: u64,
-    /// The one being written comes first.
-    files: [Rc<dyn Store>; 2],
+    /// A pass reads the windows that the last one left in `spare_file`, and leaves its own in this one.
+    file: Rc<dyn Store>,
+    spare_file: Rc<dyn Store>,
 }
 
 impl Window {
-    fn frames(&self) -> impl Iterator<Item = &Frame> {
-        [&self.quantized].into_iter().chain(&self.float)
+    fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        let float = self.float.iter().flat_map(Activations::matrices);
+        self.quantized.matrices().chain(float)
     }
 
     fn bytes(&self) -> u64 {
-        self.frames()
-            .map(|frame| 4 * frame.shape().elements() as u64)
-            .sum()
+        let elements: usize = self.matrices().map(Matrix::elements).sum();
+        (elements * size_of::<f32>()) as u64
     }
 }
 
-/// Appends windows to a file, for one wait on the GPU.
+/// Appends windows to a file, for one wait on a GPU.
 async fn park(backend: &dyn Backend, windows: &[&Window], file: &dyn Store) -> Result<Vec<Parked>> {
-    let matrices = windows
-        .iter()
-        .flat_map(|window| window.frames())
-        .flat_map(Frame::matrices);
-    let (values, mut start) = (
-        backend.read_each(&Vec::from_iter(matrices)).await?.concat(),
-        file.size(),
-    );
-    let mut rest: &[u8] = bytemuck::cast_slice(&values);
-    file.append(rest).await?;
-    let describe = |window: &&Window| {
-        let bytes = rest
-            .split_off(..window.bytes() as usize)
-            .expect("it was read");
-        let (quantized, float) = (
-            window.quantized.shape(),
-            window.float.as_ref().map(Frame::shape),
-        );
-        let parked = Parked {
-            start,
-            len: bytes.len(),
-            checksum: checksum(bytes),
-            quantized,
-            float,
-            fitted: window.fitted,
-        };
-        start += window.bytes();
-        parked
-    };
-    Ok(windows.iter().map(describe).collect())
+    if windows.is_empty() {
+        return Ok(Vec::new());
+    }
+    let matrices = Vec::from_iter(windows.iter().flat_map(|window| window.matrices()));
+    let values = backend.read_each(&matrices).await?;
+    let checksums = backend.side_by_side(&values, |values| checksum(bytemuck::cast_slice(values)));
+    let mut unwritten = values.iter().zip(checksums);
+    let mut parked = Vec::new();
+    for window in windows {
+        let start = file.size();
+        let mut matrices = Vec::new();
+        for (values, checksum) in unwritten.by_ref().take(window.matrices().count()) {
+            let bytes = bytemuck::cast_slice(values);
+            file.append(bytes).await?;
+            matrices.push((bytes.len(), checksum));
+        }
+        parked.push(Parked { start, matrices, quantized: window.quantized.shape(), float: window.float.as_ref().map(Activations::shape) });
+    }
+    Ok(parked)
 }
 
 impl Parked {
-    /// The window's bytes, if they are as they were written.
-    pub async fn read(&self, file: &dyn Store) -> Result<Vec<u8>> {
-        let present = self.start.saturating_add(self.len as u64) <= file.size();
-        let bytes = if present {
-            file.read(self.start, self.len).await?
-        } else {
-            Vec::new()
-        };
-        ensure!(
-            checksum(&bytes) == self.checksum,
-            Io,
-            "{} changed during the run. Try again.",
-            file.name()
-        );
-        Ok(bytes)
+    /// The bytes of each matrix, if they are as they were written.
+    pub async fn read(&self, file: &dyn Store) -> Result<Vec<Vec<u8>>> {
+        let mut start = self.start;
+        let mut matrices = Vec::new();
+        for (len, expected) in &self.matrices {
+            let end = start.saturating_add(*len as u64);
+            let bytes = if end <= file.size() { file.read(start, *len).await? } else { Vec::new() };
+            ensure!(checksum(&bytes) == *expected, Io, "{} changed during the run. Try again.", file.name());
+            matrices.push(bytes);
+            start = end;
+        }
+        Ok(matrices)
     }
 
     async fn load(&self, backend: &dyn Backend, file: &dyn Store) -> Result<Window> {
-        let bytes = self.read(file).await?;
-        let mut rest = &bytes[..];
-        let quantized = self.quantized.upload(backend, &mut rest);
-        let float = self
-            .float
-            .as_ref()
-            .map(|shape| shape.upload(backend, &mut rest));
-        Ok(Window {
-            quantized,
-            float,
-            fitted: self.fitted,
-        })
+        let matrices = self.read(file).await?;
+        let mut values = matrices.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes));
+        let quantized = self.quantized.upload(backend, &mut values);
+        let float = self.float.as_ref().map(|shape| shape.upload(backend, &mut values));
+        Ok(Window { quantized, float })
     }
 }
 
 impl<'a> WindowSet<'a> {
-    pub async fn new(
-        backend: &'a dyn Backend,
-        workspace: &dyn Workspace,
-        memory: u64,
-    ) -> Result<Self> {
-        let files = [
-            workspace.open(SPILL_FILES[0]).await?,
-            workspace.open(SPILL_FILES[1]).await?,
-        ];
-        files[0].truncate(0).await?;
-        Ok(Self {
-            backend,
-            slots: Vec::new(),
-            room: memory,
-            files,
-        })
+    /// An empty set, which holds at most `memory` bytes beside the windows that are being worked on.
+    pub async fn new(backend: &'a dyn Backend, workspace: &dyn Workspace, memory: u64) -> Result<Self> {
+        let file = workspace.open("activations-0").await?;
+        let spare_file = workspace.open("activations-1").await?;
+        file.truncate(0).await?;
+        Ok(Self { backend, slots: Vec::new(), room: memory, file, spare_file })
     }
 
-    pub fn len(&self) -> usize {
-        self.slots.len()
-    }
-
-    pub async fn push(&mut self, window: Window) -> Result<()> {
+    pub(super) async fn push(&mut self, window: Window) -> Result<()> {
         let slot = match self.room.checked_sub(window.bytes()) {
             Some(room) => {
                 self.room = room;
                 Slot::Held(window)
             }
-            None => Slot::Parked(
-                self.files[0].clone(),
-                park(self.backend, &[&window], &*self.files[0])
-                    .await?
-                    .remove(0),
-            ),
+            None => {
+                let parked = park(self.backend, &[&window], &*self.file).await?.remove(0);
+                Slot::Parked(self.file.clone(), parked)
+            }
         };
         self.slots.push(slot);
         Ok(())
     }
 
-    /// Lets `visit` change each window, in order.
-    pub async fn each(
-        &mut self,
-        mut visit: impl AsyncFnMut(usize, &mut Window) -> Result<()>,
-    ) -> Result<()> {
-        self.files.reverse();
-        self.files[0].truncate(0).await?;
-        for (index, slot) in std::mem::take(&mut self.slots).into_iter().enumerate() {
-            let mut window = match slot {
-                Slot::Held(window) => {
-                    self.room += window.bytes();
-                    window
-                }
-                Slot::Parked(file, parked) => parked.load(self.backend, &*file).await?,
-            };
-            visit(index, &mut window).await?;
-            self.push(window).await?;
+    /// Lets `visit` change the windows, `len` at a time and in order. It is told the index of a batch's first window.
+    pub(super) async fn each_batch(&mut self, len: usize, visit: &mut dyn FnMut(usize, &mut [Window])) -> Result<()> {
+        std::mem::swap(&mut self.file, &mut self.spare_file);
+        self.file.truncate(0).await?;
+        let mut waiting = std::mem::take(&mut self.slots).into_iter();
+        while waiting.len() > 0 {
+            let mut batch = Vec::new();
+            for slot in waiting.by_ref().take(len) {
+                batch.push(self.take(slot).await?);
+            }
+            visit(self.slots.len(), &mut batch);
+            for window in batch {
+                self.push(window).await?;
+            }
         }
-        self.files[1].truncate(0).await
+        self.spare_file.truncate(0).await
     }
 
-    /// A copy of one window's quantized frame.
-    pub async fn sample(&self, index: usize) -> Result<Frame> {
+    async fn take(&mut self, slot: Slot) -> Result<Window> {
+        match slot {
+            Slot::Held(window) => {
+                self.room += window.bytes();
+                Ok(window)
+            }
+            Slot::Parked(file, parked) => parked.load(self.backend, &*file).await,
+        }
+    }
+
+    /// One window's activations in the quantized model.
+    pub(super) async fn quantized(&self, index: usize) -> Result<Activations> {
         Ok(match &self.slots[index] {
-            Slot::Held(window) => window.quantized.duplicate(self.backend),
+            Slot::Held(window) => window.quantized.clone(),
             Slot::Parked(file, parked) => parked.load(self.backend, &**file).await?.quantized,
         })
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.slots.clear();
     }
 
     /// Appends a copy of every window to `target`.
     pub async fn save(&self, target: &dyn Store) -> Result<Vec<Parked>> {
         let mut saved = Vec::new();
-        for slots in self
-            .slots
-            .chunk_by(|a, b| matches!((a, b), (Slot::Held(_), Slot::Held(_))))
-        {
-            let mut held = Vec::new();
-            for slot in slots {
-                match slot {
-                    Slot::Held(window) => held.push(window),
-                    Slot::Parked(file, parked) => {
-                        saved.push(Parked {
-                            start: target.size(),
-                            ..parked.clone()
-                        });
-                        target.append(&parked.read(&**file).await?).await?;
+        let mut unsaved: Vec<&Window> = Vec::new();
+        for slot in &self.slots {
+            let unsaved_bytes: u64 = unsaved.iter().map(|window| window.bytes()).sum();
+            if unsaved_bytes >= BYTES_A_WAIT || matches!(slot, Slot::Parked(..)) {
+                saved.extend(park(self.backend, &std::mem::take(&mut unsaved), target).await?);
+            }
+            match slot {
+                Slot::Held(window) => unsaved.push(window),
+                Slot::Parked(file, parked) => {
+                    saved.push(Parked { start: target.size(), ..parked.clone() });
+                    for bytes in parked.read(&**file).await? {
+                        target.append(&bytes).await?;
                     }
                 }
             }
-            let largest = held.iter().map(|window| window.bytes()).fold(1, u64::max);
-            for windows in held.chunks(BYTES_A_WAIT.div_ceil(largest) as usize) {
-                saved.extend(park(self.backend, windows, target).await?);
-            }
         }
+        saved.extend(park(self.backend, &unsaved, target).await?);
         Ok(saved)
     }
 
-    pub fn clear(&mut self) {
-        self.slots.clear();
-    }
-
+    /// Takes the windows that [`WindowSet::save`] left in `file`.
     pub fn restore(&mut self, file: &Rc<dyn Store>, saved: &[Parked]) {
-        self.slots = saved
-            .iter()
-            .map(|parked| Slot::Parked(file.clone(), parked.clone()))
-            .collect();
+        self.slots = saved.iter().map(|parked| Slot::Parked(file.clone(), parked.clone())).collect();
     }
 }

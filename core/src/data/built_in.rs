@@ -38,18 +38,10 @@ impl Default for BuiltIn {
 }
 
 impl BuiltIn {
-    pub async fn calibration(&self, audio: bool) -> Result<Rc<dyn Source>> {
-        self.open("calibration", audio).await
-    }
-
-    /// More of the same on other subjects, which calibration never sees.
-    pub async fn held_out(&self, audio: bool) -> Result<Rc<dyn Source>> {
-        self.open("held-out", audio).await
-    }
-
-    async fn open(&self, stem: &str, audio: bool) -> Result<Rc<dyn Source>> {
-        let name = format!("{stem}.{}", if audio { "ogg" } else { "jsonl" });
-        self.0.open(&name).await?.ok_or_else(|| {
+    /// Opens `calibration` or `held-out`, with the extension `jsonl` for text or `ogg` for speech. The held-out data is
+    /// more of the same on other subjects, which calibration never sees.
+    pub async fn open(&self, name: &str) -> Result<Rc<dyn Source>> {
+        self.0.open(name).await?.ok_or_else(|| {
             error!(
                 Io,
                 "{} lacks {name}. Install hexquant again.",

@@ -8,7 +8,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::audio::{AudioReader, Resampler};
-use crate::graph::Form;
+use super::Emphasis;
 use crate::io::Source;
 use crate::models::Mimi;
 use crate::simd::dot;
@@ -257,9 +257,11 @@ fn set_level(window: &mut [f32], index: usize, random: &mut ChaCha8Rng) {
 
 /// Returns what a window counts for, so that loud ones don't decide every weight. A transformer's inputs are normalised,
 /// and follow the level less than a convolution's.
-pub fn weight(window: usize, form: &Form) -> f32 {
-    let exponent = if *form == Form::Matrix { -0.5 } else { -0.75 };
-    PEAKS[window % PEAKS.len()].powf(exponent)
+pub fn emphasis(window: usize) -> Emphasis {
+    const MATRIX_POWER: f32 = -0.5;
+    const CONVOLUTION_POWER: f32 = -0.75;
+    let peak = PEAKS[window % PEAKS.len()];
+    Emphasis { matrices: peak.powf(MATRIX_POWER), convolutions: peak.powf(CONVOLUTION_POWER) }
 }
 
 fn peak(samples: &[f32]) -> f32 {

@@ -195,6 +195,12 @@ impl Network {
         self[graph.blocks[0]].nodes.start
     }
 
+    /// The type of the graph's output, if this block is the one that makes it.
+    pub fn output_of(&self, block: &Block) -> Option<Signal> {
+        let graph = self.graph_of(block.nodes.start);
+        (block.nodes.end == graph.nodes.end).then_some(graph.output.signal)
+    }
+
     /// The node whose output is `edge`.
     pub fn producer(&self, edge: EdgeId) -> NodeId {
         let place = self.nodes.iter().position(|node| node.output == edge);

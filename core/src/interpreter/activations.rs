@@ -29,14 +29,8 @@ struct Place {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ActivationsShape {
     place: Place,
-    matrices: Vec<MatrixShape>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct MatrixShape {
-    edge: EdgeId,
-    rows: usize,
-    cols: usize,
+    /// Each live edge, and the columns of its matrix.
+    widths: Vec<(EdgeId, usize)>,
 }
 
 impl Activations {
@@ -124,8 +118,8 @@ impl Activations {
     }
 
     pub fn shape(&self) -> ActivationsShape {
-        let matrices = self.values.iter().map(|(&edge, matrix)| MatrixShape { edge, rows: matrix.rows, cols: matrix.cols });
-        ActivationsShape { place: self.place.clone(), matrices: matrices.collect() }
+        let widths = self.values.iter().map(|(&edge, matrix)| (edge, matrix.cols));
+        ActivationsShape { place: self.place.clone(), widths: widths.collect() }
     }
 
     /// The matrices, in the order in which [`ActivationsShape::upload`] takes them.
@@ -136,8 +130,8 @@ impl Activations {
 
 impl ActivationsShape {
     /// Makes the activations again from the values of each matrix.
-    pub fn upload(&self, backend: &dyn Backend, mut values: impl FnMut(usize) -> Vec<f32>) -> Activations {
-        let upload = |&MatrixShape { edge, rows, cols }| (edge, Arc::new(backend.upload(values(rows * cols), cols)));
-        Activations { place: self.place.clone(), values: self.matrices.iter().map(upload).collect() }
+    pub fn upload(&self, backend: &dyn Backend, values: &mut dyn Iterator<Item = Vec<f32>>) -> Activations {
+        let upload = |(&(edge, cols), values)| (edge, Arc::new(backend.upload(values, cols)));
+        Activations { place: self.place.clone(), values: self.widths.iter().zip(values).map(upload).collect() }
     }
 }

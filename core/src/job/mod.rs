@@ -1,288 +1,113 @@
-//! The quantizer. [`quantize`] is the whole pipeline; docs/quality.md explains the method.
+//! One run of the quantizer, from a checkpoint to a file. [`quantize`] is the whole pipeline.
 
-mod allocate;
-mod assess;
-mod balance;
-mod built_in;
-mod calibrator;
+mod draft;
 mod forecast;
-mod group;
-mod job;
 mod journal;
 mod options;
-pub mod panels;
-mod ranges;
+mod progress;
 mod self_check;
-mod sensitivity;
-pub mod solver;
-mod speech;
-mod statistics;
-mod windows;
+mod setup;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use serde::Serialize;
-use serde_json::json;
+pub use self::draft::DRAFT;
+pub use self::forecast::{Forecast, forecast};
+pub use self::options::Options;
+pub use self::progress::{Block, Progress, Stage};
+pub use self::self_check::{DeviceCheck, check_device};
 
-pub use built_in::BuiltIn;
-pub use forecast::{Forecast, forecast};
-pub use options::{Effort, Options};
-pub use self_check::{DeviceCheck, check_device};
-
-use self::assess::Assessment;
-use self::calibrator::Calibrator;
-use self::job::Job;
-use self::journal::{Entry, Journal, Milestone};
+use self::draft::Draft;
+use self::progress::Reporter;
 use self::self_check::require_sound_kernels;
-use self::windows::WindowSet;
-use crate::artifact::Writer;
+use self::setup::Job;
 use crate::backend::Backend;
+use crate::calibrate::{Calibrator, Context, Step, WindowSet, budget};
 use crate::checkpoint::Checkpoint;
 use crate::interpreter::Loader;
-use crate::io::{Store, Workspace};
-use crate::quant::StoredEncodings;
-use crate::recipe::{Plan, Recipe};
-use crate::runtime::Probe;
-use crate::{Error, Result, ensure};
+use crate::io::Workspace;
+use crate::tasks::{Assessment, Scoring};
+use crate::{Error, Result};
 
-/// The workspace's file that becomes the artifact.
-pub const DRAFT: &str = "draft";
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub enum Stage {
-    /// Only a model on the Hub has this stage.
-    Download,
-    /// Finding which layers need the most bits. Only a budget has this stage.
-    Measure,
-    Quantize,
-    Report,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub struct Progress {
-    pub stage: Stage,
-    /// The share of this stage that is done.
-    pub fraction: f32,
-    /// Whether this goes on from where an earlier run stopped.
-    pub resumed: bool,
-    /// While quantizing: the block that has just been finished, if one has.
-    pub block: Option<Block>,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub struct Block {
-    pub index: usize,
-    pub count: usize,
-    /// The error that it adds to a few positions, as a share of their size. Codes have none.
-    pub error: Option<f32>,
+/// How a run ended that made its file.
+pub struct Outcome {
+    /// A report that fails never costs the artifact. The file is finished without one, and the failure is kept here.
+    pub report_failure: Option<Error>,
 }
 
 /// Quantizes a checkpoint into the workspace's [`DRAFT`], going on from the last block that the same job left there.
-///
-/// A report that fails never costs the artifact: the file is finished without one, and the failure is returned.
-pub async fn quantize(
-    backend: Rc<dyn Backend>,
-    checkpoint: &Checkpoint,
-    options: &Options,
-    workspace: &dyn Workspace,
-    on_progress: &dyn Fn(Progress),
-) -> Result<Option<Error>> {
-    let progress = |stage, resumed| {
-        move |fraction| {
-            on_progress(Progress {
-                stage,
-                fraction,
-                resumed,
-                block: None,
-            })
-        }
-    };
+pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, options: &Options, workspace: &dyn Workspace, on_progress: &dyn Fn(Progress)) -> Result<Outcome> {
+    let mut progress = Reporter::new(on_progress);
+
+    // Whatever can be refused is refused first, before any weight is read or downloaded.
     require_sound_kernels(&*backend).await?;
     let mut job = Job::new(checkpoint, options, backend.info()).await?;
-    check_room(
-        workspace,
-        &Forecast::new(checkpoint, &job.plan, &job.extras, options, job.positions())?,
-    )
-    .await?;
-    checkpoint
-        .folder
-        .download(workspace, &progress(Stage::Download, false))
-        .await?;
+    job.forecast(checkpoint, options)?.check_room(workspace).await?;
+
+    checkpoint.folder.download(workspace, &progress.of(Stage::Download)).await?;
     let checkpoint = &checkpoint.confirmed().await?;
     job.complete(checkpoint, options).await?;
 
-    let loader = Loader::new(&*backend, checkpoint, options.seed);
-    let journal = Journal::open(workspace, job.fingerprint()).await?;
-    let (draft, mut windows) = (
-        workspace.open(DRAFT).await?,
-        WindowSet::new(&*backend, workspace, options.activation_memory).await?,
-    );
-    let earlier = resume(&job, &journal, &draft).await?;
-    let resumed = earlier.is_some();
-    let (mut writer, mut done, mut encodings) = match earlier {
-        Some((writer, entry)) => {
-            windows.restore(journal.file(entry.blocks), &entry.windows);
-            (writer, entry.blocks, entry.encodings)
+    // A new draft needs the format of every layer, since its header comes first.
+    let mut windows = WindowSet::new(&*backend, workspace, options.activation_memory).await?;
+    let mut draft = match Draft::resume(workspace, &job, &mut windows).await? {
+        Some(draft) => {
+            progress.resumed = true;
+            draft
         }
         None => {
-            journal.clear().await?;
-            let plan =
-                spend_budget(&backend, &job, &loader, &progress(Stage::Measure, false)).await?;
-            (
-                Writer::start(draft, &plan, job.extras.clone()).await?,
-                0,
-                StoredEncodings::new(),
-            )
+            let loader = Loader::new(backend.clone(), checkpoint, job.plan.network.clone(), options.seed);
+            let context = job.context(&backend, &job.plan, &loader);
+            let plan = budget::spend(&context, &job.extras, &progress.of(Stage::Measure)).await?;
+            Draft::start(workspace, &job, &plan).await?
         }
     };
 
-    let plan = writer.plan().clone();
-    let (graph, blocks) = (&plan.graph, plan.graph.blocks());
-    let record = async |blocks,
-                        writer: &Writer,
-                        encodings: &StoredEncodings,
-                        windows: Option<&WindowSet<'_>>| {
-        let (recipe, checksums) = (json!(plan.recipe), writer.checksums());
-        journal
-            .record(Milestone {
-                blocks,
-                recipe,
-                checksums,
-                encodings,
-                windows,
-            })
-            .await
-    };
-    let steps = blocks.len() + usize::from(!graph.is_codec());
-    let show = |done, block| {
-        on_progress(Progress {
-            stage: Stage::Quantize,
-            fraction: done as f32 / steps as f32,
-            resumed,
-            block,
-        });
-    };
-    show(done, None);
-    let mut calibrator = Calibrator::new(&backend, &plan, &loader, &job, windows);
-    if done == 0 {
-        if !resumed {
-            record(0, &writer, &encodings, None).await?;
-        }
-        encodings = calibrator.embed(&job).await?;
-        if !graph.is_codec() && !graph.is_tied() {
-            writer
-                .add_weight(
-                    graph.embedding_weight(),
-                    &calibrator.round(graph.embedding_weight()).await?,
-                )
-                .await?;
-        }
-    }
-    while let Some(block) = blocks.get(done) {
-        let (solved, error) = calibrator
-            .solve_block(block.clone(), &mut encodings)
-            .await?;
-        for (id, packed) in solved {
-            writer.add_weight(id, &packed).await?;
-        }
-        done += 1;
-        record(done, &writer, &encodings, Some(&calibrator.windows)).await?;
-        show(
-            done,
-            Some(Block {
-                index: done - 1,
-                count: blocks.len(),
-                error,
-            }),
-        );
-    }
-    if done < steps {
-        writer
-            .add_weight(
-                graph.head_weight(),
-                &calibrator.solve_head(&mut encodings).await?,
-            )
-            .await?;
-        record(done + 1, &writer, &encodings, None).await?;
-        show(done + 1, None);
-    }
-    drop(calibrator);
-    let artifact = writer.end_weights(encodings).await?;
+    let plan = draft.plan().clone();
+    let loader = Loader::new(backend.clone(), checkpoint, plan.network.clone(), options.seed);
+    calibrate(job.context(&backend, &plan, &loader), windows, &mut draft, &progress).await?;
 
-    let probe = Probe::new(&artifact, job.tokenizer.as_ref()).await?;
-    let on_progress = &progress(Stage::Report, resumed);
-    let built_in = &options.built_in;
-    let assessment = Assessment {
-        backend: backend.clone(),
-        artifact: &artifact,
-        reference: checkpoint,
-        job: &job,
-        built_in,
-        on_progress,
-    };
-    let report = if options.report {
-        Some(assessment.report().await)
-    } else {
-        None
-    };
-    writer
-        .finish(probe, report.clone().and_then(Result::ok))
-        .await?;
-    Ok(report.and_then(Result::err))
+    // The probe and the report come from the file as it stands, and not from what is in memory.
+    let artifact = draft.end_weights().await?;
+    let probe = job.examiner.probe(&artifact).await?;
+    let mut outcome = Outcome { report_failure: None };
+    let mut report = None;
+    if options.report {
+        let scoring = Scoring {
+            backend: &backend,
+            artifact: &artifact,
+            reference: checkpoint,
+            runner: None,
+            diagnoses: true,
+            on_progress: &progress.of(Stage::Report),
+        };
+        let assessment = Assessment { scoring, built_in: &options.built_in, windows: job.report_windows() };
+        match job.examiner.report(assessment).await {
+            Ok(made) => report = Some(made),
+            Err(failure) => outcome.report_failure = Some(failure),
+        }
+    }
+    draft.finish(probe, report).await?;
+    Ok(outcome)
 }
 
-async fn check_room(workspace: &dyn Workspace, forecast: &Forecast) -> Result<()> {
-    let (name, needed) = (workspace.name(), forecast.quantize_disk_bytes);
-    let megabytes = needed.div_ceil(1_000_000);
-    ensure!(
-        workspace.has_room(needed).await,
-        Io,
-        "{name} has no room for the {megabytes} MB that this run needs. Free some disk space."
-    );
+/// Solves each step that the draft lacks, and adds it to the draft.
+async fn calibrate(context: Context<'_>, windows: WindowSet<'_>, draft: &mut Draft, progress: &Reporter<'_>) -> Result<()> {
+    let network = &context.plan.network;
+    let steps = Step::all(network);
+    let mut calibrator = Calibrator::new(context, windows);
+    progress.quantized(draft.steps_done(), steps.len(), None);
+    if draft.steps_done() == 0 {
+        draft.add(calibrator.start().await?).await?;
+    }
+    for &step in &steps[draft.steps_done()..] {
+        let solved = calibrator.solve(step).await?;
+        let block = match step {
+            Step::Block(id) => Some(Block { index: id.index(), count: network.blocks().len(), error: solved.error }),
+            Step::Head(_) => None,
+        };
+        draft.add(solved).await?;
+        draft.end_step(calibrator.windows()).await?;
+        progress.quantized(draft.steps_done(), steps.len(), block);
+    }
     Ok(())
-}
-
-/// The furthest point that this job has reached, if the draft still holds all that was written by then.
-async fn resume(
-    job: &Job,
-    journal: &Journal,
-    draft: &Rc<dyn Store>,
-) -> Result<Option<(Writer, Entry)>> {
-    for entry in journal.entries().await {
-        let plan = Plan::new(
-            &job.plan.config,
-            &Recipe::from_stored(entry.recipe.clone())?,
-        )?;
-        if let Some(writer) =
-            Writer::resume(draft.clone(), &plan, job.extras.clone(), &entry.checksums).await?
-        {
-            return Ok(Some((writer, entry)));
-        }
-    }
-    Ok(None)
-}
-
-async fn spend_budget(
-    backend: &Rc<dyn Backend>,
-    job: &Job,
-    loader: &Loader<'_>,
-    on_progress: &dyn Fn(f32),
-) -> Result<Plan> {
-    let Some(budget) = job.plan.recipe.budget else {
-        return Ok(job.plan.clone());
-    };
-    let costs = sensitivity::measure(
-        backend,
-        &job.plan,
-        loader,
-        job.method,
-        &job.data.windows,
-        on_progress,
-    )
-    .await?;
-    allocate::allocate(&job.plan, budget, &job.extras, &costs)
 }

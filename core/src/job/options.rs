@@ -2,25 +2,29 @@
 
 use std::rc::Rc;
 
-use serde::{Deserialize, Serialize};
-
-use super::BuiltIn;
+use crate::calibrate::{Effort, Method};
 use crate::checkpoint::Checkpoint;
+use crate::data::BuiltIn;
 use crate::io::Source;
 use crate::recipe::{Plan, Recipe};
+use crate::tasks::DataRequest;
 use crate::text::Windows;
 use crate::{Result, ensure};
+
+const DEFAULT_ACTIVATION_MEMORY: u64 = 400_000_000;
 
 pub struct Options {
     pub recipe: Recipe,
     pub effort: Effort,
+    /// These settings take the place of the effort's own, to measure what a part of the method is worth.
+    pub method: Option<Method>,
     /// The user's own data. Audio takes the place of the built-in speech, and text gets the built-in text beside it.
     pub calibration: Vec<Rc<dyn Source>>,
     /// Fits the weights to the user's text alone, as other quantizers do. Plain text then makes chat worse.
     pub calibration_only: bool,
     pub built_in: BuiltIn,
     pub windows: Windows,
-    /// Chooses the rotations.
+    /// The seed chooses the random rotations.
     pub seed: u64,
     pub report: bool,
     /// The bytes of calibration activations to hold. The rest wait on disk, which changes no bit of the result.
@@ -32,41 +36,38 @@ impl Options {
         Self {
             recipe,
             effort: Effort::default(),
+            method: None,
             calibration: Vec::new(),
             calibration_only: false,
             built_in: BuiltIn::default(),
             windows: Windows::default(),
             seed: 0,
             report: true,
-            activation_memory: 400_000_000,
+            activation_memory: DEFAULT_ACTIVATION_MEMORY,
         }
     }
 
-    /// How many windows to calibrate on, if the text has them and the user names no number.
-    pub(super) fn default_windows(&self, plan: &Plan) -> usize {
-        let usual = self.effort.method().default_windows;
-        if plan.graph.is_codec() {
-            return self.effort.method().audio_windows;
-        }
-        // The built-in text must stand for every kind of text, so more of it helps.
-        if self.effort == Effort::Standard && self.calibration.is_empty() {
-            2 * usual
-        } else {
-            usual
-        }
+    pub(super) fn method(&self) -> Method {
+        self.method.unwrap_or(self.effort.method())
     }
 
-    /// Whether each window of the user's text is joined by one of the built-in text.
-    pub(super) fn blends(&self, plan: &Plan) -> bool {
-        !self.calibration.is_empty() && !self.calibration_only && !plan.graph.is_codec()
+    pub(super) fn data_request(&self) -> DataRequest<'_> {
+        DataRequest {
+            own: &self.calibration,
+            own_only: self.calibration_only,
+            built_in: &self.built_in,
+            windows: self.windows,
+            effort: self.effort,
+            held_out_windows: self.method().report_windows,
+            seed: self.seed,
+        }
     }
 
     pub(super) fn plan(&self, checkpoint: &Checkpoint) -> Result<Plan> {
         let mut recipe = self.recipe.clone();
         if checkpoint.rotations.is_some() {
             ensure!(
-                recipe.rotation.residual != Some(false)
-                    && recipe.rotation.fold_gains != Some(false),
+                recipe.rotation.residual != Some(false) && recipe.rotation.fold_gains != Some(false),
                 Recipe,
                 "a learned rotation needs the residual stream rotated and gains folded. Take `residual` and \
                  `fold_gains` out of the recipe."
@@ -75,75 +76,5 @@ impl Options {
             recipe.rotation.fold_gains = Some(true);
         }
         Plan::new(&checkpoint.config, &recipe)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub enum Effort {
-    Fast,
-    #[default]
-    Standard,
-    Max,
-}
-
-/// The settings that an effort stands for.
-#[derive(Clone, Copy)]
-pub(super) struct Method {
-    pub default_windows: usize,
-    pub audio_windows: usize,
-    /// How much of the error so far each layer tries to undo. At zero the float model is not run.
-    pub drift_correction: f32,
-    /// How many times each 4-bit matrix is rounded. See [`super::solver::Scaling`].
-    pub attempts: usize,
-    /// The same for one with no blocks, whose sweep is cheaper and has only its scale to choose.
-    pub channel_attempts: usize,
-    /// How much of a window balancing looks at.
-    pub balance_len: usize,
-    /// The short windows on which a budget measures each layer.
-    pub probe_windows: usize,
-    /// Whether that follows each block's error to the logits, or takes all blocks to matter alike.
-    pub probe_to_logits: bool,
-    pub report_windows: usize,
-}
-
-impl Effort {
-    pub(super) fn method(self) -> Method {
-        match self {
-            Self::Fast => Method {
-                default_windows: 4,
-                audio_windows: 6,
-                drift_correction: 0.0,
-                attempts: 1,
-                channel_attempts: 1,
-                balance_len: 192,
-                probe_windows: 1,
-                probe_to_logits: false,
-                report_windows: 2,
-            },
-            Self::Standard => Method {
-                default_windows: 32,
-                audio_windows: 24,
-                drift_correction: 0.5,
-                attempts: 4,
-                channel_attempts: 12,
-                balance_len: usize::MAX,
-                probe_windows: 2,
-                probe_to_logits: true,
-                report_windows: 4,
-            },
-            Self::Max => Method {
-                default_windows: 128,
-                audio_windows: 96,
-                drift_correction: 0.5,
-                attempts: 16,
-                channel_attempts: 16,
-                balance_len: usize::MAX,
-                probe_windows: 8,
-                probe_to_logits: true,
-                report_windows: 8,
-            },
-        }
     }
 }

@@ -11,7 +11,7 @@ use crate::backend::cpu::Cpu;
 use crate::backend::{Attention, Backend, Combine, DeviceInfo, HISTOGRAM_BINS, Matrix};
 use crate::graph::{Function, Mask};
 use crate::quant::{Affine, BlockSize, CacheEncoding, Encoding, KvFormat, WeightFormat};
-use crate::runtime::decibels;
+use crate::report::decibels;
 use crate::{Result, ensure};
 
 #[derive(Debug, Serialize)]

@@ -8,10 +8,11 @@ use super::{Choice, Plan};
 use crate::graph::{Op, OpKind, Signal, WeightId};
 use crate::quant::{KvFormat, Precision};
 
-/// The context length that memory on the device is stated for.
+/// Memory on the device is stated for a context of this length.
 const CONTEXT: usize = 4096;
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct TensorSummary {
     pub name: String,
     pub shape: [usize; 2],
@@ -24,13 +25,14 @@ pub struct TensorSummary {
 }
 
 #[derive(Debug, Serialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
 pub struct Summary {
-    /// Whether it is an audio codec. If so, a token or a position below is a frame.
+    /// Whether the model is an audio codec. If so, a token or a position below is a frame.
     pub codec: bool,
     pub tensors: Vec<TensorSummary>,
-    /// Over the linear layers, scales included.
+    /// The mean over the linear layers, with their scales.
     pub bits_per_weight: f64,
-    /// With a budget, the most that the file will take.
+    /// The file's size. With a budget, it is the most that the file will take.
     pub file_bytes: u64,
     /// The weights that the NPU reads for each token.
     pub bytes_per_token: u64,

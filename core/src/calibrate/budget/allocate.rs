@@ -1,162 +1,170 @@
-//! Spends a budget on the formats that remove the most error for each byte, and writes the choice as a recipe.
+//! Chooses the formats that remove the most error for each byte, and writes that choice as a recipe.
 
 use std::collections::BTreeMap;
 
 use crate::artifact::Extras;
-use crate::graph::WeightId;
+use crate::graph::{BlockRole, Node, WeightId};
 use crate::quant::{BlockSize, Precision, WeightBits, WeightFormat};
-use crate::recipe::{Budget, Plan, QuantType, Recipe, Rule};
+use crate::recipe::{Budget, Plan, QuantType, Rule};
 use crate::{Result, ensure};
 
-/// For each weight that a budget may change, what each of its [`candidates`] would cost in error.
-pub type Costs = BTreeMap<WeightId, Vec<(WeightFormat, f32)>>;
+/// A format that a weight could have, and the error that it would cause.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub format: WeightFormat,
+    pub error: f32,
+}
+
+/// The candidates of each weight that a budget may change, in the order of [`formats`].
+pub type Costs = BTreeMap<WeightId, Vec<Candidate>>;
 
 type Allocation = BTreeMap<WeightId, WeightFormat>;
 
 /// The formats that the HTP runs for this weight, smallest first.
-pub fn candidates(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
-    let fits = |size: &BlockSize| {
-        plan.weight_choice(id).precision == Precision::Uint16
-            && plan.graph.weights[id].inputs.is_multiple_of(*size as usize)
-    };
-    let blocks = [BlockSize::B64, BlockSize::B32, BlockSize::B16]
-        .into_iter()
-        .filter(fits)
-        .map(WeightFormat::Lpbq);
-    [WeightFormat::PerChannel(WeightBits::Four)]
-        .into_iter()
-        .chain(blocks)
-        .chain([WeightFormat::PerChannel(WeightBits::Eight)])
-        .collect()
+pub fn formats(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
+    let mut formats = vec![WeightFormat::PerChannel(WeightBits::Four)];
+    if plan.weight_choice(id).precision == Precision::Uint16 {
+        for size in [BlockSize::B64, BlockSize::B32, BlockSize::B16] {
+            if plan.network[id].inputs.is_multiple_of(size as usize) {
+                formats.push(WeightFormat::Lpbq(size));
+            }
+        }
+    }
+    formats.push(WeightFormat::PerChannel(WeightBits::Eight));
+    formats
 }
 
 /// The bytes that the linear layers may take together. It fails if even the smallest formats don't fit.
 pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
-    let open = || plan.weights().filter(|(.., choice)| choice.open);
-    ensure!(
-        open().all(|(.., choice)| choice.precision != Precision::Fp16),
-        Recipe,
-        "a budget needs an integer type as the default, not fp16"
-    );
-    let smallest = planned(
-        plan,
-        &open()
-            .map(|(id, ..)| (id, candidates(plan, id)[0]))
-            .collect(),
-    )?;
-    let ((least, count), least_file) = (smallest.linear_totals(), extras.file_size(&smallest));
+    let mut smallest = Allocation::new();
+    for (id, _, choice) in plan.weights().filter(|(.., choice)| choice.open) {
+        ensure!(choice.precision != Precision::Fp16, Recipe, "a budget needs an integer type as the default, not fp16");
+        smallest.insert(id, formats(plan, id)[0]);
+    }
+    let smallest = planned(plan, &smallest)?;
+    let least = smallest.linear_totals();
     match budget {
         Budget::Bytes(bytes) => {
-            let (asked, needed) = (
-                String::from(budget),
-                (least_file as f64 / 1e4).ceil() / 100.0,
-            );
+            let least_file = extras.file_size(&smallest);
+            // It is rounded up to hundredths, so that asking for the size that is shown works.
+            let megabytes = (least_file as f64 / 1e4).ceil() / 100.0;
             ensure!(
                 bytes >= least_file,
                 Recipe,
-                "a budget of {asked} is too small: the smallest file is {needed}MB. Allow at least that."
+                "a budget of {} is too small: the smallest file is {megabytes}MB. Allow at least that.",
+                String::from(budget)
             );
-            Ok(least + bytes - least_file)
+            Ok(least.bytes + bytes - least_file)
         }
         // It is a mean to aim for, which the scales of a narrow model, or the user's rules, may already exceed.
-        Budget::BitsPerWeight(bits) => Ok(least.max((bits * count as f64 / 8.0) as u64)),
+        Budget::BitsPerWeight(bits) => Ok(least.bytes.max((bits * least.count as f64 / 8.0) as u64)),
     }
 }
 
 pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> Result<Plan> {
-    let fixed = plan.linear_totals().0 - costs.keys().map(|&id| plan.weight_bytes(id)).sum::<u64>();
-    let mut allowance = linear_allowance(plan, budget, extras)? - fixed;
+    let open_bytes: u64 = costs.keys().map(|&id| plan.weight_bytes(id)).sum();
+    let fixed_bytes = plan.linear_totals().bytes - open_bytes;
+    let mut allowance = linear_allowance(plan, budget, extras)? - fixed_bytes;
     loop {
-        let chosen = planned(plan, &spend(plan, costs, allowance))?;
+        let chosen = planned(plan, &upgrade_greedily(plan, costs, allowance))?;
         // The choice itself takes room in the header, which is known only now.
-        match (budget, extras.file_size(&chosen)) {
-            (Budget::Bytes(bytes), size) if size > bytes => {
-                allowance = (chosen.linear_totals().0 - fixed).saturating_sub(size - bytes);
-            }
-            _ => return Ok(chosen),
+        let excess = match budget {
+            Budget::Bytes(bytes) => extras.file_size(&chosen).saturating_sub(bytes),
+            Budget::BitsPerWeight(_) => 0,
+        };
+        if excess == 0 {
+            return Ok(chosen);
         }
+        allowance = (chosen.linear_totals().bytes - fixed_bytes).saturating_sub(excess);
     }
 }
 
-/// Starts from the smallest formats, and takes the best upgrade that fits until none does.
-fn spend(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
-    let bytes = |id: WeightId, format: WeightFormat| {
-        format.bytes(
-            plan.graph.weights[id].outputs,
-            plan.graph.weights[id].inputs,
-        )
+/// Starts from the smallest formats, and takes the upgrade that gains most for each byte until none fits.
+fn upgrade_greedily(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
+    let bytes = |id: WeightId, candidate: Candidate| {
+        let weight = &plan.network[id];
+        candidate.format.bytes(weight.outputs, weight.inputs)
     };
-    let mut chosen: BTreeMap<_, _> = costs
-        .iter()
-        .map(|(&id, formats)| (id, formats[0]))
-        .collect();
+    let mut chosen = BTreeMap::from_iter(costs.iter().map(|(&id, candidates)| (id, candidates[0])));
     loop {
-        let left = allowance.saturating_sub(
-            chosen
-                .iter()
-                .map(|(&id, &(format, _))| bytes(id, format))
-                .sum(),
-        );
-        let upgrades = chosen.iter().flat_map(|(&id, &(current, error))| {
-            costs[&id].iter().filter_map(move |&(format, cost)| {
-                let extra = bytes(id, format).saturating_sub(bytes(id, current));
-                (left > 0 && extra <= left && cost < error)
-                    .then(|| ((error - cost) / extra as f32, id, (format, cost)))
-            })
-        });
-        match upgrades.max_by(|a, b| a.0.total_cmp(&b.0)) {
-            Some((_, id, upgrade)) => chosen.insert(id, upgrade),
-            None => {
-                return chosen
-                    .into_iter()
-                    .map(|(id, (format, _))| (id, format))
-                    .collect();
+        let spent = chosen.iter().map(|(&id, &current)| bytes(id, current)).sum();
+        let left = allowance.saturating_sub(spent);
+        let mut best: Option<Upgrade> = None;
+        for (&id, &current) in &chosen {
+            for &to in &costs[&id] {
+                let extra = bytes(id, to).saturating_sub(bytes(id, current));
+                let gain_a_byte = (current.error - to.error) / extra as f32;
+                let fits = left > 0 && extra <= left;
+                if fits && to.error < current.error && best.as_ref().is_none_or(|best| gain_a_byte >= best.gain_a_byte) {
+                    best = Some(Upgrade { id, to, gain_a_byte });
+                }
             }
+        }
+        let Some(Upgrade { id, to, .. }) = best else {
+            return chosen.into_iter().map(|(id, candidate)| (id, candidate.format)).collect();
         };
+        chosen.insert(id, to);
     }
+}
+
+struct Upgrade {
+    id: WeightId,
+    to: Candidate,
+    gain_a_byte: f32,
+}
+
+/// The layers that one rule can select: those whose paths differ only in their layer's number, and that are alike in
+/// format.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RuleKey {
+    before_number: String,
+    after_number: String,
+    format: WeightFormat,
+    has_8_bit_inputs: bool,
 }
 
 /// The plan with a rule for each format of each kind of layer, and no budget.
 fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
-    let mut layers: BTreeMap<_, Vec<&str>> = BTreeMap::new();
-    for (&id, &format) in allocation {
-        let name = &plan.graph.weights[id].name;
-        let (before, rest) = name.split_at(
-            name.find(|c: char| c.is_ascii_digit())
-                .unwrap_or(name.len()),
-        );
-        let (number, after) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
-        layers
-            .entry((
-                before,
-                after,
-                format,
-                plan.weight_choice(id).precision == Precision::Uint8,
-            ))
-            .or_default()
-            .push(number);
+    let mut numbers: BTreeMap<RuleKey, Vec<String>> = BTreeMap::new();
+    for (id, node, choice) in plan.weights() {
+        let Some(&format) = allocation.get(&id) else { continue };
+        let [before_number, number, after_number] = split_at_number(plan, node);
+        let key = RuleKey { before_number, after_number, format, has_8_bit_inputs: choice.precision == Precision::Uint8 };
+        numbers.entry(key).or_default().push(number);
     }
-    let mut recipe: Recipe = plan.recipe.clone();
+    let mut recipe = plan.recipe.clone();
     recipe.budget = None;
-    for ((before, after, format, narrow), numbers) in layers {
-        let quant_type = match (narrow, format.bits()) {
+    for (key, numbers) in numbers {
+        recipe = recipe.with_rule(key.rule(&numbers)?);
+    }
+    Plan::new(&plan.config, &recipe)
+}
+
+/// A node's path, as what comes before its layer's number, that number, and what follows it.
+fn split_at_number(plan: &Plan, node: &Node) -> [String; 3] {
+    if let BlockRole::Layer { stack, number } = &plan.network[node.block].role
+        && let Some(rest) = node.path.strip_prefix(&format!("{stack}.{number}"))
+    {
+        return [format!("{stack}."), number.to_string(), rest.into()];
+    }
+    [node.path.clone(), String::new(), String::new()]
+}
+
+impl RuleKey {
+    fn rule(&self, numbers: &[String]) -> Result<Rule> {
+        let quant_type = match (self.has_8_bit_inputs, self.format.bits()) {
             (true, 4) => QuantType::A8W4,
             (true, _) => QuantType::A8W8,
             (false, 4) => QuantType::A16W4,
             (false, _) => QuantType::A16W8,
         };
-        let pattern = format!(
-            "^{}({}){}$",
-            regex_lite::escape(before),
-            numbers.join("|"),
-            regex_lite::escape(after)
-        );
+        let before = regex_lite::escape(&self.before_number);
+        let after = regex_lite::escape(&self.after_number);
+        let pattern = format!("^{before}({}){after}$", numbers.join("|"));
         let rule = Rule::default().path(&pattern)?.quant_type(quant_type);
-        recipe = recipe.with_rule(if let WeightFormat::Lpbq(size) = format {
-            rule.block(size)
-        } else {
-            rule
-        });
+        Ok(match self.format {
+            WeightFormat::Lpbq(size) => rule.block(size),
+            _ => rule,
+        })
     }
-    Plan::new(&plan.config, &recipe)
 }

@@ -38,14 +38,21 @@ pub enum Role {
 pub struct Port {
     pub name: String,
     pub role: Role,
+    /// For a RoPE table or a mask, this says which of the network's it is.
+    #[serde(default, skip_serializing_if = "is_first")]
+    pub index: usize,
     pub shape: Vec<usize>,
     /// Codes have none.
     pub encoding: Option<Encoding>,
 }
 
+fn is_first(index: &usize) -> bool {
+*index == 0
+}
+
 impl Port {
     pub fn element_bytes(&self) -> usize {
-        self.encoding.map_or(4, Encoding::element_bytes)
+        self.encoding.map_or(size_of::<i32>(), Encoding::element_bytes)
     }
 
     pub fn elements(&self) -> usize {

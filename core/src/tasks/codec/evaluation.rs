@@ -1,157 +1,98 @@
-//! Scores a quantized codec against the original: both encode the same audio, and both decode the original's codes.
+//! Scores a quantized codec against the original. Both encode the same audio, and both decode the original's codes.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::codec_simulator::CHUNK;
-use super::evaluate::note_clipping;
-use super::{CodecSimulator, CodecStep};
 use crate::Result;
 use crate::artifact::Artifact;
 use crate::audio::AudioReader;
 use crate::backend::Backend;
 use crate::checkpoint::Checkpoint;
-use crate::graph::Node;
-use crate::interpreter::{Frame, Monitor};
-use crate::report::{AudioQuality, Diagnostics};
+use crate::graph::Signal;
+use crate::interpreter::Stream;
+use crate::report::{AudioQuality, Diagnostics, Energies};
+use crate::runtime::{CodecSimulator, CodecStep};
+use crate::tasks::clipping;
 
 pub struct CodecEvaluation {
     original: CodecSimulator,
-    /// The waveform's energy, and that of its error.
-    signal: f64,
-    noise: f64,
+    waveform: Energies,
     /// For each codebook, the frames on which the two encoders agree.
     agreements: Vec<usize>,
     frames: usize,
 }
 
 impl CodecEvaluation {
-    /// `reference` is as [`super::confirm_reference`] gives it.
-    pub async fn new(
-        backend: Rc<dyn Backend>,
-        reference: &Checkpoint,
-        codebooks: Option<usize>,
-    ) -> Result<Self> {
+    /// `reference` is as [`crate::tasks::confirm_reference`] gives it.
+    pub async fn new(backend: Arc<dyn Backend>, reference: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
         let original = CodecSimulator::original(backend, reference, codebooks).await?;
-        Ok(Self {
-            agreements: vec![0; original.codebooks()],
-            original,
-            signal: 0.0,
-            noise: 0.0,
-            frames: 0,
-        })
+        Ok(Self { agreements: vec![0; original.codebooks()], original, waveform: Energies::default(), frames: 0 })
     }
 
-    /// Scores a clip as one stream, filled with silence to a whole frame.
-    pub async fn add(
-        &mut self,
-        model: &mut dyn CodecStep,
-        mut clip: AudioReader,
-        on_progress: &dyn Fn(f32),
-    ) -> Result<()> {
-        let (len, mut pending, mut position) = (model.config().frame_len(), Vec::new(), 0);
-        loop {
-            pending.extend(clip.read((CHUNK * len).saturating_sub(pending.len()))?);
+    /// Scores a clip as one stream, which silence fills to a whole frame.
+    pub async fn add(&mut self, model: &mut dyn CodecStep, mut clip: AudioReader, on_progress: &dyn Fn(f32)) -> Result<()> {
+        let frame_len = model.config().frame_len();
+        let step_len = CodecSimulator::FRAMES_AT_ONCE * frame_len;
+        let mut pending = Vec::new();
+        for position in (0..).step_by(CodecSimulator::FRAMES_AT_ONCE) {
+            pending.extend(clip.read(step_len.saturating_sub(pending.len()))?);
             if pending.is_empty() {
-                return Ok(());
+                break;
             }
-            let mut samples: Vec<f32> = pending.drain(..pending.len().min(CHUNK * len)).collect();
-            samples.resize(samples.len().next_multiple_of(len), 0.0);
+            let mut samples: Vec<f32> = pending.drain(..pending.len().min(step_len)).collect();
+            samples.resize(samples.len().next_multiple_of(frame_len), 0.0);
             self.add_frames(model, position, &samples).await?;
-            position += CHUNK;
             on_progress(clip.fraction());
-        }
-    }
-
-    pub async fn add_frames(
-        &mut self,
-        model: &mut dyn CodecStep,
-        position: usize,
-        samples: &[f32],
-    ) -> Result<()> {
-        let (codes, found) = (
-            self.original.encode(position, samples).await?,
-            model.encode(position, samples).await?,
-        );
-        for (index, (code, found)) in codes.iter().zip(&found).enumerate() {
-            self.agreements[index % model.codebooks()] += usize::from(code == found);
-        }
-        self.frames += codes.len() / model.codebooks();
-        let (expected, found) = (
-            self.original.decode(position, &codes).await?,
-            model.decode(position, &codes).await?,
-        );
-        for (expected, found) in expected.into_iter().zip(found) {
-            self.signal += f64::from(expected).powi(2);
-            self.noise += f64::from(expected - found).powi(2);
         }
         Ok(())
     }
 
+    pub async fn add_frames(&mut self, model: &mut dyn CodecStep, position: usize, samples: &[f32]) -> Result<()> {
+        let codebooks = model.codebooks();
+        let codes = self.original.encode(position, samples).await?;
+        let found_codes = model.encode(position, samples).await?;
+        for (index, (code, found)) in codes.iter().zip(&found_codes).enumerate() {
+            self.agreements[index % codebooks] += usize::from(code == found);
+        }
+        self.frames += codes.len() / codebooks;
+        let audio = self.original.decode(position, &codes).await?;
+        let found_audio = model.decode(position, &codes).await?;
+        self.waveform.add(&audio, &found_audio);
+        Ok(())
+    }
+
     pub fn quality(&self) -> AudioQuality {
-        let (config, codebooks, frames) = (
-            self.original.config(),
-            self.agreements.len(),
-            self.frames as f64,
-        );
+        let config = self.original.config();
+        let codebooks = self.agreements.len();
+        let frames = self.frames as f64;
+        let all_agreements: usize = self.agreements.iter().sum();
         AudioQuality {
-            sqnr_db: 10.0 * (self.signal.max(1e-30) / self.noise.max(1e-30)).log10(),
+            sqnr_db: self.waveform.decibels(),
             first_code_agreement: self.agreements[0] as f64 / frames,
-            code_agreement: self.agreements.iter().sum::<usize>() as f64
-                / frames
-                / codebooks as f64,
+            code_agreement: all_agreements as f64 / frames / codebooks as f64,
             codebooks,
             seconds: frames * config.frame_len() as f64 / config.sampling_rate as f64,
         }
     }
 
-    /// Where the error arises, on whole frames of audio. Blocks' errors are shares of the signal's size.
-    pub async fn diagnose(
-        &mut self,
-        model: &mut CodecSimulator,
-        artifact: &Artifact,
-        samples: &[f32],
-    ) -> Result<Diagnostics> {
-        let (graph, float_graph) = (
-            &artifact.plan.graph,
-            self.original.interpreter.graph.clone(),
-        );
-        model.load(0..graph.nodes.len()).await?;
-        let (original, simulated) = (&mut self.original.interpreter, &mut model.interpreter);
-        let (backend, mut diagnostics) = (&*simulated.backend.clone(), Diagnostics::default());
-        let [mut expected, mut found] = [&*original, &*simulated]
-            .map(|model| model.start(0, backend.upload(samples.to_vec(), 1)));
-        for (float_block, block) in float_graph.blocks().iter().zip(graph.blocks()) {
-            let edges: Vec<_> = graph.nodes[block.clone()]
-                .iter()
-                .flat_map(Node::edges)
-                .collect();
-            let mut monitor = Monitor::new(backend, &edges, &[], 1);
-            original.run_block(&mut expected, float_block, backend.batch_elements(), None);
-            simulated.run_block(
-                &mut found,
-                &block,
-                backend.batch_elements(),
-                Some(&mut monitor),
-            );
-            note_clipping(
-                backend,
-                artifact,
-                monitor,
-                &edges,
-                &mut diagnostics.clipping,
-            )
-            .await?;
-            let expected = expected.output(&float_graph);
-            if block.end == graph.decoder_start() {
-                found = Frame::before(graph, block.end, 0, backend.copy(expected.view()));
+    /// Finds where the error arises, on whole frames of audio. A block's error is a share of its output's size.
+    pub async fn diagnose(&mut self, model: &mut CodecSimulator, artifact: &Artifact, samples: &[f32]) -> Result<Diagnostics> {
+        let original = self.original.whole_program().await?;
+        let simulated = model.whole_program().await?;
+        let backend = simulated.backend();
+        let network = simulated.network();
+        let mut expected = original.start(original.network().first_graph(), 0, vec![backend.upload(samples.into(), 1)]);
+        let mut found = simulated.start(network.first_graph(), 0, vec![backend.upload(samples.into(), 1)]);
+
+        let mut diagnostics = Diagnostics::default();
+        for (float_block, block) in original.network().blocks().iter().zip(network.blocks()) {
+            original.run_block(&mut Stream::default(), &mut expected, float_block, None);
+            clipping::run_and_note(artifact, simulated, block, std::slice::from_mut(&mut found), &mut diagnostics.clipping).await?;
+            if network.output_of(block) == Some(Signal::Codes) {
+                found = found.with_output(expected.output().clone());
             } else {
-                diagnostics.layer_errors.push(
-                    backend
-                        .pooled_error(found.output(graph), expected)
-                        .await?
-                        .sqrt()
-                        .min(f32::MAX),
-                );
+                let squared = backend.pooled_error(found.output(), expected.output()).await?;
+                // JSON can hold only a finite number.
+                diagnostics.layer_errors.push(squared.sqrt().min(f32::MAX));
             }
         }
         Ok(diagnostics)

@@ -1,357 +1,229 @@
-//! Scores an artifact against the float model. Both go through a block at a time, as in calibration.
+//! Scores a language model's artifact against the original. Both go through one block at a time, as in calibration.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::tally::Tally;
-use super::{Logits, Step};
-use crate::artifact::Artifact;
-use crate::backend::{Backend, Matrix};
-use crate::checkpoint::Checkpoint;
-use crate::graph::{Bounds, EdgeId, Node};
-use crate::interpreter::{Frame, Interpreter, Loader, Monitor};
-use crate::quant::Encoding;
-use crate::report::{Clipping, Diagnostics, Quality};
+use crate::backend::{Accuracy, Backend, Matrix};
+use crate::graph::{BlockRole, Graph};
+use crate::interpreter::{Activations, Loader, Program, WeightSource};
+use crate::models::TEXT_GRAPH;
+use crate::report::{Diagnostics, Quality, Tally};
+use crate::runtime::{Logits, Step};
+use crate::tasks::{Scoring, clipping};
 use crate::text::Passage;
 use crate::{Result, ensure};
 
-/// Positions whose logits are compared at once.
-const CHUNK: usize = 512;
+/// The logits of this many positions are compared at once.
+const POSITIONS_AT_ONCE: usize = 512;
+/// The blocks take about this share of the time, and the head the rest.
+const BLOCKS_SHARE: f32 = 0.75;
 
 pub struct Evaluation<'a> {
-    pub backend: Rc<dyn Backend>,
-    pub artifact: &'a Artifact,
-    /// As [`super::confirm_reference`] gives it.
-    pub reference: &'a Checkpoint,
-    pub windows: &'a [Passage],
-    /// Told the share of the work that is done.
-    pub on_progress: &'a dyn Fn(f32),
+    scoring: Scoring<'a>,
+    windows: &'a [Passage],
 }
 
-/// All the windows, on their way through one model.
-struct Pass {
-    interpreter: Interpreter,
-    frames: Vec<Frame>,
+/// The original, and every window on its way through it. It is not rotated, so a fault in rotation shows as error.
+struct Reference {
+    loader: Loader,
+    empty: Program,
+    windows: Vec<Activations>,
 }
 
-impl Pass {
-    fn advance(&mut self, block: &Range<usize>, mut monitor: Option<&mut Monitor>) {
-        self.frames.iter_mut().for_each(|frame| {
-            self.interpreter
-                .run(frame, block.end, monitor.as_deref_mut())
-        });
-        self.interpreter.unload();
-    }
-
-    fn output(&self, window: usize) -> &Matrix {
-        self.frames[window].output(&self.interpreter.graph)
-    }
+/// A part of one window's logits.
+struct Patch {
+    window: usize,
+    positions: Range<usize>,
+    tokens: Range<usize>,
 }
 
-impl Evaluation<'_> {
+impl<'a> Evaluation<'a> {
     pub const DEFAULT_WINDOWS: usize = 16;
 
-    /// Scores the artifact in the simulator, and fills in `diagnostics` if given.
-    pub async fn simulate(&self, mut diagnostics: Option<&mut Diagnostics>) -> Result<Quality> {
-        let (backend, graph) = (&*self.backend, &self.artifact.plan.graph);
-        let loader = self.loader();
-        let (mut reference, mut simulated) = (
-            self.start_reference().await?,
-            self.start_simulation().await?,
-        );
-        let blocks: Vec<_> = reference
-            .interpreter
-            .graph
-            .blocks()
-            .into_iter()
-            .zip(graph.blocks())
-            .collect();
-        for (index, (float_block, block)) in blocks.iter().enumerate() {
-            self.advance_reference(&loader, &mut reference, float_block)
-                .await?;
-            for node in &graph.nodes[block.clone()] {
-                let Some(id) = node.weight() else { continue };
-                simulated
-                    .interpreter
-                    .load_packed(node, &self.artifact.weight(id).await?);
-            }
-            if let Some(diagnostics) = &mut diagnostics {
-                let edges: Vec<EdgeId> = graph.nodes[block.clone()]
-                    .iter()
-                    .flat_map(Node::edges)
-                    .collect();
-                let mut monitor = Monitor::new(backend, &edges, &[], 1);
-                simulated.advance(block, Some(&mut monitor));
-                note_clipping(
-                    backend,
-                    self.artifact,
-                    monitor,
-                    &edges,
-                    &mut diagnostics.clipping,
-                )
-                .await?;
-                if index + 1 < blocks.len() && self.knows_basis() {
-                    diagnostics
-                        .layer_errors
-                        .push(self.layer_error(&loader, &reference, &simulated).await?);
-                }
-            } else {
-                simulated.advance(block, None);
-            }
-            (self.on_progress)(0.75 * (index + 1) as f32 / blocks.len() as f32);
-        }
-        let head = self.artifact.weight(graph.head_weight()).await?;
-        let mut slice: Option<(Range<usize>, Matrix)> = None;
-        let logits = async |window: usize, positions: Range<usize>, tokens: Range<usize>| {
-            if slice.as_ref().is_none_or(|(own, _)| *own != tokens) {
-                (self.on_progress)(0.75 + 0.25 * tokens.start as f32 / head.outputs() as f32);
-                let weights = backend.unpack(&backend.upload_packed(&head, tokens.clone()));
-                slice = Some((tokens, backend.copy(weights.view().transposed())));
-            }
-            let (_, weights) = slice.as_ref().expect("it was just loaded");
-            let mut logits = backend.product(
-                simulated.output(window).view().rows(positions),
-                weights.view(),
-            );
-            simulated
-                .interpreter
-                .round(graph.head().output, &mut logits);
-            backend.read(&logits).await
-        };
-        self.conclude(
-            &self
-                .compare(&loader, &reference, 0..self.windows.len(), logits)
-                .await?,
-        )
-    }
-
-    /// Scores the artifact as `model` runs it.
-    pub async fn run_on(&self, model: &mut dyn Step) -> Result<Quality> {
-        let loader = self.loader();
-        let mut reference = self.start_reference().await?;
-        for block in reference.interpreter.graph.blocks() {
-            self.advance_reference(&loader, &mut reference, &block)
-                .await?;
-        }
-        let (vocabulary, mut tallies) = (self.reference.config.vocabulary_size(), Vec::new());
-        for (index, window) in self.windows.iter().enumerate() {
-            let all = model.step(0, &window.tokens, Logits::All).await?;
-            let logits = async |_, positions: Range<usize>, tokens: Range<usize>| {
-                Ok(positions
-                    .flat_map(|position| &all[position * vocabulary..][tokens.clone()])
-                    .copied()
-                    .collect())
-            };
-            tallies.extend(
-                self.compare(&loader, &reference, index..index + 1, logits)
-                    .await?,
-            );
-            (self.on_progress)((index + 1) as f32 / self.windows.len() as f32);
-        }
-        self.conclude(&tallies)
+    pub fn new(scoring: Scoring<'a>, windows: &'a [Passage]) -> Self {
+        Self { scoring, windows }
     }
 
     /// The context that a model needs for the longest window.
     pub fn context(&self) -> usize {
-        self.windows
-            .iter()
-            .map(|window| window.tokens.len())
-            .max()
-            .unwrap_or(0)
+        self.windows.iter().map(|window| window.tokens.len()).max().unwrap_or(0)
     }
 
-    fn loader(&self) -> Loader<'_> {
-        Loader::new(
-            &*self.backend,
-            self.reference,
-            self.artifact.manifest.provenance.seed,
-        )
+    /// Scores the artifact in the simulator, and fills in `diagnostics` if they are given.
+    pub async fn simulate(&self, mut diagnostics: Option<&mut Diagnostics>) -> Result<Quality> {
+        let Scoring { backend, artifact, on_progress, .. } = self.scoring;
+        let network = &artifact.plan.network;
+        let graph = network.graph(TEXT_GRAPH);
+        let empty = artifact.program(backend.clone());
+        let mut reference = self.start_reference().await?;
+        let mut simulated = self.start_simulation(&empty, graph).await?;
+        let rotator = diagnostics.is_some().then(|| self.rotator()).flatten();
+
+        for (index, &id) in graph.blocks.iter().enumerate() {
+            let block = &network[id];
+            reference.pass_block(index).await?;
+            let program = empty.loaded(artifact, block.nodes).await?;
+            if let Some(diagnostics) = &mut diagnostics {
+                clipping::run_and_note(artifact, &program, block, &mut simulated, &mut diagnostics.clipping).await?;
+                if let (BlockRole::Layer { .. }, Some(rotator)) = (&block.role, &rotator) {
+                    // The first window is enough to see where error enters.
+                    let error = layer_error(&program, rotator, &reference.windows[0], &simulated[0]).await?;
+                    diagnostics.layer_errors.push(error);
+                }
+            } else {
+                program.run_block_for_all(&mut simulated, block);
+            }
+            on_progress(BLOCKS_SHARE * (index + 1) as f32 / graph.blocks.len() as f32);
+        }
+        self.conclude(&self.compare_heads(&reference, &empty, &simulated).await?)
     }
 
-    fn conclude(&self, tallies: &[Tally]) -> Result<Quality> {
-        let quality = Tally::quality(tallies);
-        ensure!(
-            quality.kl.is_finite(),
-            Input,
-            "{}: the model's logits are not finite",
-            self.reference.folder.name()
-        );
-        Ok(quality)
+    /// Scores the artifact as `model` runs it.
+    pub async fn run_on(&self, model: &mut dyn Step) -> Result<Quality> {
+        let mut reference = self.start_reference().await?;
+        for index in 0..reference.graph().blocks.len() {
+            reference.pass_block(index).await?;
+        }
+        let mut tallies = Vec::new();
+        for (index, window) in self.windows.iter().enumerate() {
+            let all = model.step(0, &window.tokens, Logits::All).await?;
+            let rows = Vec::from_iter(all.chunks(all.len() / window.tokens.len()));
+            let logits = async |patch: Patch| {
+                let parts = rows[patch.positions].iter().map(|row| &row[patch.tokens.clone()]);
+                Ok(Vec::from_iter(parts).concat())
+            };
+            tallies.extend(self.compare(&reference, index..index + 1, logits).await?);
+            (self.scoring.on_progress)((index + 1) as f32 / self.windows.len() as f32);
+        }
+        self.conclude(&tallies)
     }
 
-    /// The reference is not rotated, so that a fault in rotation would show as error.
-    async fn start_reference(&self) -> Result<Pass> {
-        let graph = Rc::new(self.reference.config.float_graph());
-        let (interpreter, mut frames) = (
-            Interpreter::float(self.backend.clone(), graph.clone()),
-            Vec::new(),
-        );
-        // Windows go together, since a table on a server is slow to read for each.
+    async fn start_reference(&self) -> Result<Reference> {
+        let Scoring { backend, reference, .. } = self.scoring;
+        let network = Arc::new(reference.config.float_network());
+        let loader = Loader::new(backend.clone(), reference, network.clone(), 0);
+        let empty = Program::float(backend.clone(), network.clone(), Accuracy::Float);
+        let graph = network.graph(TEXT_GRAPH);
+        let table = graph.table().expect("a language model reads tokens");
+        let mut windows = Vec::new();
+        // Windows are embedded together, since a table on a server is slow to read for each.
         for batch in self.windows.chunks(Self::DEFAULT_WINDOWS) {
-            let tokens = Vec::from_iter(
-                batch
-                    .iter()
-                    .flat_map(|window| window.tokens.iter().copied()),
-            );
-            let table = &graph.weights[graph.embedding_weight()];
-            let all = self
-                .reference
-                .gather_rows(table.source.as_ref().expect("it is trained"), &tokens)
-                .await?;
-            let mut rest = &all[..];
+            let tokens = Vec::from_iter(batch.iter().flat_map(|window| window.tokens.iter().copied()));
+            let embeddings = loader.embed(&empty, table, &tokens).await?;
+            let mut start = 0;
             for window in batch {
-                let rows = rest
-                    .split_off(..window.tokens.len() * table.inputs)
-                    .expect("each token has a row");
-                frames.push(interpreter.start(0, self.backend.upload(rows.to_vec(), table.inputs)));
+                let end = start + window.tokens.len();
+                windows.push(empty.start(graph, 0, vec![backend.copy(embeddings.view().rows(start..end))]));
+                start = end;
             }
         }
-        Ok(Pass {
-            interpreter,
-            frames,
-        })
+        Ok(Reference { loader, empty, windows })
     }
 
-    async fn advance_reference(
-        &self,
-        loader: &Loader<'_>,
-        pass: &mut Pass,
-        block: &Range<usize>,
-    ) -> Result<()> {
-        pass.interpreter.load_float(loader, block.clone()).await?;
-        pass.advance(block, None);
-        Ok(())
-    }
-
-    async fn start_simulation(&self) -> Result<Pass> {
-        let (graph, encodings) = (
-            self.artifact.plan.graph.clone(),
-            self.artifact.encodings.clone(),
-        );
-        let table = self.artifact.weight(graph.embedding_weight()).await?;
-        let interpreter =
-            Interpreter::simulating(self.backend.clone(), graph, encodings, self.context());
-        let embed = |window: &Passage| {
-            self.backend.upload(
-                table.decode(window.tokens.iter().map(|&token| token as usize)),
-                table.inputs(),
-            )
+    async fn start_simulation(&self, program: &Program, graph: &Graph) -> Result<Vec<Activations>> {
+        // Reading the whole table checks it against its checksum.
+        let table = self.scoring.artifact.weight(graph.table().expect("a language model reads tokens")).await?;
+        let start = |window: &Passage| {
+            let rows = table.decode(window.tokens.iter().map(|&token| token as usize));
+            program.start(graph, 0, vec![program.backend().upload(rows, table.inputs())])
         };
-        Ok(Pass {
-            frames: self
-                .windows
-                .iter()
-                .map(|window| interpreter.start(0, embed(window)))
-                .collect(),
-            interpreter,
-        })
+        Ok(self.windows.iter().map(start).collect())
     }
 
-    /// Tallies the reference's logits against those that `logits` gives for a window, positions and tokens.
-    async fn compare(
-        &self,
-        loader: &Loader<'_>,
-        reference: &Pass,
-        windows: Range<usize>,
-        mut logits: impl AsyncFnMut(usize, Range<usize>, Range<usize>) -> Result<Vec<f32>>,
-    ) -> Result<Vec<Tally>> {
-        let graph = &reference.interpreter.graph;
-        let head = &graph.weights[graph.head_weight()];
-        let mut tallies: Vec<_> = self.windows[windows.clone()]
-            .iter()
-            .map(Tally::new)
-            .collect();
-        for tokens in head.slices() {
-            let slice = loader.slice(head, tokens.clone()).await?;
+    /// A loader that knows the artifact's bases. An artifact does not hold a learned rotation, so there is none unless
+    /// the reference brings the same one.
+    fn rotator(&self) -> Option<Loader> {
+        let Scoring { backend, artifact, reference, .. } = self.scoring;
+        let provenance = &artifact.manifest.provenance;
+        let given = reference.rotations.as_ref().map(|rotations| &rotations.checksum);
+        let knows_bases = given == provenance.rotation_checksum.as_ref();
+        knows_bases.then(|| Loader::new(backend.clone(), reference, artifact.plan.network.clone(), provenance.seed))
+    }
+
+    /// Tallies the simulator's logits, once its windows have reached the head.
+    async fn compare_heads(&self, reference: &Reference, program: &Program, simulated: &[Activations]) -> Result<Vec<Tally>> {
+        let backend = program.backend();
+        let network = program.network();
+        let graph = network.graph(TEXT_GRAPH);
+        let head = self.scoring.artifact.weight(network.head_weight(graph).expect("a language model has a head")).await?;
+        let mut loaded: Option<(Range<usize>, Matrix)> = None;
+        let logits = async |Patch { window, positions, tokens }| {
+            loaded.take_if(|(own, _)| *own != tokens);
+            let (_, slice) = loaded.get_or_insert_with(|| {
+                let share = tokens.start as f32 / head.outputs() as f32;
+                (self.scoring.on_progress)(BLOCKS_SHARE + (1.0 - BLOCKS_SHARE) * share);
+                (tokens.clone(), backend.unpack_transposed(&head, tokens))
+            });
+            let mut logits = logits_of(backend, &simulated[window], positions, slice);
+            program.round(graph.output.edge, &mut logits);
+            backend.read(&logits).await
+        };
+        self.compare(reference, 0..self.windows.len(), logits).await
+    }
+
+    /// Tallies the reference's logits against those that `logits` gives. It goes through the head's slices in order.
+    async fn compare(&self, reference: &Reference, windows: Range<usize>, mut logits: impl AsyncFnMut(Patch) -> Result<Vec<f32>>) -> Result<Vec<Tally>> {
+        let backend = reference.empty.backend();
+        let network = reference.empty.network();
+        let head = network.head_weight(reference.graph()).expect("a language model has a head");
+        let mut tallies = Vec::from_iter(self.windows[windows.clone()].iter().map(Tally::new));
+        for tokens in network[head].slices() {
+            let slice = reference.loader.slice(head, tokens.clone()).await?;
             for (window, tally) in windows.clone().zip(&mut tallies) {
                 for positions in scored_runs(&self.windows[window]) {
-                    let expected = self.backend.product(
-                        reference.output(window).view().rows(positions.clone()),
-                        slice.view(),
-                    );
-                    let found = logits(window, positions.clone(), tokens.clone()).await?;
-                    tally.add(
-                        positions,
-                        tokens.clone(),
-                        &self.backend.read(&expected).await?,
-                        &found,
-                    );
+                    let expected = logits_of(backend, &reference.windows[window], positions.clone(), &slice);
+                    let found = logits(Patch { window, positions: positions.clone(), tokens: tokens.clone() }).await?;
+                    tally.add(positions, tokens.clone(), &backend.read(&expected).await?, &found);
                 }
             }
         }
         Ok(tallies)
     }
 
-    /// An artifact does not hold a learned rotation, without which the two models' streams can't be compared.
-    fn knows_basis(&self) -> bool {
-        let given = self
-            .reference
-            .rotations
-            .as_ref()
-            .map(|rotations| &rotations.checksum);
-        given == self.artifact.manifest.provenance.rotation_checksum.as_ref()
-    }
-
-    /// On the first window, which is enough to see where error enters.
-    async fn layer_error(
-        &self,
-        loader: &Loader<'_>,
-        reference: &Pass,
-        simulated: &Pass,
-    ) -> Result<f32> {
-        let (backend, graph) = (&*self.backend, &self.artifact.plan.graph);
-        let basis = graph.weights[graph.embedding_weight()].input_basis;
-        let expected = loader.rotate(backend.copy(reference.output(0).view()), basis);
-        Ok(backend
-            .relative_errors(&[[simulated.output(0), &expected]])
-            .await?[0]
-            .sqrt()
-            .min(f32::MAX))
+    fn conclude(&self, tallies: &[Tally]) -> Result<Quality> {
+        let quality = Tally::quality(tallies);
+        let name = self.scoring.reference.folder.name();
+        ensure!(quality.kl.is_finite(), Input, "{name}: the model's logits are not finite");
+        Ok(quality)
     }
 }
 
-/// The positions that count, in runs of at most [`CHUNK`].
+impl Reference {
+    fn graph(&self) -> &Graph {
+        self.empty.network().graph(TEXT_GRAPH)
+    }
+
+    async fn pass_block(&mut self, index: usize) -> Result<()> {
+        let block = &self.empty.network()[self.graph().blocks[index]];
+        let program = self.empty.loaded(&self.loader, block.nodes).await?;
+        program.run_block_for_all(&mut self.windows, block);
+        Ok(())
+    }
+}
+
+fn logits_of(backend: &dyn Backend, window: &Activations, positions: Range<usize>, head_slice: &Matrix) -> Matrix {
+    backend.product(window.output().view().rows(positions), head_slice.view())
+}
+
+/// The error of the residual stream, as a share of its size. It is finite, as JSON needs.
+async fn layer_error(program: &Program, rotator: &Loader, expected: &Activations, found: &Activations) -> Result<f32> {
+    let backend = program.backend();
+    let network = program.network();
+    let table = network.graph(TEXT_GRAPH).table().expect("a language model reads tokens");
+    // The stream is in the basis of the table that starts it.
+    let expected = rotator.rotate(backend.copy(expected.output().view()), network[table].input_basis);
+    let squared = backend.relative_errors(&[[found.output(), &expected]]).await?[0];
+    Ok(squared.sqrt().min(f32::MAX))
+}
+
+/// The positions that count, in runs of at most [`POSITIONS_AT_ONCE`].
 fn scored_runs(window: &Passage) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for position in (0..window.scored.len()).filter(|&position| window.scored[position]) {
         match runs.last_mut() {
-            Some(run) if run.end == position && run.len() < CHUNK => run.end += 1,
+            Some(run) if run.end == position && run.len() < POSITIONS_AT_ONCE => run.end += 1,
             _ => runs.push(position..position + 1),
         }
     }
     runs
-}
-
-pub(super) async fn note_clipping(
-    backend: &dyn Backend,
-    artifact: &Artifact,
-    monitor: Monitor,
-    edges: &[EdgeId],
-    clipping: &mut Clipping,
-) -> Result<()> {
-    let observations = monitor.finish(backend).await?;
-    for edge in edges
-        .iter()
-        .filter(|&&edge| artifact.plan.graph.edges[edge].bounds != Bounds::Unit)
-    {
-        let Encoding::Affine(grid) = artifact.encodings.edge(*edge) else {
-            continue;
-        };
-        let ((lowest, highest), slack) = (grid.range(), grid.scale());
-        let lowest = if artifact.plan.graph.only_feeds_elu(*edge) {
-            f32::MIN
-        } else {
-            lowest
-        };
-        let ratio = observations[edge].range().map_or(f32::MAX, |(low, high)| {
-            (low / (lowest - slack)).max(high / (highest + slack))
-        });
-        clipping.edges += 1;
-        clipping.clipped_edges += usize::from(ratio > 1.0);
-        if ratio > clipping.worst_ratio {
-            clipping.worst_ratio = ratio.min(f32::MAX);
-            clipping.worst_edge = Some(artifact.plan.graph.edges[*edge].name.clone());
-        }
-    }
-    Ok(())
 }

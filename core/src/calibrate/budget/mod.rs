@@ -1,0 +1,21 @@
+//! Spends a recipe's budget: finds which layers need the most bits, and gives them more.
+
+mod allocate;
+mod rounding;
+mod sensitivity;
+
+pub use allocate::linear_allowance;
+
+use super::Context;
+use crate::Result;
+use crate::artifact::Extras;
+use crate::recipe::Plan;
+
+/// Returns a plan that has a format for each layer, and no budget. `on_progress` is told the share that is done.
+pub async fn spend(context: &Context<'_>, extras: &Extras, on_progress: &dyn Fn(f32)) -> Result<Plan> {
+    let Some(budget) = context.plan.recipe.budget else {
+        return Ok(context.plan.clone());
+    };
+    let costs = sensitivity::measure(context, on_progress).await?;
+    allocate::allocate(context.plan, budget, extras, &costs)
+}

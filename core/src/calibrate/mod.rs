@@ -1,0 +1,34 @@
+//! The method: how weights are rounded, and how each edge gets its range. docs/quality.md explains why it works.
+//!
+//! A [`Calibrator`] takes windows of calibration data through the network one block at a time. Each block has five
+//! stages, and each stage has a file:
+//!
+//! 1. `balance` rescales channels, so that large weights meet small activations.
+//! 2. `gather` sums up what the windows bring to each group of linear layers.
+//! 3. `solve` rounds that group's weights, so that their errors cancel on those inputs.
+//! 4. `advance` takes the windows to the end of the block.
+//! 5. `ranges` turns what each edge held into its encoding.
+//!
+//! Before all that, [`budget`] may choose a format for each layer.
+
+mod advance;
+mod balance;
+pub mod budget;
+mod calibrator;
+pub mod cost;
+mod gather;
+mod gptq;
+mod group;
+mod head;
+mod lanes;
+mod method;
+pub mod panels;
+mod ranges;
+mod solve;
+mod statistics;
+mod windows;
+
+pub use calibrator::{Calibrator, Context, Solved, Step};
+pub use gptq::{Factor, Scaling};
+pub use method::{Effort, ErrorMeasure, Headroom, Method, Tuning};
+pub use windows::{Parked, WindowSet};

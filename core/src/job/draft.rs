@@ -1,0 +1,96 @@
+//! The artifact while it is being written, with the journal that lets a later run go on with it.
+
+use serde_json::json;
+
+use super::journal::{Entry, Journal};
+use super::setup::Job;
+use crate::Result;
+use crate::artifact::{Artifact, Probe, Writer};
+use crate::calibrate::{Solved, WindowSet};
+use crate::io::Workspace;
+use crate::quant::StoredEncodings;
+use crate::recipe::{Plan, Recipe};
+use crate::report::Report;
+pub use crate::run_folder::DRAFT;
+
+pub(super) struct Draft {
+    writer: Writer,
+    journal: Journal,
+    steps_done: usize,
+    /// The encodings of the edges so far. They go into the file at its end.
+    encodings: StoredEncodings,
+}
+
+impl Draft {
+    /// Goes on from the furthest point that this job has reached, if the draft still holds all that was written by
+    /// then. `windows` become those of that point.
+    pub async fn resume(workspace: &dyn Workspace, job: &Job, windows: &mut WindowSet<'_>) -> Result<Option<Self>> {
+        let journal = Journal::open(workspace, job.fingerprint()).await?;
+        let file = workspace.open(DRAFT).await?;
+        for entry in journal.entries().await {
+            let plan = Plan::new(&job.plan.config, &Recipe::from_stored(entry.recipe)?)?;
+            if let Some(writer) = Writer::resume(file.clone(), &plan, job.extras.clone(), &entry.checksums).await? {
+                windows.restore(journal.file(entry.steps_done), &entry.windows);
+                return Ok(Some(Self { writer, journal, steps_done: entry.steps_done, encodings: entry.encodings }));
+            }
+        }
+        // What another job left would only take room while a budget is measured.
+        journal.clear().await?;
+        Ok(None)
+    }
+
+    /// `plan` is the job's, once any budget has been spent.
+    pub async fn start(workspace: &dyn Workspace, job: &Job, plan: &Plan) -> Result<Self> {
+        let draft = Self {
+            writer: Writer::start(workspace.open(DRAFT).await?, plan, job.extras.clone()).await?,
+            journal: Journal::open(workspace, job.fingerprint()).await?,
+            steps_done: 0,
+            encodings: StoredEncodings::new(),
+        };
+        // A budget is slow to measure, so its result is worth keeping at once.
+        draft.record(None).await?;
+        Ok(draft)
+    }
+
+    pub fn plan(&self) -> &Plan {
+        self.writer.plan()
+    }
+
+    pub fn steps_done(&self) -> usize {
+        self.steps_done
+    }
+
+    pub async fn add(&mut self, solved: Solved) -> Result<()> {
+        for (id, packed) in &solved.weights {
+            self.writer.add_weight(*id, packed).await?;
+        }
+        self.encodings.extend(solved.encodings);
+        Ok(())
+    }
+
+    /// Notes in the journal that one more step is in the draft.
+    pub async fn end_step(&mut self, windows: &WindowSet<'_>) -> Result<()> {
+        self.steps_done += 1;
+        self.record(Some(windows)).await
+    }
+
+    /// Returns the artifact as it stands, which is enough to run it.
+    pub async fn end_weights(&mut self) -> Result<Artifact> {
+        self.writer.end_weights(std::mem::take(&mut self.encodings)).await
+    }
+
+    pub async fn finish(self, probe: Probe, report: Option<Report>) -> Result<()> {
+        self.writer.finish(probe, report).await
+    }
+
+    async fn record(&self, windows: Option<&WindowSet<'_>>) -> Result<()> {
+        let entry = Entry {
+            steps_done: self.steps_done,
+            recipe: json!(self.plan().recipe),
+            checksums: self.writer.checksums().clone(),
+            encodings: self.encodings.clone(),
+            ..Entry::default()
+        };
+        self.journal.record(entry, windows).await
+    }
+}
