@@ -1,24 +1,33 @@
-// Objects that come from the core keep its snake_case keys, the same as the command's `--json`.
+// The package's public types. Those that are the core's own come from `generated.ts`, and keep its
+// snake_case keys, the same as the command's `--json`.
 
-export type Device = "auto" | "cpu" | "gpu";
-export type Effort = "fast" | "standard" | "max";
-export type KvFormat = "int8" | "int8-per-token" | "int16";
-export type StopReason = "end" | "max-tokens" | "context-full";
-export type OpKind =
-  | "embedding"
-  | "linear"
-  | "head"
-  | "convolution"
-  | "codebook"
-  | "rotation"
-  | "norm"
-  | "add"
-  | "mul"
-  | "sigmoid"
-  | "activation"
-  | "rope"
-  | "attention"
-  | "kv-cache";
+import type * as core from "./generated.js";
+import type {
+  AudioQuality,
+  Device,
+  DeviceInfo,
+  Effort,
+  KvFormat,
+  Quality,
+  Recipe,
+  Rule,
+} from "./generated.js";
+
+export type {
+  AudioQuality,
+  Device,
+  DeviceInfo,
+  Effort,
+  KvFormat,
+  Message,
+  OpKind,
+  Plan,
+  Quality,
+  Recipe,
+  Rule,
+  StopReason,
+  Summary,
+} from "./generated.js";
 
 /** A model's files, the folder that holds them, its Hugging Face id or address or, in Node, its path. */
 export type Source = Iterable<File> | FileSystemDirectoryHandle | string;
@@ -50,31 +59,8 @@ export interface ModelConfig {
   [setting: string]: unknown;
 }
 
-export interface Settings {
-  type?: "16a16w" | "16a8w" | "16a4w" | "8a8w" | "8a4w" | "fp16";
-  granularity?: "tensor" | "channel" | "block";
-  block?: 16 | 32 | 64;
-  observer?: "min-max" | "moving-average" | "mse";
-  symmetric?: boolean;
-  kv?: KvFormat;
-  note?: string;
-}
-
-export interface Rule extends Settings {
-  op?: OpKind | OpKind[];
-  /** An unanchored regular expression. */
-  path?: string;
-  priority?: number;
-}
-
-/** The structure of a recipe file. */
-export interface Recipe {
-  extends?: string;
-  budget?: string;
-  rotation?: { residual?: boolean; feed_forward?: boolean; keys?: boolean; fold_gains?: boolean };
-  default?: Settings;
-  rule?: Rule[];
-}
+/** What a rule sets, without what it selects. */
+export type Settings = Omit<Rule, "op" | "path" | "priority">;
 
 export interface PlanOptions extends HubOptions, Cancellable {
   /** A preset's name, the text of a recipe file, or the same as an object. The default is `auto`. */
@@ -129,60 +115,32 @@ export interface StreamOptions extends Cancellable {
 }
 
 export interface EncodeOptions extends StreamOptions {
-  /** Of the samples that are given. The default is the codec's own, 24,000. */
+  /** The rate of the samples that are given. The default is the codec's own, 24,000. */
   sampleRate?: number;
 }
 
 export interface Codes {
   codebooks: number;
-  /** Frame by frame. */
+  /** The codes, frame by frame. */
   values: Uint16Array;
 }
 
-export interface GenerateOptions extends Cancellable {
-  maxTokens?: number;
-  /** Zero always takes the likeliest token. This and the next four default to the model's `generation_config.json`. */
-  temperature?: number;
-  topK?: number;
-  topP?: number;
-  minP?: number;
-  repetitionPenalty?: number;
-  /** Asks a model that can think aloud to answer at once. */
-  noThink?: boolean;
-  seed?: number;
-  /** Continue a string as it is, without the chat template. */
+/**
+ * `temperature`, `topK`, `topP`, `minP` and `repetitionPenalty` default to the model's
+ * `generation_config.json`. A temperature of zero always takes the likeliest token.
+ */
+export interface GenerateOptions extends core.GenerationOptions, Cancellable {
+  /** Continues a string as it is, without the chat template. */
   raw?: boolean;
   device?: Device;
 }
 
-export interface Message {
-  role: string;
-  content: string;
-}
-
-export interface DeviceInfo {
-  backend: "cpu" | "gpu";
-  name: string;
-  software: boolean;
-}
-
-export interface DeviceCheck {
-  device: DeviceInfo;
+export interface DeviceCheck extends core.DeviceCheck {
   /** The WebGPU adapter that there is, whether or not it would be used. */
   adapter: DeviceInfo | null;
-  /** The kernels that disagree with their CPU twins. A device with any must not be used. */
-  failed: string[];
-  gflops: number;
 }
 
-export interface Progress {
-  stage: "download" | "measure" | "quantize" | "report";
-  /** The share of this stage that is done. */
-  fraction: number;
-  /** Whether this goes on from where an earlier run stopped. */
-  resumed: boolean;
-  /** The block that has just been finished, with the error that it adds, as a share of the signal. */
-  block: { index: number; count: number; error: number | null } | null;
+export interface Progress extends core.Progress {
   device: DeviceInfo;
 }
 
@@ -210,73 +168,13 @@ export interface StoredRun {
   artifact: Blob | null;
 }
 
-export interface Summary {
-  /** Whether it is an audio codec. If so, a token or a position below is a frame. */
-  codec: boolean;
-  tensors: {
-    name: string;
-    shape: [number, number];
-    format: string;
-    activations: "uint8" | "uint16" | "fp16";
-    bytes: number;
-    bits_per_weight: number;
-    rule: string;
-  }[];
-  bits_per_weight: number;
-  file_bytes: number;
-  bytes_per_token: number;
-  kv_formats: KvFormat[];
-  kv_bytes_per_position: number;
-  context: number;
-  device_memory_bytes: number;
-}
-
-export interface Plan extends Summary {
-  /** If there is one, the sizes are ceilings. */
-  budget: string | null;
-  quantize_memory_bytes: number;
-  quantize_disk_bytes: number;
-  quantize_flops: number;
-  model: ModelConfig;
-}
-
-/** A language model's figures. A codec has none of them. */
-export interface Quality {
-  kl: number;
-  kl_se: number | null;
-  ppl: number;
-  ref_ppl: number;
-  top1: number;
-  windows: number;
-  window_len: number;
-  /** How many positions were scored. Of a conversation, only the replies are. */
-  tokens: number;
-  by_position: { start: number; end: number; kl: number }[];
-}
-
-/** A codec's figures. A language model has none of them. */
-export interface AudioQuality {
-  /** Of the decoder alone, on the original's codes. */
-  sqnr_db: number;
-  first_code_agreement: number;
-  code_agreement: number;
-  codebooks: number;
-  seconds: number;
-}
-
-/** Its own figures are from built-in data that calibration never sees. `summary.codec` says which kind they are. */
-export interface Report extends Quality, AudioQuality {
+/**
+ * Its own figures are from built-in data that calibration never sees. A language model has only those
+ * of `Quality`, and a codec only those of `AudioQuality`. `summary.codec` says which it is.
+ */
+export interface Report extends core.Report, Quality, AudioQuality {
   /** The same figures on a held-out part of your calibration data, if there was enough. */
   own_data?: Quality & AudioQuality;
-  layer_errors: number[];
-  clipping: {
-    edges: number;
-    clipped_edges: number;
-    worst_edge: string | null;
-    worst_ratio: number;
-  };
-  sample: { prompt: string; answer: string };
-  grade: "excellent" | "good" | "degraded" | "ruined";
-  verdict: string;
+  sample: core.Sample;
   file_bytes: number;
 }
