@@ -14,6 +14,6 @@ use support::*;
 fn every_listed_soc_agrees_with_the_simulator() {
     let artifact = quantized(&tiny("tied"), &quick("16a4w-block"));
     for soc in SOCS {
-        assert_agrees("16a4w-block", &artifact, soc, 45.0);
+        assert_agrees("16a4w-block", &artifact, soc);
     }
 }

@@ -31,12 +31,19 @@ fn small_llama(recipe: &str) -> Artifact {
     quantized(&tiny("tied"), &quick(recipe))
 }
 
+/// A trained model passes noise on at about its own size, but one with random weights magnifies it.
+#[track_caller]
+fn assert_random_model_agrees(name: &str, artifact: &Artifact) {
+    // This is measured and not derived. With the same formats, the random models score 6 to 13 dB below the trained one.
+    const MAGNIFICATION_DECIBELS: f64 = 10.0;
+    let least = least_decibels(artifact) - MAGNIFICATION_DECIBELS;
+    assert_agrees_above(name, artifact, SOC, least);
+}
+
 #[test]
 fn every_preset_agrees_with_the_simulator() {
     for name in preset_names().filter(|name| !name.starts_with("mimi")) {
-        // An 8-bit code that rounds the other way is a far larger step than a 16-bit one.
-        let decibels = if name.starts_with("8a") { 30.0 } else { 45.0 };
-        assert_agrees(name, &small_llama(name), SOC, decibels);
+        assert_agrees(name, &small_llama(name), SOC);
     }
 }
 
@@ -45,7 +52,7 @@ fn every_family_and_layout_agrees_with_the_simulator() {
     // A random model magnifies each 8-bit cache code that rounds the other way, which would hide a real fault.
     let options = quick("extends = '16a4w-block'\ndefault.kv = 'int16'");
     for name in FAMILIES {
-        assert_agrees(name, &quantized(&tiny(name), &options), SOC, 45.0);
+        assert_random_model_agrees(name, &quantized(&tiny(name), &options));
     }
 }
 
@@ -80,7 +87,8 @@ fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
         let found = block_on(evaluation.run_on(&mut model)).unwrap().kl;
         let figures = format!("{query} and {key}: a KL of {found} against {simulated}");
         println!("{figures}");
-        assert!(found < 2.0 * simulated + 0.001, "{figures}");
+        // KL grows with the power of the noise. The HTP may add as much as the formats' own rounding has, and no more.
+        assert!(found < 2.0 * simulated, "{figures}");
     }
 }
 
@@ -103,15 +111,15 @@ fn binaries_that_a_device_compiles_for_itself_share_nothing_and_agree() {
 
 #[test]
 fn every_kv_format_agrees_with_the_simulator() {
-    for (model, preset, decibels) in [("tied", "16a4w-block", 45.0), ("untied", "16a8w", 35.0)] {
-        for format in [KvFormat::Int8, KvFormat::Int8PerToken, KvFormat::Int16] {
-            let options = Options {
-                recipe: recipe(preset).with_kv(format),
-                ..quick(preset)
-            };
-            let artifact = quantized(&tiny(model), &options);
-            assert_agrees(&format!("{model}, {format:?}"), &artifact, SOC, decibels);
-        }
+    for format in [KvFormat::Int8, KvFormat::Int8PerToken, KvFormat::Int16] {
+        let with_format = |preset| Options {
+            recipe: recipe(preset).with_kv(format),
+            ..quick(preset)
+        };
+        let trained = quantized(&tiny("tied"), &with_format("16a4w-block"));
+        assert_agrees(&format!("tied, {format:?}"), &trained, SOC);
+        let random = quantized(&tiny("untied"), &with_format("16a8w"));
+        assert_random_model_agrees(&format!("untied, {format:?}"), &random);
     }
 }
 
@@ -128,13 +136,13 @@ fn mixed_recipes_agree_with_the_simulator() {
             { path = 'layers.1.self_attn.v_cache', kv = 'int16' },
         ]";
     let folded_gains = "extends = '16a4w-block'\nrotation.fold_gains = true";
-    for (name, recipe, decibels) in [
-        ("mixed", mixed, 28.0),
-        ("folded gains", folded_gains, 45.0),
-        ("all 8-bit", "default.type = '8a8w'", 20.0),
-        ("all fp16", "default.type = 'fp16'", 38.0),
+    for (name, recipe) in [
+        ("mixed", mixed),
+        ("folded gains", folded_gains),
+        ("all 8-bit", "default.type = '8a8w'"),
+        ("all fp16", "default.type = 'fp16'"),
     ] {
-        assert_agrees(name, &small_llama(recipe), SOC, decibels);
+        assert_agrees(name, &small_llama(recipe), SOC);
     }
 }
 
@@ -150,9 +158,13 @@ fn shards_and_the_prefill_size_change_no_logit() {
         };
         Outputs::of(&mut on_htp(&artifact, SOC, options), &tokens)
     };
+    // A shard hands on its output in the format that it had inside the whole graph, so nothing is rounded again.
     let whole = run(None, None);
-    whole.assert_close("3 shards", &run(Some(3), None), 60.0);
-    whole.assert_close("2 shards, prefill of 7", &run(Some(2), Some(7)), 45.0);
+    assert!(run(Some(3), None) == whole, "3 shards");
+    assert!(
+        run(Some(2), Some(7)) == whole,
+        "2 shards and a prefill of 7"
+    );
 }
 
 #[test]
@@ -198,6 +210,8 @@ fn a_codec_streams_and_resets_as_the_simulator_does() {
     const FRAME_LEN: usize = 48;
     const FRAMES: usize = 50;
     const REPEATED_FRAMES: usize = 3;
+    // Any noise can tip a near tie between two codes, so this share depends on the codebooks and not on the formats.
+    const LEAST_EQUAL_CODES: f64 = 0.9;
     let per_token = "extends = '16a8w'\ndefault.kv = 'int8-per-token'";
     let speech = held_out_speech(FRAMES * FRAME_LEN);
     for (recipe, codebooks) in [("auto", 8), (per_token, 1), ("16a16w", 2)] {
@@ -218,10 +232,12 @@ fn a_codec_streams_and_resets_as_the_simulator_does() {
         let htp_audio = block_on(htp.decode(0, &codes)).unwrap();
         let agreeing = share_that_is_equal(&codes, &htp_codes);
         let decibels = sqnr(&audio, &htp_audio);
-        let figures = format!("{recipe:?}: {agreeing} of codes, {decibels:.1} dB");
+        let least = least_decibels(&artifact);
+        let figures =
+            format!("{recipe:?}: {agreeing} of codes, {decibels:.1} dB, least {least:.1} dB");
         println!("{figures}");
-        assert!(agreeing > 0.9, "{figures}");
-        assert!(decibels > 40.0, "{figures}");
+        assert!(agreeing > LEAST_EQUAL_CODES, "{figures}");
+        assert!(decibels > least, "{figures}");
 
         let first_samples = ..REPEATED_FRAMES * FRAME_LEN;
         let first_codes = ..REPEATED_FRAMES * codebooks;

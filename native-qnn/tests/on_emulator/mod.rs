@@ -1,5 +1,7 @@
 //! Runs an artifact on the emulator, beside the simulator.
 
+mod tolerance;
+
 use std::path::Path;
 use std::sync::Once;
 
@@ -8,6 +10,7 @@ use hexquant_core::runtime::{Logits, Simulator, Step};
 use hexquant_qnn::{CompileOptions, Compiled, Htp, Platform, Runtime, Soc, compile, install};
 use pollster::block_on;
 
+pub use self::tolerance::least_decibels;
 use crate::support::*;
 
 /// Every language model here is compiled for a cache of this many tokens.
@@ -82,25 +85,28 @@ impl Outputs {
         let decode = decoded_logits(model, tokens, PREFILLED);
         Self { prefill, decode }
     }
-
-    /// The signal to noise of both graphs must be above `least`, in decibels.
-    #[track_caller]
-    pub fn assert_close(&self, name: &str, found: &Self, least: f64) {
-        let prefill = sqnr(&self.prefill, &found.prefill);
-        let decode = sqnr(&self.decode, &found.decode);
-        let figures =
-            format!("{name}: prefill {prefill:.1} dB, decode {decode:.1} dB, least {least:.1} dB");
-        println!("{figures}");
-        assert!(prefill > least && decode > least, "{figures}");
-    }
 }
 
+/// The HTP's logits must be as close to the simulator's as the artifact's formats allow.
 #[track_caller]
-pub fn assert_agrees(name: &str, artifact: &Artifact, soc: Soc, decibels: f64) {
+pub fn assert_agrees(name: &str, artifact: &Artifact, soc: Soc) {
+    assert_agrees_above(name, artifact, soc, least_decibels(artifact));
+}
+
+/// The signal to noise of both graphs must be above `least`, in decibels.
+#[track_caller]
+pub fn assert_agrees_above(name: &str, artifact: &Artifact, soc: Soc, least: f64) {
     let tokens = sample_tokens(artifact);
     let mut simulator = block_on(Simulator::new(cpu(), artifact, TOKENS)).unwrap();
     let mut htp = on_htp(artifact, soc, CompileOptions::default());
     let simulated = Outputs::of(&mut simulator, &tokens);
     let found = Outputs::of(&mut htp, &tokens);
-    simulated.assert_close(&format!("{name} on {}", soc.part), &found, decibels);
+    let prefill = sqnr(&simulated.prefill, &found.prefill);
+    let decode = sqnr(&simulated.decode, &found.decode);
+    let figures = format!(
+        "{name} on {}: prefill {prefill:.1} dB, decode {decode:.1} dB, least {least:.1} dB",
+        soc.part
+    );
+    println!("{figures}");
+    assert!(prefill > least && decode > least, "{figures}");
 }
