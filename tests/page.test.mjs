@@ -236,7 +236,7 @@ test("full storage and a lost GPU are explained, and cost no choice", async (t) 
   await button(page, "Quantize").click();
   await page
     .getByRole("alert")
-    .getByText(/the GPU .* failed.*Try again/)
+    .getByText(/the GPU .* failed.*Try again.*go on from what is kept/)
     .waitFor();
   patchWorkers("");
   await finish(page, "Resume");
