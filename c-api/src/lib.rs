@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, TryLockError};
 
+use hexquant_core::graph::Signal;
 use hexquant_core::{Result, ensure, error};
 use hexquant_qnn::doctor::{Finding, Surroundings};
 use hexquant_qnn::{Device, GenerationOptions, Libraries, Model, Platform, Settings, StopReason};
@@ -166,12 +167,16 @@ unsafe fn diagnose(given: *const HexquantSettings) -> Result<Vec<Finding>> {
 unsafe fn open(path: &str, given: &HexquantSettings) -> Result<HexquantModel> {
     let settings = unsafe { read_settings(given) }?;
     let mut model = Model::open(path.as_ref(), settings)?;
-    let state = if model.artifact.codec().is_ok() {
-        let codec = model.codec(unless_zero(given.codebooks as usize))?;
-        State::Codec(Box::new(Streams::new(codec)?))
-    } else {
-        let system = unsafe { string(given.system) }?;
-        State::Chat(Box::new(model.chat(system)?))
+    // A handle offers the calls that suit what its model reads.
+    let state = match model.artifact.plan.network.first_graph().input().signal {
+        Signal::Samples => {
+            let codec = model.codec(unless_zero(given.codebooks as usize))?;
+            State::Codec(Box::new(Streams::new(codec)?))
+        }
+        _ => {
+            let system = unsafe { string(given.system) }?;
+            State::Chat(Box::new(model.chat(system)?))
+        }
     };
     Ok(HexquantModel {
         state: Mutex::new(state),

@@ -40,8 +40,10 @@ impl Bundle {
     /// With no arguments, a bundle chats or, for a codec, checks the device.
     fn usual_command(&self) -> &'static str {
         let artifact = pollster::block_on(Model::read(&self.model));
-        let is_codec = artifact.is_ok_and(|artifact| artifact.codec().is_ok());
-        if is_codec { "verify" } else { "chat" }
+        // Any command will say why a model can't be read.
+        artifact.map_or("chat", |artifact| {
+            hexquant_core::tasks::of(&artifact.plan.config).default_command()
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use hexquant_core::{Result, ensure, error};
+use hexquant_core::{Result, ensure, error, tasks};
 use hexquant_qnn::doctor::{Finding, Surroundings};
 use hexquant_qnn::output::Scratch;
 use hexquant_qnn::{Comparison, Compiled, Device, Libraries, Model, Platform, Settings, Soc};
@@ -157,10 +157,5 @@ fn judge(model: &Model, comparisons: &[Comparison]) -> Result<()> {
         ));
     }
     // Small errors in each block can add up, so the whole model must pass the probe too. Loading it runs the probe.
-    if model.artifact.codec().is_ok() {
-        model.codec(None)?;
-    } else {
-        model.language(0)?;
-    }
-    Ok(())
+    tasks::of(&model.artifact.plan.config).load_on(model)
 }

@@ -1,8 +1,10 @@
 //! Figures, as people read them.
 
 use hexquant_core::artifact::Provenance;
+use hexquant_core::models::ModelConfig;
 use hexquant_core::recipe::Summary;
 use hexquant_core::report::{AudioQuality, Diagnostics, Figures, Quality, Report, Sample};
+use hexquant_core::tasks;
 
 /// Sizes are decimal, as they are everywhere in hexquant.
 pub fn size(bytes: u64) -> String {
@@ -13,13 +15,13 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-fn unit(codec: bool) -> &'static str {
-    if codec { "frame" } else { "token" }
-}
-
 /// `bound` goes before the sizes, such as "at most ".
-pub fn summary(summary: &Summary, bound: &str) -> String {
-    format!("{}\n{}", tensor_table(summary), totals(summary, bound))
+pub fn summary(summary: &Summary, model: &ModelConfig, bound: &str) -> String {
+    format!(
+        "{}\n{}",
+        tensor_table(summary),
+        totals(summary, model, bound)
+    )
 }
 
 fn tensor_table(summary: &Summary) -> String {
@@ -49,10 +51,10 @@ fn tensor_table(summary: &Summary) -> String {
     text
 }
 
-fn totals(summary: &Summary, bound: &str) -> String {
+fn totals(summary: &Summary, model: &ModelConfig, bound: &str) -> String {
     let bits = summary.bits_per_weight;
     let file = size(summary.file_bytes);
-    let unit = unit(summary.codec);
+    let unit = tasks::of(model).position_name();
     let read = size(summary.bytes_per_token);
     // The formats are spelled as a recipe spells them, which is how they serialize.
     let kv_formats = serde_json::json!(summary.kv_formats)
@@ -71,7 +73,7 @@ fn totals(summary: &Summary, bound: &str) -> String {
     )
 }
 
-pub fn provenance(provenance: &Provenance, codec: bool) -> String {
+pub fn provenance(provenance: &Provenance, model: &ModelConfig) -> String {
     let Provenance {
         hexquant_version,
         effort,
@@ -89,7 +91,7 @@ pub fn provenance(provenance: &Provenance, codec: bool) -> String {
         "Made by hexquant {hexquant_version} on {}: effort {effort}, seed {seed}, \
          {calibration_windows} windows of {calibration_window_len} {}s{whose}.\n",
         provenance.device,
-        unit(codec)
+        tasks::of(model).position_name()
     )
 }
 

@@ -1,14 +1,13 @@
 //! `hexquant eval`: one artifact or two against their original, in the simulator or on the HTP.
 
 use std::path::PathBuf;
-use std::rc::Rc;
 
 use clap::Args;
-use hexquant_core::backend::{self, Backend, DeviceChoice};
-use hexquant_core::checkpoint::Checkpoint;
-use hexquant_core::report::{Diagnostics, Difference, Quality};
-use hexquant_core::runtime::{CodecEvaluation, CodecSimulator, Evaluation, confirm_reference};
-use hexquant_core::text::{Corpus, Passage};
+use hexquant_core::backend::{self, DeviceChoice};
+use hexquant_core::report::Difference;
+use hexquant_core::tasks::{
+    self, Runner, Score, Scoring, ScoringOptions, Setting, confirm_reference,
+};
 use hexquant_core::{Result, ensure};
 use hexquant_qnn::Model;
 use serde_json::{Value, json};
@@ -16,7 +15,10 @@ use serde_json::{Value, json};
 use crate::arguments::{Device, Target, WindowArguments};
 use crate::model::{self, HubArguments};
 use crate::terminal::{Bar, note, print};
-use crate::{audio, display, inputs};
+use crate::{display, inputs};
+
+/// Two files differ if their KLs are this many standard errors apart.
+const TELLING_ERRORS: f64 = 2.0;
 
 #[derive(Args)]
 pub struct EvalArguments {
@@ -48,7 +50,10 @@ pub struct EvalArguments {
 
 /// Copies a model on the Hub to a temporary folder, which must outlive its use.
 #[cfg(feature = "host")]
-async fn download(model: &Checkpoint, bar: &Bar) -> Result<Option<hexquant_qnn::output::Scratch>> {
+async fn download(
+    model: &hexquant_core::checkpoint::Checkpoint,
+    bar: &Bar,
+) -> Result<Option<hexquant_qnn::output::Scratch>> {
     use hexquant_qnn::output::{Scratch, Staging};
     if model.folder.remote_bytes() == 0 {
         return Ok(None);
@@ -67,25 +72,25 @@ async fn download(model: &Checkpoint, bar: &Bar) -> Result<Option<hexquant_qnn::
 
 pub async fn eval(arguments: EvalArguments) -> Result<()> {
     let paths = Vec::from_iter([&arguments.artifact].into_iter().chain(&arguments.other));
-    let models = paths
-        .iter()
-        .map(|path| arguments.target.open(path, None))
-        .collect::<Result<Vec<_>>>()?;
-    let is_codec = models[0].artifact.codec().is_ok();
-    arguments.validate(is_codec)?;
+    let mut models = Vec::new();
+    for path in &paths {
+        models.push(arguments.target.open(path, None)?);
+    }
+    let first = &models[0].artifact;
+    let task = tasks::of(&first.plan.config);
+    if let Some(limit) = arguments.max_kl {
+        task.allow(Setting::MaxKl)?;
+        ensure!(limit >= 0.0, Input, "--max-kl must be a number, 0 or more");
+    }
     let mut reference = model::open(&arguments.reference, &arguments.hub).await?;
-    let data = inputs::expand(&arguments.data, is_codec)?;
-    let windows = if is_codec {
-        Vec::new()
-    } else {
-        arguments.passages(&models[0], &data).await?
+    let data = inputs::sources(&inputs::expand(&arguments.data, &first.plan.config)?)?;
+    let options = ScoringOptions {
+        windows: arguments.windows.wanted(),
+        codebooks: arguments.codebooks,
     };
-    let backend = backend::open(match arguments.target.device {
-        Device::Auto => DeviceChoice::Auto,
-        Device::Gpu => DeviceChoice::Gpu,
-        Device::Cpu | Device::Htp => DeviceChoice::Cpu,
-    })
-    .await?;
+    let scorer = task.scorer(first, data, options).await?;
+
+    let backend = backend::open(reference_device(arguments.target.device)).await?;
     let bar = Bar::new();
     #[cfg(feature = "host")]
     let _copy = download(&reference, &bar).await?;
@@ -93,200 +98,146 @@ pub async fn eval(arguments: EvalArguments) -> Result<()> {
         reference = confirm_reference(&model.artifact, &reference).await?;
     }
 
-    let mut scores = Vec::new();
+    let mut results = Vec::new();
     for (path, model) in paths.iter().zip(&models) {
-        let device = model
-            .htp()
-            .map_or_else(|| backend.info().to_string(), |_| model.device_name());
-        note(&format!("Scoring {} on {device}", path.display()));
-        let scoring = Scoring {
-            model,
-            reference: &reference,
-            backend: backend.clone(),
-            bar: &bar,
-        };
-        let mut score = if is_codec {
-            scoring.audio(&data, arguments.codebooks).await?
+        let name = path.display().to_string();
+        let runner = model.htp().map(|_| model as &dyn Runner);
+        let device = if runner.is_some() {
+            model.device_name()
         } else {
-            scoring.text(&windows).await?
+            backend.info().to_string()
         };
-        score.object["device"] = device.into();
-        scores.push((path.display().to_string(), score));
+        note(&format!("Scoring {name} on {device}"));
+        let scoring = Scoring {
+            backend: &backend,
+            artifact: &model.artifact,
+            reference: &reference,
+            runner,
+            diagnoses: true,
+            on_progress: &|share| bar.show("Scoring", share),
+        };
+        results.push(Scored::new(
+            name,
+            device,
+            model,
+            scorer.score(scoring).await?,
+        )?);
     }
     drop(bar);
-    let (object, text) = side_by_side(&scores);
     print(&if arguments.json {
-        format!("{object}\n")
+        format!("{}\n", as_json(&results))
     } else {
-        text
+        as_text(&results)
     })?;
-    for (name, score) in &scores {
-        if let (Some(Quality { kl, .. }), Some(limit)) = (&score.quality, arguments.max_kl) {
-            ensure!(
-                *kl <= limit,
-                Recipe,
-                "{name} has a KL of {kl:.4}, which is above --max-kl {limit}"
-            );
-        }
+    match arguments.max_kl {
+        Some(limit) => results.iter().try_for_each(|result| result.check_kl(limit)),
+        None => Ok(()),
     }
-    Ok(())
 }
 
-impl EvalArguments {
-    fn validate(&self, is_codec: bool) -> Result<()> {
-        let wanted = self.windows.wanted();
-        let has_windows = wanted.count.or(wanted.len).is_some();
+/// Where the original runs. The HTP runs only artifacts.
+fn reference_device(device: Device) -> DeviceChoice {
+    match device {
+        Device::Auto => DeviceChoice::Auto,
+        Device::Gpu => DeviceChoice::Gpu,
+        Device::Cpu | Device::Htp => DeviceChoice::Cpu,
+    }
+}
+
+/// One file's figures.
+struct Scored {
+    name: String,
+    score: Score,
+    /// The figures as JSON, with where they were measured.
+    object: Value,
+}
+
+impl Scored {
+    fn new(name: String, device: String, model: &Model, score: Score) -> Result<Self> {
+        let mut object = json!(score);
+        object["device"] = device.into();
+        if let (Some(_), Some(quality)) = (model.htp(), score.with_kl()) {
+            let compiled = model.compiled(model.language_options(quality.window_len))?;
+            object["qnn_graph"] = json!(compiled.audit());
+        }
+        Ok(Self {
+            name,
+            score,
+            object,
+        })
+    }
+
+    fn check_kl(&self, limit: f64) -> Result<()> {
+        let Some(quality) = self.score.with_kl() else {
+            return Ok(());
+        };
+        let kl = quality.kl;
         ensure!(
-            is_codec || self.codebooks.is_none(),
-            Input,
-            "only a codec has codebooks"
-        );
-        ensure!(
-            !is_codec || !has_windows,
-            Input,
-            "a codec is scored on all of the audio. Leave the windows out."
-        );
-        ensure!(
-            !is_codec || self.max_kl.is_none(),
-            Input,
-            "a codec has no KL. Leave --max-kl out."
-        );
-        ensure!(
-            self.max_kl.is_none_or(|limit| limit >= 0.0),
-            Input,
-            "--max-kl must be a number, 0 or more"
+            kl <= limit,
+            Recipe,
+            "{} has a KL of {kl:.4}, which is above --max-kl {limit}",
+            self.name
         );
         Ok(())
     }
 
-    async fn passages(&self, model: &Model, data: &[PathBuf]) -> Result<Vec<Passage>> {
-        let tokenizer = model.artifact.tokenizer().await?;
-        let limit = model.artifact.plan.config.max_positions();
-        let corpus = Corpus::new(&inputs::sources(data)?);
-        corpus
-            .passages(
-                &tokenizer,
-                self.windows.wanted(),
-                Evaluation::DEFAULT_WINDOWS,
-                limit,
-            )
-            .await
+    fn named_object(&self) -> Value {
+        let mut object = self.object.clone();
+        object["file"] = json!(self.name);
+        object
+    }
+
+    fn figures(&self) -> String {
+        match &self.score {
+            Score::Text {
+                quality,
+                diagnostics,
+            } => {
+                let diagnostics = diagnostics.as_ref().map(display::diagnostics);
+                display::quality(quality) + &diagnostics.unwrap_or_default()
+            }
+            Score::Audio(quality) => display::audio_quality(quality),
+        }
     }
 }
 
-/// One file's figures, for programs and for people.
-struct Score {
-    object: Value,
-    text: String,
-    /// A codec has none.
-    quality: Option<Quality>,
+/// The second file's KL less the first's.
+fn difference(first: &Scored, second: &Scored) -> Option<Difference> {
+    Some(second.score.with_kl()?.minus(first.score.with_kl()?))
 }
 
-fn side_by_side(scores: &[(String, Score)]) -> (Value, String) {
-    let [(first_name, first), (second_name, second)] = scores else {
-        return (scores[0].1.object.clone(), scores[0].1.text.clone());
+fn as_json(results: &[Scored]) -> Value {
+    let [first, second] = results else {
+        return results[0].object.clone();
     };
-    let named = |(name, score): &(String, Score)| {
-        let mut object = score.object.clone();
-        object["file"] = json!(name);
-        object
+    let mut object = json!({ "files": [first.named_object(), second.named_object()] });
+    if let Some(difference) = difference(first, second) {
+        object["difference"] = json!(difference);
+    }
+    object
+}
+
+fn as_text(results: &[Scored]) -> String {
+    let [first, second] = results else {
+        return results[0].figures();
     };
-    let mut object = json!({ "files": Vec::from_iter(scores.iter().map(named)) });
     let mut text = format!(
-        "{first_name}\n{}\n{second_name}\n{}",
-        first.text, second.text
+        "{}\n{}\n{}\n{}",
+        first.name,
+        first.figures(),
+        second.name,
+        second.figures()
     );
-    if let (Some(first), Some(second)) = (&first.quality, &second.quality) {
-        let difference @ Difference { kl, kl_se } = second.minus(first);
+    if let Some(Difference { kl, kl_se }) = difference(first, second) {
         let verdict = match kl_se {
-            Some(error) if kl < -2.0 * error => format!("{second_name} is closer to the original"),
-            Some(error) if kl > 2.0 * error => format!("{first_name} is closer to the original"),
+            Some(error) if kl.abs() > TELLING_ERRORS * error => {
+                let closer = if kl < 0.0 { second } else { first };
+                format!("{} is closer to the original", closer.name)
+            }
             _ => "this data does not tell them apart".into(),
         };
-        object["difference"] = json!(difference);
-        text += &format!(
-            "\nKL of the second less the first: {kl:+.4}{}, so {verdict}.\n",
-            display::standard_error(kl_se)
-        );
+        let error = display::standard_error(kl_se);
+        text += &format!("\nKL of the second less the first: {kl:+.4}{error}, so {verdict}.\n");
     }
-    (object, text)
-}
-
-struct Scoring<'a> {
-    model: &'a Model,
-    reference: &'a Checkpoint,
-    backend: Rc<dyn Backend>,
-    bar: &'a Bar,
-}
-
-impl Scoring<'_> {
-    async fn text(self, windows: &[Passage]) -> Result<Score> {
-        let Self {
-            model,
-            reference,
-            backend,
-            bar,
-        } = self;
-        let on_progress = &|share| bar.show("Scoring", share);
-        let evaluation = Evaluation {
-            backend,
-            artifact: &model.artifact,
-            reference,
-            windows,
-            on_progress,
-        };
-        if model.htp().is_some() {
-            let context = evaluation.context();
-            let quality = evaluation.run_on(&mut *model.language(context)?).await?;
-            let mut object = json!(quality);
-            object["qnn_graph"] = json!(model.compiled(model.language_options(context))?.audit());
-            return Ok(Score {
-                object,
-                text: display::quality(&quality),
-                quality: Some(quality),
-            });
-        }
-        let mut diagnostics = Diagnostics::default();
-        let quality = evaluation.simulate(Some(&mut diagnostics)).await?;
-        let mut object = json!(quality);
-        object["layer_errors"] = json!(diagnostics.layer_errors);
-        object["clipping"] = json!(diagnostics.clipping);
-        let text = display::quality(&quality) + &display::diagnostics(&diagnostics);
-        Ok(Score {
-            object,
-            text,
-            quality: Some(quality),
-        })
-    }
-
-    async fn audio(self, data: &[PathBuf], codebooks: Option<usize>) -> Result<Score> {
-        let Self {
-            model,
-            reference,
-            backend,
-            bar,
-        } = self;
-        let mut codec = match model.htp() {
-            Some(_) => model.codec(codebooks)?,
-            None => Box::new(CodecSimulator::new(
-                backend.clone(),
-                &model.artifact,
-                codebooks,
-            )?),
-        };
-        let mut evaluation =
-            CodecEvaluation::new(backend, reference, Some(codec.codebooks())).await?;
-        for (index, path) in data.iter().enumerate() {
-            let clip = audio::open(path, codec.config().sampling_rate)?;
-            let on_progress =
-                &|share| bar.show("Scoring", (index as f32 + share) / data.len() as f32);
-            evaluation.add(&mut *codec, clip, on_progress).await?;
-        }
-        let quality = evaluation.quality();
-        Ok(Score {
-            object: json!(quality),
-            text: display::audio_quality(&quality),
-            quality: None,
-        })
-    }
+    text
 }

@@ -4,23 +4,18 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use async_trait::async_trait;
-use hexquant_core::audio::has_audio_extension;
 use hexquant_core::io::Source;
-use hexquant_core::text::has_text_extension;
-use hexquant_core::{Result, ensure, error};
+use hexquant_core::models::ModelConfig;
+use hexquant_core::{Result, ensure, error, tasks};
 use hexquant_qnn::files;
 use walkdir::{DirEntry, WalkDir};
 
-/// A file or, for a folder, the files of one kind in it and below it, in the order of their names.
-pub fn expand(path: &Path, audio: bool) -> Result<Vec<PathBuf>> {
+/// A file or, for a folder, the files that the model reads in it and below it, in the order of their names.
+pub fn expand(path: &Path, model: &ModelConfig) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let is_wanted = if audio {
-        has_audio_extension
-    } else {
-        has_text_extension
-    };
+    let kind = tasks::of(model).data_kind();
     let is_shown = |entry: &DirEntry| {
         entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
     };
@@ -33,16 +28,12 @@ pub fn expand(path: &Path, audio: bool) -> Result<Vec<PathBuf>> {
         let has_contents = file
             .metadata()
             .is_ok_and(|file| file.is_file() && file.len() > 0);
-        if has_contents && is_wanted(&file.to_string_lossy()) {
+        if has_contents && (kind.has_extension)(&file.to_string_lossy()) {
             found.push(file);
         }
     }
     found.sort();
-    let kinds = if audio {
-        "WAV, FLAC, MP3 or Ogg"
-    } else {
-        "text, Markdown or JSON"
-    };
+    let kinds = kind.formats;
     ensure!(
         !found.is_empty(),
         Io,
@@ -80,6 +71,10 @@ impl Source for Closed {
 
     fn size(&self) -> u64 {
         self.size
+    }
+
+    fn path(&self) -> Option<&Path> {
+        Some(&self.path)
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {

@@ -51,9 +51,8 @@ fn as_json(artifact: &Artifact) -> Value {
 }
 
 fn as_text(artifact: &Artifact) -> String {
-    let summary = display::summary(&artifact.summary(), "");
-    let is_codec = artifact.codec().is_ok();
-    let provenance = display::provenance(&artifact.manifest.provenance, is_codec);
+    let summary = display::summary(&artifact.summary(), &artifact.plan.config, "");
+    let provenance = display::provenance(&artifact.manifest.provenance, &artifact.plan.config);
     let report = match &artifact.report {
         Some(report) => display::report(report),
         None => "It was made without a report.\n".into(),

@@ -7,9 +7,10 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hexquant_core::artifact::has_signature;
 use hexquant_core::backend::{self, DeviceChoice};
-use hexquant_core::calibrate::{self, Effort, Options, Progress, Stage};
+use hexquant_core::calibrate::Effort;
 use hexquant_core::checkpoint::{Checkpoint, LearnedRotations};
 use hexquant_core::io::read_text;
+use hexquant_core::job::{self, Options, Progress, Stage};
 use hexquant_core::quant::KvFormat;
 use hexquant_core::recipe::{Budget, Recipe, Summary};
 use hexquant_core::report::{Grade, Report};
@@ -140,7 +141,7 @@ impl QuantizeArguments {
         options.report = !self.no_report;
         options.calibration_only = self.calib_only;
         if let Some(path) = &self.calib {
-            let paths = inputs::expand(path, checkpoint.config.codec().is_ok())?;
+            let paths = inputs::expand(path, &checkpoint.config)?;
             options.calibration = inputs::sources(&paths)?;
         }
         Ok(options)
@@ -150,7 +151,7 @@ impl QuantizeArguments {
 pub async fn plan(arguments: PlanArguments) -> Result<()> {
     let checkpoint = arguments.checkpoint().await?;
     let options = arguments.options().await?;
-    let forecast = calibrate::forecast(&checkpoint, &options).await?;
+    let forecast = job::forecast(&checkpoint, &options).await?;
     if arguments.json {
         return print(&format!("{}\n", json!(forecast)));
     }
@@ -160,7 +161,7 @@ pub async fn plan(arguments: PlanArguments) -> Result<()> {
     } else {
         ""
     };
-    let summary = display::summary(&forecast.summary, qualifier);
+    let summary = display::summary(&forecast.summary, &forecast.model, qualifier);
     let memory = display::size(forecast.quantize_memory_bytes);
     let disk = display::size(forecast.quantize_disk_bytes);
     print(&format!(
@@ -183,12 +184,11 @@ pub async fn quantize(arguments: QuantizeArguments) -> Result<()> {
     let meter = ProgressMeter::new();
     let on_progress = |progress| meter.show(progress);
     let workspace = folder.storage();
-    let outcome =
-        calibrate::quantize(backend, &checkpoint, &options, workspace, &on_progress).await;
+    let outcome = job::quantize(backend, &checkpoint, &options, workspace, &on_progress).await;
     drop(meter);
     // A model from the Hub has its download open, and Windows won't delete a file that is open.
     drop(checkpoint);
-    match outcome {
+    match outcome.map(|outcome| outcome.report_failure) {
         Ok(None) => {}
         Ok(Some(failure)) => note(&format!(
             "warning: the file is sound, but has no report: {failure}"

@@ -97,7 +97,7 @@ pub async fn run(arguments: RunArguments) -> Result<()> {
     };
     let tokenizer = model.artifact.tokenizer().await?;
     let mut generation = Generation::from_prompt(&tokenizer, &prompt, options)?;
-    let needed = generation.context_needed(model.artifact.plan.config.max_positions())?;
+    let needed = generation.context_needed(model.artifact.language()?.max_position_embeddings)?;
 
     announce(&mut model);
     let mut loaded = model.language_for_reply(generation.prompt_len(), needed)?;

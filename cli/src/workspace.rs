@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 use hexquant_core::Result;
-use hexquant_core::calibrate::DRAFT;
 use hexquant_core::io::Store;
+use hexquant_core::job::DRAFT;
 use hexquant_core::run_folder::{Caller, RunFolder, Storage};
 use hexquant_qnn::files::{DiskFile, bytes_under};
 use hexquant_qnn::output::{OutputFile, Staging};

@@ -22,6 +22,10 @@ pub trait Source {
     fn size(&self) -> u64;
     /// Reads exactly `len` bytes, which the caller has checked against [`Source::size`].
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>>;
+    /// Where it lies on the local disk, if it does. A decoder that can't wait for a read may then stream it.
+    fn path(&self) -> Option<&std::path::Path> {
+        None
+    }
     /// About the fewest bytes that repay a read's fixed cost. Only a server makes that cost matter.
     fn worthwhile_bytes(&self) -> usize {
         0

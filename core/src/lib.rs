@@ -12,7 +12,7 @@
 //! The modules are listed from the bottom up. Each imports only those before it, which a test checks.
 
 // These know nothing of models.
-mod checksum;
+pub mod checksum;
 
 mod error;
 

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use ts_rs::{Config, TS};
 
-use crate::{backend, calibrate, graph, quant, recipe, report, runtime, text};
+use crate::{backend, calibrate, graph, job, quant, recipe, report, runtime, text};
 
 const PREAMBLE: &str = r#"// `core/src/typescript.rs` writes this file from the Rust types. Edit those, and not this.
 
@@ -27,12 +27,12 @@ fn module() -> String {
     let declarations = [
         declaration::<backend::DeviceChoice>(),
         declaration::<backend::DeviceInfo>(),
-        declaration::<calibrate::Block>(),
-        declaration::<calibrate::DeviceCheck>(),
+        declaration::<job::Block>(),
+        declaration::<job::DeviceCheck>(),
         declaration::<calibrate::Effort>(),
-        declaration::<calibrate::Forecast>(),
-        declaration::<calibrate::Progress>(),
-        declaration::<calibrate::Stage>(),
+        declaration::<job::Forecast>(),
+        declaration::<job::Progress>(),
+        declaration::<job::Stage>(),
         declaration::<graph::OpKind>(),
         declaration::<quant::KvFormat>(),
         declaration::<quant::Precision>(),

@@ -1,13 +1,12 @@
 //! Compiles an artifact into context binaries, a shard at a time.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::export::onnx::{self, Shape};
-use hexquant_core::graph::Op;
+use hexquant_core::graph::{Op, Span};
 
 use crate::compiled::{CompiledGraph, CompiledShard, measure};
 use crate::files::{self, DiskFile, names_in};
@@ -66,16 +65,16 @@ pub(crate) struct Job<'a> {
 impl Job<'_> {
     pub async fn run(
         &self,
-        shards: &[Range<usize>],
+        shards: &[Span],
         folder: &Path,
         on_progress: &dyn Fn(f32),
     ) -> Result<Compiled> {
         files::make_folder(folder)?;
         let mut compiled = Vec::new();
-        for (index, nodes) in shards.iter().enumerate() {
+        for (index, &nodes) in shards.iter().enumerate() {
             on_progress(index as f32 / shards.len() as f32);
             let prefix = format!("shard{}-", index + 1);
-            compiled.push(self.shard(&prefix, nodes.clone(), folder).await?);
+            compiled.push(self.shard(&prefix, nodes, folder).await?);
         }
         Compiled::seal(
             folder,
@@ -88,15 +87,10 @@ impl Job<'_> {
     }
 
     /// Compiles some nodes for every shape, into files whose names start with `prefix`.
-    async fn shard(
-        &self,
-        prefix: &str,
-        nodes: Range<usize>,
-        folder: &Path,
-    ) -> Result<CompiledShard> {
+    async fn shard(&self, prefix: &str, nodes: Span, folder: &Path) -> Result<CompiledShard> {
         let mut programs = Vec::new();
         for &shape in self.shapes {
-            programs.push(onnx::lower(self.artifact, nodes.clone(), shape).await?);
+            programs.push(onnx::lower(self.artifact, nodes, shape).await?);
         }
 
         let _turn = self.runtime.turn();
@@ -120,7 +114,7 @@ impl Job<'_> {
         }
 
         // The audits wait for the last graph, since sharing that is left open would spoil the process's next compile.
-        let lpbq_weights = self.count_lpbq_weights(&nodes);
+        let lpbq_weights = self.count_lpbq_weights(nodes);
         for graph in &graphs {
             graph.audit.require(lpbq_weights)?;
         }
@@ -131,8 +125,8 @@ impl Job<'_> {
         })
     }
 
-    fn count_lpbq_weights(&self, nodes: &Range<usize>) -> usize {
-        let own = self.artifact.plan.nodes().take(nodes.end).skip(nodes.start);
+    fn count_lpbq_weights(&self, nodes: Span) -> usize {
+        let own = self.artifact.plan.nodes_in(nodes);
         own.filter(|(node, _)| matches!(node.op, Op::Linear(_)))
             .filter_map(|(_, choice)| choice.format?.block())
             .count()

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use hexquant_core::artifact::{Artifact, checksum};
+use hexquant_core::artifact::Artifact;
+use hexquant_core::checksum::checksum;
 use hexquant_core::export::onnx::{Port, Shape};
+use hexquant_core::graph::Span;
 use hexquant_core::{Result, ensure, error};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -37,7 +38,7 @@ pub(crate) struct Manifest {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CompiledShard {
-    pub nodes: Range<usize>,
+    pub nodes: Span,
     pub graphs: Vec<CompiledGraph>,
     /// Each file's length and checksum.
     pub files: BTreeMap<String, (u64, String)>,
@@ -248,7 +249,7 @@ impl Compiled {
             &self.folder,
             &self.manifest,
             &self.manifest.shards[index],
-            artifact.plan.graph.clone(),
+            artifact.plan.network.clone(),
         )
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hexquant_core::artifact::Artifact;
+use hexquant_core::models::TEXT_GRAPH;
 use hexquant_core::runtime::{Logits, Step};
 use hexquant_core::{Result, ensure};
 
@@ -47,7 +48,13 @@ impl Htp {
         tokens: &[u32],
         wanted: Range<usize>,
     ) -> Result<Vec<f32>> {
-        let table = self.artifact.plan.graph.embedding_weight();
+        let table = self
+            .artifact
+            .plan
+            .network
+            .graph(TEXT_GRAPH)
+            .table()
+            .expect("a language model reads tokens");
         let mut signal = self.artifact.rows(table, tokens).await?;
         let (last, earlier) = self.shards.split_last_mut().expect("a model has a shard");
         for shard in earlier {

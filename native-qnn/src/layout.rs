@@ -1,10 +1,11 @@
 //! Decides what to compile: where the model is cut into shards, and which lengths of step get a graph.
 
-use std::ops::Range;
-
 use hexquant_core::artifact::Artifact;
 use hexquant_core::export::onnx::{PREFILL_TOKENS, Shape};
+use hexquant_core::graph::{Extent, Node, Span};
 use hexquant_core::runtime::longest_context;
+use hexquant_core::tasks::{self, Setting};
+use hexquant_core::text::MAX_WINDOW_LEN;
 use hexquant_core::{Result, ensure};
 
 pub(crate) const DEFAULT_CONTEXT: usize = 2048;
@@ -42,7 +43,7 @@ pub struct CompileOptions {
 /// The graphs to compile: one for each shard and each shape.
 pub(crate) struct Layout {
     /// Each shard's nodes.
-    pub shards: Vec<Range<usize>>,
+    pub shards: Vec<Span>,
     /// The steps that every shard is compiled for, the longest first.
     pub shapes: Vec<Shape>,
 }
@@ -59,30 +60,27 @@ impl CompileOptions {
 
     /// Fills in the defaults, and refuses any option that does not suit the model.
     pub(crate) fn resolve(&self, artifact: &Artifact) -> Result<Layout> {
-        let Ok(config) = artifact.codec() else {
-            return self.language_layout(artifact);
-        };
-        ensure!(
-            self.context.is_none() && self.prefill.is_none() && self.shards.is_none(),
-            Input,
-            "a codec has no context, prefill or shards to choose"
-        );
-        let graph = &artifact.plan.graph;
-        let encoder = 0..graph.decoder_start();
-        let decoder = graph.decoder_start()..graph.nodes.len();
-        let codebooks = config.codebooks(self.codebooks)?;
-        Ok(Layout {
-            shards: vec![encoder, decoder],
-            shapes: vec![Shape::codec(graph, codebooks)],
-        })
+        let plan = &artifact.plan;
+        if self.context.is_some() || self.prefill.is_some() || self.shards.is_some() {
+            tasks::of(&plan.config).allow(Setting::Steps)?;
+        }
+        let codebooks = plan.config.codebooks(self.codebooks)?;
+        match plan.network.first_graph().extent {
+            Extent::Context => self.layout_in_context(artifact),
+            // Each graph is one shard, which takes a position at a time.
+            Extent::Endless => Ok(Layout {
+                shards: plan
+                    .network
+                    .graphs
+                    .iter()
+                    .map(|graph| graph.nodes)
+                    .collect(),
+                shapes: vec![Shape::endless(&plan.network, codebooks)],
+            }),
+        }
     }
 
-    fn language_layout(&self, artifact: &Artifact) -> Result<Layout> {
-        ensure!(
-            self.codebooks.is_none(),
-            Input,
-            "only a codec has codebooks"
-        );
+    fn layout_in_context(&self, artifact: &Artifact) -> Result<Layout> {
         let limit = max_context(artifact);
         let context = self.context.unwrap_or(DEFAULT_CONTEXT.min(limit));
         ensure!(
@@ -106,14 +104,14 @@ impl CompileOptions {
         };
         let shapes = steps
             .into_iter()
-            .map(|tokens| Shape::language(tokens, context));
+            .map(|tokens| Shape::in_context(tokens, context));
         Ok(Layout {
             shards: split(&blocks, self.shard_count(&blocks))?,
             shapes: shapes.collect(),
         })
     }
 
-    fn shard_count(&self, blocks: &[Span]) -> usize {
+    fn shard_count(&self, blocks: &[Part]) -> usize {
         let shard_bytes = if self.is_on_device() {
             DEVICE_SHARD_BYTES
         } else {
@@ -125,7 +123,12 @@ impl CompileOptions {
 }
 
 pub(crate) fn max_context(artifact: &Artifact) -> usize {
-    longest_context(artifact.plan.config.max_positions()).max(LEAST_CONTEXT)
+    let limit = artifact
+        .plan
+        .config
+        .max_positions()
+        .unwrap_or(MAX_WINDOW_LEN);
+    longest_context(limit).max(LEAST_CONTEXT)
 }
 
 /// The lengths of step to compile for, when each takes its own copy of the weights. Prefill's graph can decode too.
@@ -145,30 +148,29 @@ fn unshared_steps(weight_bytes: u64, prefill: usize) -> Result<Vec<usize>> {
 
 /// Consecutive nodes, and the size of the weights that they put on the NPU.
 #[derive(Clone)]
-struct Span {
-    nodes: Range<usize>,
+struct Part {
+    nodes: Span,
     bytes: u64,
 }
 
-fn total_bytes(spans: &[Span]) -> u64 {
-    spans.iter().map(|span| span.bytes).sum()
+fn total_bytes(parts: &[Part]) -> u64 {
+    parts.iter().map(|part| part.bytes).sum()
 }
 
-fn blocks(artifact: &Artifact) -> Vec<Span> {
+fn blocks(artifact: &Artifact) -> Vec<Part> {
     let plan = &artifact.plan;
     let mut blocks = Vec::new();
-    for nodes in plan.graph.stages() {
-        // The first node is the embedding, whose table stays on the host.
-        let on_npu = &plan.graph.nodes[nodes.start.max(1)..nodes.end];
-        let weights = on_npu.iter().filter_map(|node| node.weight());
+    for nodes in plan.network.all_stages() {
+        // An embedding table stays on the host, and so no node reads it.
+        let weights = plan.network[nodes].iter().filter_map(Node::reads);
         let bytes = weights.map(|weight| plan.weight_bytes(weight)).sum();
-        blocks.push(Span { nodes, bytes });
+        blocks.push(Part { nodes, bytes });
     }
     blocks
 }
 
 /// Cuts the model between blocks, so that the largest shard is as small as it can be.
-fn split(blocks: &[Span], count: usize) -> Result<Vec<Range<usize>>> {
+fn split(blocks: &[Part], count: usize) -> Result<Vec<Span>> {
     ensure!(
         (1..=blocks.len()).contains(&count),
         Input,
@@ -187,8 +189,8 @@ fn split(blocks: &[Span], count: usize) -> Result<Vec<Range<usize>>> {
 }
 
 /// Fills each shard up to `limit` bytes, but leaves enough blocks to make at least `count` shards.
-fn pack(blocks: &[Span], count: usize, limit: u64) -> Vec<Span> {
-    let mut shards: Vec<Span> = Vec::new();
+fn pack(blocks: &[Part], count: usize, limit: u64) -> Vec<Part> {
+    let mut shards: Vec<Part> = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
         let blocks_left = blocks.len() - index;
         let shards_left = count.saturating_sub(shards.len());

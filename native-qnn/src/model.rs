@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
-use hexquant_core::artifact::{Artifact, checksum};
+use hexquant_core::artifact::Artifact;
 use hexquant_core::backend::{self, Backend, DeviceChoice};
+use hexquant_core::checksum::checksum;
 use hexquant_core::runtime::{CodecSimulator, CodecStep, Simulator, Step, reusable_context};
+use hexquant_core::tasks::{self, Runner};
 use hexquant_core::{Error, Result, ensure, error};
 use pollster::block_on;
 
@@ -58,7 +60,7 @@ pub struct Model {
 }
 
 enum Place {
-    Simulator(Rc<dyn Backend>),
+    Simulator(Arc<dyn Backend>),
     Htp(&'static Runtime, Soc),
 }
 
@@ -223,7 +225,7 @@ impl Model {
             Place::Htp(runtime, _) => {
                 let compiled = self.compiled(self.language_options(needed))?;
                 let mut model = Htp::load(runtime, &self.artifact, &compiled)?;
-                let probe = self.artifact.probe.check_language(&mut model);
+                let probe = tasks::text::check_probe(&self.artifact, &mut model);
                 self.check_once(runtime, &compiled, probe)?;
                 model.rest();
                 Ok(Box::new(model))
@@ -246,7 +248,7 @@ impl Model {
                 };
                 let compiled = self.compiled(options)?;
                 let mut model = HtpCodec::load(runtime, &self.artifact, &compiled)?;
-                let probe = self.artifact.probe.check_codec(&mut model);
+                let probe = tasks::codec::check_probe(&self.artifact, &mut model);
                 self.check_once(runtime, &compiled, probe)?;
                 model.rest();
                 Ok(Box::new(model))
@@ -406,5 +408,15 @@ impl Model {
         let compiled = block_on(job.run(&shards, &entry.folder, &|_| ()));
         cache.trim();
         compiled
+    }
+}
+
+impl Runner for Model {
+    fn language(&self, context: usize) -> Result<Box<dyn Step>> {
+        self.language(context)
+    }
+
+    fn codec(&self, codebooks: Option<usize>) -> Result<Box<dyn CodecStep>> {
+        self.codec(codebooks)
     }
 }

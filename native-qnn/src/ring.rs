@@ -7,9 +7,9 @@ use crate::buffer::{Buffer, fill};
 /// This is far below any score, and still finite in fp16 after a score is added. Integer masks saturate.
 const MASKED: f32 = -30_000.0;
 
-/// Lets each row of a step see itself and the rows before it, up to `window` rows in all.
+/// Lets each row of a step see itself and the rows before it, up to `window` rows in all if there is one.
 /// A line of the mask has an element for each place in the ring, and then one for each row of the step.
-pub fn write_mask(mask: &mut Buffer, step: Range<usize>, past: usize, window: usize) {
+pub fn write_mask(mask: &mut Buffer, step: Range<usize>, past: usize, window: Option<usize>) {
     let seen = mask.port.encode(&[0.0]);
     let hidden = mask.port.encode(&[MASKED]);
     let element_bytes = seen.len();
@@ -17,7 +17,7 @@ pub fn write_mask(mask: &mut Buffer, step: Range<usize>, past: usize, window: us
     for (index, line) in mask.bytes().chunks_mut(line_bytes).enumerate() {
         // The step's rows repeat, once for each head that shares the keys.
         let row = step.start + index % step.len();
-        let oldest = (row + 1).saturating_sub(window);
+        let oldest = window.map_or(0, |window| (row + 1).saturating_sub(window));
 
         let cached_start = oldest % past;
         let cached_end = cached_start + step.start.saturating_sub(oldest).min(past);

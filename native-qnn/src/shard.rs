@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hexquant_core::Result;
 use hexquant_core::export::onnx::{Port, Role, Shape};
-use hexquant_core::graph::{Graph, Op};
+use hexquant_core::graph::Network;
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::{IoBinding, Session};
 
@@ -19,7 +19,7 @@ use crate::{Runtime, Soc, ring};
 pub struct Shard {
     runtime: &'static Runtime,
     soc: Soc,
-    model: Rc<Graph>,
+    model: Arc<Network>,
     /// How many rows attention has for each position.
     rate: usize,
     /// Graphs share the buffer of any port that they have in common.
@@ -48,7 +48,7 @@ impl Shard {
         folder: &Path,
         manifest: &Manifest,
         compiled: &CompiledShard,
-        model: Rc<Graph>,
+        model: Arc<Network>,
     ) -> Result<Self> {
         let _turn = runtime.turn();
         let soc = manifest.soc.parse()?;
@@ -66,7 +66,7 @@ impl Shard {
         Ok(Self {
             runtime,
             soc,
-            rate: attention_rate(&model),
+            rate: model.attention_rate(),
             model,
             buffers,
             graphs,
@@ -180,7 +180,7 @@ impl LoadedGraph {
     fn write_inputs(
         &mut self,
         buffers: &mut [Buffer],
-        model: &Graph,
+        model: &Network,
         signal: &[f32],
         rows: Range<usize>,
     ) -> Result<()> {
@@ -190,9 +190,12 @@ impl LoadedGraph {
             match buffer.port.role {
                 Role::Embeddings | Role::Hidden | Role::Audio => buffer.write(signal),
                 Role::Codes { codebook } => buffer.write(&[signal[codebook]]),
-                Role::Rotary(phase) => buffer.write(&model.rotary_table(phase, rows.clone())),
+                Role::Rotary(phase) => {
+                    let rope = &model.ropes[buffer.port.index];
+                    buffer.write(&rope.table(phase, rows.clone()));
+                }
                 Role::Mask => {
-                    let window = model.attention_window();
+                    let window = model.masks()[buffer.port.index].window();
                     ring::write_mask(buffer, rows.clone(), self.shape.past, window);
                 }
                 Role::Start => buffer.write(&[f32::from(starts_stream)]),
@@ -270,12 +273,6 @@ fn find_or_add_buffer(
     }
     buffers.push(Buffer::zeros(allocator, port)?);
     Ok(buffers.len() - 1)
-}
-
-fn attention_rate(model: &Graph) -> usize {
-    let mut nodes = model.nodes.iter();
-    let attention = nodes.find(|node| matches!(node.op, Op::Attention { .. }));
-    attention.map_or(1, |node| model.edges[node.output].rate)
 }
 
 /// Memory that the NPU shares saves it copying the cache at every step.

@@ -1,12 +1,12 @@
 //! Compares the HTP with the simulator piece by piece. Each piece gets the simulator's input, so no error carries on.
 
-use std::ops::Range;
-
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::export::onnx::Shape;
+use hexquant_core::graph::{Extent, Signal, Span};
 use hexquant_core::quant::Precision;
-use hexquant_core::runtime::decibels;
+use hexquant_core::report::decibels;
+use hexquant_core::tasks;
 use serde::Serialize;
 
 use crate::compile::Job;
@@ -45,9 +45,9 @@ pub async fn verify(
         }
         None => Pieces::Blocks(soc, block_shape(artifact)?),
     };
-    let trace = Trace::simulate(artifact, pieces.shape().codebooks).await?;
+    let trace = tasks::trace(artifact, pieces.shape().codebooks).await?;
 
-    let graph = &artifact.plan.graph;
+    let network = &artifact.plan.network;
     let mut comparisons = Vec::new();
     for (index, nodes) in pieces.nodes(artifact).iter().enumerate() {
         let scratch = Scratch::new()?;
@@ -68,15 +68,15 @@ pub async fn verify(
         };
         let found = run(&mut shard, trace.before(nodes.start), trace.positions)?;
 
-        let first = &graph.nodes[nodes.start].path;
-        let last = &graph.nodes[nodes.end - 1].path;
+        let first = &network[nodes.start].path;
+        let last = &network[nodes.last()].path;
         let name = format!("{} {} ({first} to {last})", pieces.noun(), index + 1);
         let outputs = Outputs {
             expected: trace.before(nodes.end),
             found: &found,
             positions: trace.positions,
         };
-        let comparison = if graph.is_codec() && nodes.end == graph.decoder_start() {
+        let comparison = if network.output_of(*nodes) == Some(Signal::Codes) {
             outputs.compare_codes(name)
         } else {
             outputs.compare_values(name, least_decibels(artifact))
@@ -114,58 +114,36 @@ impl Pieces<'_> {
         }
     }
 
-    fn nodes(self, artifact: &Artifact) -> Vec<Range<usize>> {
+    fn nodes(self, artifact: &Artifact) -> Vec<Span> {
         match self {
             Self::Shards(compiled) => {
                 let shards = compiled.manifest.shards.iter();
-                shards.map(|shard| shard.nodes.clone()).collect()
+                shards.map(|shard| shard.nodes).collect()
             }
-            Self::Blocks(..) => artifact.plan.graph.stages(),
+            Self::Blocks(..) => artifact.plan.network.all_stages(),
         }
     }
 }
 
 /// A block is compiled only for the longest step.
 fn block_shape(artifact: &Artifact) -> Result<Shape> {
+    let context = match artifact.plan.network.first_graph().extent {
+        Extent::Context => Some(CONTEXT),
+        Extent::Endless => None,
+    };
     let options = CompileOptions {
-        context: artifact.language().is_ok().then_some(CONTEXT),
+        context,
         ..Default::default()
     };
     Ok(options.resolve(artifact)?.shapes[0])
 }
 
 fn least_decibels(artifact: &Artifact) -> f64 {
-    let choices = artifact.plan.choices.iter();
-    let mut activations = choices.filter(|choice| choice.kv.is_none());
-    if activations.all(|choice| choice.precision == Precision::Uint16) {
+    let mut precisions = artifact.plan.activation_precisions();
+    if precisions.all(|precision| precision == Precision::Uint16) {
         LEAST_DECIBELS
     } else {
         LEAST_COARSE_DECIBELS
-    }
-}
-
-/// What the simulator computes for the probe.
-struct Trace {
-    positions: usize,
-    blocks: Vec<Range<usize>>,
-    /// The model's input, and then each block's output.
-    signals: Vec<Vec<f32>>,
-}
-
-impl Trace {
-    async fn simulate(artifact: &Artifact, codebooks: usize) -> Result<Self> {
-        let (positions, signals) = artifact.probe.trace(artifact, codebooks).await?;
-        Ok(Self {
-            positions,
-            blocks: artifact.plan.graph.stages(),
-            signals,
-        })
-    }
-
-    /// The signal that enters a block's first node, or that leaves the model if `node` is past the last.
-    fn before(&self, node: usize) -> &[f32] {
-        let earlier = self.blocks.iter().take_while(|block| block.end <= node);
-        &self.signals[earlier.count()]
     }
 }
 

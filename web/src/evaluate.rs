@@ -1,9 +1,8 @@
 //! Scores an artifact against its original, on the user's own data.
 
-use hexquant_core::audio::AudioReader;
 use hexquant_core::backend::{self, DeviceChoice};
-use hexquant_core::runtime::{CodecEvaluation, CodecSimulator, Evaluation, confirm_reference};
-use hexquant_core::text::{Corpus, Windows};
+use hexquant_core::tasks::{self, Scoring, ScoringOptions, confirm_reference};
+use hexquant_core::text::Windows;
 use js_sys::Function;
 use serde::Deserialize;
 use wasm_bindgen::prelude::*;
@@ -33,43 +32,25 @@ pub async fn evaluate(
     let settings = from_js::<Settings>(settings, "options")?;
     let artifact = model.artifact()?;
     let data = files::data(data, model.config())?;
-    let backend = backend::open(settings.device.unwrap_or_default()).await?;
-    let on_progress = &|share: f32| _ = listener.call1(&JsValue::NULL, &share.into());
-    checkpoint.fetch().await?;
-    let reference = &confirm_reference(artifact, &checkpoint.0).await?;
-    if let Ok(config) = artifact.codec() {
-        let mut codec = CodecSimulator::new(backend.clone(), artifact, settings.codebooks)?;
-        let mut evaluation = CodecEvaluation::new(backend, reference, settings.codebooks).await?;
-        for (index, file) in data.iter().enumerate() {
-            let clip = AudioReader::from_source(&**file, config.sampling_rate).await?;
-            evaluation
-                .add(&mut codec, clip, &|share| {
-                    on_progress((index as f32 + share) / data.len() as f32);
-                })
-                .await?;
-        }
-        return Ok(to_js(&evaluation.quality()));
-    }
-    let (wanted, limit) = (
-        Windows {
+    let options = ScoringOptions {
+        windows: Windows {
             count: settings.windows,
             len: settings.window_length,
         },
-        model.config().max_positions(),
-    );
-    let tokenizer = artifact.tokenizer().await?;
-    let windows = &Corpus::new(&data)
-        .passages(&tokenizer, wanted, Evaluation::DEFAULT_WINDOWS, limit)
+        codebooks: settings.codebooks,
+    };
+    let scorer = tasks::of(model.config())
+        .scorer(artifact, data, options)
         .await?;
-    Ok(to_js(
-        &Evaluation {
-            backend,
-            artifact,
-            reference,
-            windows,
-            on_progress,
-        }
-        .simulate(None)
-        .await?,
-    ))
+    let backend = backend::open(settings.device.unwrap_or_default()).await?;
+    checkpoint.fetch().await?;
+    let scoring = Scoring {
+        backend: &backend,
+        artifact,
+        reference: &confirm_reference(artifact, &checkpoint.0).await?,
+        runner: None,
+        diagnoses: false,
+        on_progress: &|share| _ = listener.call1(&JsValue::NULL, &share.into()),
+    };
+    Ok(to_js(&scorer.score(scoring).await?))
 }

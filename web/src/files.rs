@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use async_trait::async_trait;
-use hexquant_core::audio::has_audio_extension;
 use hexquant_core::io::{Folder, Sink, Source, Store};
 use hexquant_core::models::ModelConfig;
-use hexquant_core::text::has_text_extension;
+use hexquant_core::tasks::{self, DataKind};
 use hexquant_core::{Error, Result, ensure, error};
 use wasm_bindgen::prelude::*;
 
@@ -94,14 +93,12 @@ pub fn data(files: Vec<JsFile>, model: &ModelConfig) -> Result<Vec<Rc<dyn Source
     if sources.len() <= 1 {
         return Ok(sources);
     }
-    let is_codec = model.codec().is_ok();
-    let is_wanted = if is_codec {
-        has_audio_extension
-    } else {
-        has_text_extension
-    };
-    sources.retain(|file| file.size() > 0 && is_wanted(file.name()));
-    let kind = if is_codec { "audio" } else { "text" };
+    let DataKind {
+        name: kind,
+        has_extension,
+        ..
+    } = tasks::of(model).data_kind();
+    sources.retain(|file| file.size() > 0 && has_extension(file.name()));
     ensure!(
         !sources.is_empty(),
         Io,

@@ -137,7 +137,7 @@ impl Model {
         generation: &Generation,
         device: DeviceChoice,
     ) -> hexquant_core::Result<Loaded> {
-        let max_positions = self.config().max_positions();
+        let max_positions = self.config().language()?.max_position_embeddings;
         let needed = generation.context_needed(max_positions)?;
         // An idle model that does not suit is dropped here, so that two are never in memory.
         if let Some(idle) = self.idle.take()
@@ -152,9 +152,7 @@ impl Model {
             Weights::Quantized(artifact) => {
                 Box::new(Simulator::new(backend, artifact, context).await?)
             }
-            Weights::Float(checkpoint) => {
-                Box::new(Original::new(backend, checkpoint.clone()).await?)
-            }
+            Weights::Float(checkpoint) => Box::new(Original::new(backend, checkpoint).await?),
         };
         Ok(Loaded { device, model })
     }

@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use hexquant_core::backend::gpu::Gpu;
 use hexquant_core::backend::{self, Backend, DeviceChoice};
-use hexquant_core::calibrate::{self, BuiltIn, Effort, Options};
+use hexquant_core::calibrate::Effort;
+use hexquant_core::data::BuiltIn;
+use hexquant_core::job::{self, Options};
 use hexquant_core::quant::KvFormat;
 use hexquant_core::recipe::{Budget, Recipe};
 use hexquant_core::run_folder::{Caller, RunFolder};
@@ -79,7 +81,7 @@ impl Settings {
 pub async fn plan(checkpoint: &Checkpoint, settings: JsValue) -> Result<JsValue> {
     let settings: Settings = from_js(settings, "options")?;
     let options = settings.options()?;
-    let forecast = calibrate::forecast(&checkpoint.0, &options).await?;
+    let forecast = job::forecast(&checkpoint.0, &options).await?;
     Ok(to_js(&forecast))
 }
 
@@ -101,16 +103,15 @@ pub async fn quantize(
     let backend = backend::open(settings.device.unwrap_or_default()).await?;
     let folder = RunFolder::claim(LentStorage::new(storage), Caller::Package).await?;
 
-    let on_progress = |progress: calibrate::Progress| {
+    let on_progress = |progress: job::Progress| {
         let mut progress = json!(progress);
         progress["device"] = json!(backend.info());
         _ = on_progress.call1(&JsValue::NULL, &to_js(&progress));
     };
     let storage = folder.storage();
-    let outcome =
-        calibrate::quantize(backend.clone(), checkpoint, &options, storage, &on_progress).await;
+    let outcome = job::quantize(backend.clone(), checkpoint, &options, storage, &on_progress).await;
     let report_failure = match outcome {
-        Ok(report_failure) => report_failure,
+        Ok(outcome) => outcome.report_failure,
         Err(failure) => return Err(folder.abandon(failure).await.into()),
     };
     let published = storage.publish().await;
@@ -127,7 +128,7 @@ pub async fn quantize(
 #[wasm_bindgen(js_name = checkDevice)]
 pub async fn check_device(choice: JsValue) -> Result<JsValue> {
     let backend = backend::open(from_js(choice, "device")?).await?;
-    let check = calibrate::check_device(&*backend).await?;
+    let check = job::check_device(&*backend).await?;
     let adapter = Gpu::open(None).await.ok().map(|gpu| gpu.info());
     let mut check = json!(check);
     check["adapter"] = json!(adapter);

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Probe;
-use crate::checksum::{CHECKSUM_LEN, checksum};
 use crate::backend::DeviceInfo;
+use crate::checksum::{CHECKSUM_LEN, checksum};
 use crate::graph::Weight;
 use crate::models::{ModelConfig, Transforms};
 use crate::quant::StoredEncodings;
@@ -107,14 +107,21 @@ pub(super) struct TensorNames {
 impl TensorNames {
     pub fn of(weight: &Weight) -> Self {
         let name = &weight.name;
-        Self { scales: format!("{name}.scales"), multipliers: format!("{name}.multipliers"), codes: format!("{name}.codes") }
+        Self {
+            scales: format!("{name}.scales"),
+            multipliers: format!("{name}.multipliers"),
+            codes: format!("{name}.codes"),
+        }
     }
 }
 
 /// The header, which follows from the plan alone, so that the file can be written front to back.
 pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Header {
     const WORD_BYTES: usize = size_of::<u32>();
-    let mut header = Header { metadata: [(MANIFEST_KEY.into(), manifest)].into(), ..Header::default() };
+    let mut header = Header {
+        metadata: [(MANIFEST_KEY.into(), manifest)].into(),
+        ..Header::default()
+    };
     for (id, _, choice) in plan.weights() {
         let weight = &plan.network[id];
         let names = TensorNames::of(weight);
@@ -122,9 +129,17 @@ pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Hea
         let (code_words, multiplier_words) = format.row_words(weight.inputs);
         header.push(names.scales, "F32", &[weight.outputs]);
         if multiplier_words > 0 {
-            header.push(names.multipliers, "U8", &[weight.outputs, WORD_BYTES * multiplier_words]);
+            header.push(
+                names.multipliers,
+                "U8",
+                &[weight.outputs, WORD_BYTES * multiplier_words],
+            );
         }
-        header.push(names.codes, "U8", &[weight.outputs, WORD_BYTES * code_words]);
+        header.push(
+            names.codes,
+            "U8",
+            &[weight.outputs, WORD_BYTES * code_words],
+        );
     }
     header.push(TOKENIZER.into(), "U8", &[tokenizer_len]);
     header
@@ -133,9 +148,13 @@ pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Hea
 /// Room for every checksum and encoding at its longest, for the probe, and for a report.
 pub(super) fn trailer_len(plan: &Plan, header: &Header, probe_bytes: usize) -> usize {
     let names = header.tensors.keys();
-    let checksums: usize = names.map(|name| name.len() + CHECKSUM_LEN + CHECKSUM_PUNCTUATION).sum();
+    let checksums: usize = names
+        .map(|name| name.len() + CHECKSUM_LEN + CHECKSUM_PUNCTUATION)
+        .sum();
     let edges = plan.network.edges();
-    let encodings: usize = edges.map(|(_, edge)| edge.name.len() + ENCODING_BYTES).sum();
+    let encodings: usize = edges
+        .map(|(_, edge)| edge.name.len() + ENCODING_BYTES)
+        .sum();
     let report = REPORT_BYTES + BLOCK_REPORT_BYTES * plan.network.blocks().len();
     checksums + encodings + probe_bytes + report
 }

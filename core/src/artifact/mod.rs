@@ -102,7 +102,12 @@ impl Artifact {
             let scale = self.row_bytes(&names.scales, row).await?;
             let multipliers = self.row_bytes(&names.multipliers, row).await?;
             let codes = self.row_bytes(&names.codes, row).await?;
-            format.decode_row(&codes, &multipliers, bytemuck::pod_read_unaligned(&scale), values);
+            format.decode_row(
+                &codes,
+                &multipliers,
+                bytemuck::pod_read_unaligned(&scale),
+                values,
+            );
         }
         Ok(values)
     }
@@ -110,8 +115,14 @@ impl Artifact {
     pub async fn tokenizer(&self) -> Result<Tokenizer> {
         let vocabulary = self.language()?.vocab_size;
         let compressed = self.tensor(TOKENIZER).await?;
-        let inflated = miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(&compressed, MAX_TEXT_BYTES as usize);
-        let Some(definition) = inflated.ok().and_then(|bytes| String::from_utf8(bytes).ok()) else {
+        let inflated = miniz_oxide::inflate::decompress_to_vec_zlib_with_limit(
+            &compressed,
+            MAX_TEXT_BYTES as usize,
+        );
+        let Some(definition) = inflated
+            .ok()
+            .and_then(|bytes| String::from_utf8(bytes).ok())
+        else {
             return Err(self.damaged(error!(Artifact, "its tokenizer is malformed")));
         };
         let tokenizer = Tokenizer::new(definition, self.manifest.chat.clone(), vocabulary);
@@ -144,7 +155,9 @@ impl Artifact {
 
     /// One row of a tensor, or nothing if the weight's format has no such tensor.
     async fn row_bytes(&self, name: &str, row: u32) -> Result<Vec<u8>> {
-        let Some(info) = self.header.tensors.get(name) else { return Ok(Vec::new()) };
+        let Some(info) = self.header.tensors.get(name) else {
+            return Ok(Vec::new());
+        };
         let len = info.byte_len() / info.shape[0];
         let start = self.data_start + info.data_offsets[0] + u64::from(row) * len;
         self.source.read(start, len as usize).await
@@ -154,13 +167,17 @@ impl Artifact {
 #[async_trait(?Send)]
 impl WeightSource for Artifact {
     async fn resident(&self, program: &Program, node: &Node) -> Result<Resident> {
-        let packed = self.weight(node.reads().expect("the node has a weight")).await?;
+        let packed = self
+            .weight(node.reads().expect("the node has a weight"))
+            .await?;
         Ok(Resident::packed(program, node, &packed))
     }
 
     async fn embed(&self, program: &Program, table: WeightId, tokens: &[u32]) -> Result<Matrix> {
         let rows = self.rows(table, tokens).await?;
-        Ok(program.backend().upload(rows, self.plan.network[table].inputs))
+        Ok(program
+            .backend()
+            .upload(rows, self.plan.network[table].inputs))
     }
 }
 

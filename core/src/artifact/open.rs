@@ -31,10 +31,23 @@ impl Artifact {
             source.name()
         );
 
-        ensure!(trailer.byte_len() <= MAX_TEXT_BYTES, Artifact, "its trailer is too long");
-        let raw_trailer = source.read(data_start + trailer.data_offsets[0], trailer.byte_len() as usize).await?;
+        ensure!(
+            trailer.byte_len() <= MAX_TEXT_BYTES,
+            Artifact,
+            "its trailer is too long"
+        );
+        let raw_trailer = source
+            .read(
+                data_start + trailer.data_offsets[0],
+                trailer.byte_len() as usize,
+            )
+            .await?;
         let mut trailer = Trailer::from_bytes(&raw_trailer)?;
-        ensure!(trailer.header_checksum == checksum(&raw_header), Artifact, "its header fails its checksum");
+        ensure!(
+            trailer.header_checksum == checksum(&raw_header),
+            Artifact,
+            "its header fails its checksum"
+        );
 
         if version == 1 {
             version_1::migrate(&mut manifest);
@@ -44,7 +57,11 @@ impl Artifact {
         }
         let manifest: Manifest = serde_json::from_value(manifest).map_err(malformed)?;
         let plan = plan_of(&manifest)?;
-        ensure!(has_planned_tensors(&header, &trailer, &plan), Artifact, "its tensors are not those that its recipe gives");
+        ensure!(
+            has_planned_tensors(&header, &trailer, &plan),
+            Artifact,
+            "its tensors are not those that its recipe gives"
+        );
         Ok(Self {
             encodings: Arc::new(plan.encodings(&trailer.encodings)?),
             manifest,
@@ -66,16 +83,24 @@ fn malformed(cause: serde_json::Error) -> Error {
 }
 
 fn plan_of(manifest: &Manifest) -> Result<Plan> {
-    manifest.model.validate().map_err(|error| error!(Artifact, "{error}"))?;
+    manifest
+        .model
+        .validate()
+        .map_err(|error| error!(Artifact, "{error}"))?;
     manifest.transforms.hadamards.validate()?;
     let recipe = Recipe::from_stored(manifest.recipe.clone())?;
     Plan::with_transforms(&manifest.model, &recipe, manifest.transforms.clone())
 }
 
 fn has_planned_tensors(header: &Header, trailer: &Trailer, plan: &Plan) -> bool {
-    let tokenizer_len = header.tensors.get(TOKENIZER).map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
+    let tokenizer_len = header
+        .tensors
+        .get(TOKENIZER)
+        .map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
     let planned = layout::header(plan, String::new(), tokenizer_len as usize).tensors;
     // The one tensor more is the trailer.
     header.tensors.len() == planned.len() + 1
-        && planned.iter().all(|(name, info)| header.tensors.get(name) == Some(info) && trailer.checksums.contains_key(name))
+        && planned.iter().all(|(name, info)| {
+            header.tensors.get(name) == Some(info) && trailer.checksums.contains_key(name)
+        })
 }

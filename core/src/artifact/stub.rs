@@ -36,7 +36,11 @@ impl Artifact {
         let network = &self.plan.network;
         let mut names = Vec::new();
         for table in network.graphs.iter().filter_map(|graph| graph.table()) {
-            let TensorNames { scales, multipliers, codes } = TensorNames::of(&network[table]);
+            let TensorNames {
+                scales,
+                multipliers,
+                codes,
+            } = TensorNames::of(&network[table]);
             names.extend([scales, multipliers, codes]);
         }
         names.push(TOKENIZER.into());
@@ -49,7 +53,12 @@ impl Artifact {
         self.copy_span(sink, 0, self.data_start).await?;
         for name in self.host_tensors().into_iter().chain([TRAILER.into()]) {
             let info = &self.header.tensors[&name];
-            self.copy_span(sink, self.data_start + info.data_offsets[0], info.byte_len()).await?;
+            self.copy_span(
+                sink,
+                self.data_start + info.data_offsets[0],
+                info.byte_len(),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -58,7 +67,10 @@ impl Artifact {
         sink.append(&start.to_le_bytes()).await?;
         sink.append(&len.to_le_bytes()).await?;
         for done in (0..len).step_by(COPY_BYTES as usize) {
-            let bytes = self.source.read(start + done, COPY_BYTES.min(len - done) as usize).await?;
+            let bytes = self
+                .source
+                .read(start + done, COPY_BYTES.min(len - done) as usize)
+                .await?;
             sink.append(&bytes).await?;
         }
         Ok(())
@@ -126,10 +138,18 @@ impl Source for Stub {
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let holds = |span: &&KeptSpan| offset >= span.start && (offset - span.start).saturating_add(len as u64) <= span.len;
-        let Some(span) = self.spans.iter().find(holds) else {
-            return Err(error!(Unsupported, "{}: {ONLY_FOR_THE_HTP}. Give the .hexq file.", self.name()));
+        let holds = |span: &&KeptSpan| {
+            offset >= span.start && (offset - span.start).saturating_add(len as u64) <= span.len
         };
-        self.file.read(span.place + (offset - span.start), len).await
+        let Some(span) = self.spans.iter().find(holds) else {
+            return Err(error!(
+                Unsupported,
+                "{}: {ONLY_FOR_THE_HTP}. Give the .hexq file.",
+                self.name()
+            ));
+        };
+        self.file
+            .read(span.place + (offset - span.start), len)
+            .await
     }
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::layout::{self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, TensorNames, Trailer};
+use super::layout::{
+    self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, TensorNames, Trailer,
+};
 use super::{Artifact, Probe};
 use crate::Result;
 use crate::checksum::checksum;
@@ -50,7 +52,7 @@ impl Extras {
             self.compressed_tokenizer.len(),
         );
         let trailer_len = layout::trailer_len(plan, &header, self.probe_bytes);
-header.push(TRAILER.into(), "U8", &[trailer_len]);
+        header.push(TRAILER.into(), "U8", &[trailer_len]);
         (manifest, header)
     }
 }
@@ -83,11 +85,16 @@ impl Writer {
     ) -> Result<Option<Self>> {
         let mut writer = Self::new(store, plan, extras);
         let mut written = writer.data_start;
-        if !writer.holds(0, written, &writer.trailer.header_checksum).await? {
+        if !writer
+            .holds(0, written, &writer.trailer.header_checksum)
+            .await?
+        {
             return Ok(None);
         }
         for (name, checksum) in checksums {
-            let Some(info) = writer.header.tensors.get(name) else { return Ok(None) };
+            let Some(info) = writer.header.tensors.get(name) else {
+                return Ok(None);
+            };
             let [start, end] = info.data_offsets.map(|offset| writer.data_start + offset);
             if !writer.holds(start, end, checksum).await? {
                 return Ok(None);
@@ -139,9 +146,11 @@ impl Writer {
     pub async fn add_weight(&mut self, id: WeightId, packed: &PackedWeight) -> Result<()> {
         let names = TensorNames::of(&self.plan.network[id]);
         let rows = 0..packed.outputs();
-        self.add_tensor(names.scales, bytemuck::cast_slice(packed.scales())).await?;
+        self.add_tensor(names.scales, bytemuck::cast_slice(packed.scales()))
+            .await?;
         if packed.format().block().is_some() {
-            self.add_tensor(names.multipliers, packed.multiplier_bytes(rows.clone())).await?;
+            self.add_tensor(names.multipliers, packed.multiplier_bytes(rows.clone()))
+                .await?;
         }
         self.add_tensor(names.codes, packed.code_bytes(rows)).await
     }
@@ -167,7 +176,11 @@ impl Writer {
 
     pub async fn finish(self, probe: Probe, report: Option<Report>) -> Result<()> {
         let len = self.header.tensors[TRAILER].byte_len() as usize;
-        let trailer = Trailer { probe, report, ..self.trailer };
+        let trailer = Trailer {
+            probe,
+            report,
+            ..self.trailer
+        };
         self.store.append(&trailer.to_bytes(len)).await
     }
 

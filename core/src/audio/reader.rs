@@ -154,15 +154,22 @@ impl AudioReader {
         })
     }
 
+    /// A file on the local disk is streamed, so it may be hours long. Any other is held whole.
     pub async fn from_source(source: &dyn Source, target_rate: usize) -> Result<Self> {
         let name = source.name();
+        refuse_lookalike(source).await?;
+        #[cfg(not(target_arch = "wasm32"))]
+        if let Some(path) = source.path() {
+            let file = std::fs::File::open(path)
+                .map_err(|cause| error!(Io, "{name} can't be read: {cause}"))?;
+            return Self::new(name, file, target_rate);
+        }
         let size = source.size();
         ensure!(
             size <= MAX_HELD_BYTES,
             Input,
             "{name}: {size} bytes is over the limit of {MAX_HELD_BYTES}. Split it."
         );
-        refuse_lookalike(source).await?;
         let bytes = source.read(0, size as usize).await?;
         Self::new(name, Cursor::new(bytes), target_rate)
     }

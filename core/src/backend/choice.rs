@@ -1,6 +1,6 @@
 //! Chooses a backend, and says which one was chosen.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -44,13 +44,13 @@ impl std::fmt::Display for DeviceInfo {
     }
 }
 
-pub async fn open(choice: DeviceChoice) -> Result<Rc<dyn Backend>> {
+pub async fn open(choice: DeviceChoice) -> Result<Arc<dyn Backend>> {
     #[cfg(feature = "gpu")]
     if choice != DeviceChoice::Cpu {
         let opened = Gpu::open(None).await;
         let is_hardware = opened.as_ref().is_ok_and(|gpu| !gpu.info().software);
         if is_hardware || choice == DeviceChoice::Gpu {
-            return Ok(Rc::new(opened?));
+            return Ok(Arc::new(opened?));
         }
     }
     crate::ensure!(
@@ -58,5 +58,5 @@ pub async fn open(choice: DeviceChoice) -> Result<Rc<dyn Backend>> {
         Device,
         "this build has no GPU backend. Choose the CPU."
     );
-    Ok(Rc::new(Cpu))
+    Ok(Arc::new(Cpu))
 }

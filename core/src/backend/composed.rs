@@ -11,7 +11,11 @@ impl dyn Backend + '_ {
     /// Does independent jobs, each on a thread of its own if the backend has several. The results are in order.
     ///
     /// A job's kernels are shared out only to threads that have no job, so this wastes far less than sharing each.
-    pub fn side_by_side<Job: Send, Done: Send>(&self, jobs: impl IntoIterator<Item = Job>, work: impl Fn(Job) -> Done + Sync) -> Vec<Done> {
+    pub fn side_by_side<Job: Send, Done: Send>(
+        &self,
+        jobs: impl IntoIterator<Item = Job>,
+        work: impl Fn(Job) -> Done + Sync,
+    ) -> Vec<Done> {
         let jobs = Vec::from_iter(jobs);
         // WebAssembly has one thread, and its download is smaller without this branch.
         #[cfg(not(target_arch = "wasm32"))]

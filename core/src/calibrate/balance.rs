@@ -42,26 +42,45 @@ pub async fn samples(context: &Context<'_>, windows: &WindowSet<'_>) -> Result<V
 }
 
 /// Loads a block's float weights, balanced for what `samples` bring to it.
-pub async fn load_balanced(context: &Context<'_>, empty: &Program, block: &Block, samples: &[Activations]) -> Result<Program> {
+pub async fn load_balanced(
+    context: &Context<'_>,
+    empty: &Program,
+    block: &Block,
+    samples: &[Activations],
+) -> Result<Program> {
     let network = &context.plan.network;
     let mut balances = Vec::from_iter(&network.balances);
-    balances.retain(|balance| context.method.balances && block.nodes.contains(network.producer(balance.edge)));
-    let ends = Vec::from_iter(balances.iter().map(|balance| network.producer(balance.edge).next()));
+    balances.retain(|balance| {
+        context.method.balances && block.nodes.contains(network.producer(balance.edge))
+    });
+    let ends = Vec::from_iter(
+        balances
+            .iter()
+            .map(|balance| network.producer(balance.edge).next()),
+    );
 
     let mut scales = Scales::default();
     if let Some(&end) = ends.last() {
-        let unbalanced = empty.loaded(context.loader, Span::new(block.nodes.start, end)).await?;
+        let unbalanced = empty
+            .loaded(context.loader, Span::new(block.nodes.start, end))
+            .await?;
         let activities = activities(&unbalanced, &ends, samples).await?;
         for (balance, activity) in balances.into_iter().zip(activities) {
             let strength = strength(context, balance).await?;
             scales.add(network, balance, &factors(&activity, &strength));
         }
     }
-    empty.loaded(&context.loader.with_scales(scales), block.nodes).await
+    empty
+        .loaded(&context.loader.with_scales(scales), block.nodes)
+        .await
 }
 
 /// How large each channel is, in the output of the node before each of `ends`.
-async fn activities(program: &Program, ends: &[NodeId], samples: &[Activations]) -> Result<Vec<Vec<f32>>> {
+async fn activities(
+    program: &Program,
+    ends: &[NodeId],
+    samples: &[Activations],
+) -> Result<Vec<Vec<f32>>> {
     let backend = program.backend();
     let outputs = backend.side_by_side(samples.iter().cloned(), |mut sample| {
         let mut stream = Stream::default();
@@ -74,7 +93,9 @@ async fn activities(program: &Program, ends: &[NodeId], samples: &[Activations])
     });
     let mut activities = Vec::from_iter(outputs[0].iter().map(|output| vec![0.0; output.cols]));
     for outputs in outputs {
-        let values = backend.read_each(&Vec::from_iter(outputs.iter().map(|output| &**output))).await?;
+        let values = backend
+            .read_each(&Vec::from_iter(outputs.iter().map(|output| &**output)))
+            .await?;
         for (activity, rows) in activities.iter_mut().zip(values) {
             add_shares(activity, &rows);
         }
@@ -88,7 +109,10 @@ async fn strength(context: &Context<'_>, balance: &Balance) -> Result<Vec<f32>> 
     let mut strength = vec![0.0; network[balance.edge].width];
     for &reader in &balance.readers {
         for rows in network[reader].slices() {
-            add_shares(&mut strength, &context.loader.unrotated(reader, rows).await?);
+            add_shares(
+                &mut strength,
+                &context.loader.unrotated(reader, rows).await?,
+            );
         }
     }
     Ok(strength)
@@ -133,5 +157,7 @@ fn factors(activity: &[f32], strength: &[f32]) -> Vec<f32> {
     let median = sorted[sorted.len() / 2];
     // Unlike `clamp`, these two turn a NaN into a number, and the solver then names the layer that overflowed.
     let limited = |factor: f32| factor.max(MAX_SCALE.recip()).min(MAX_SCALE);
-    logs.iter().map(|log| limited((log - median).exp())).collect()
+    logs.iter()
+        .map(|log| limited((log - median).exp()))
+        .collect()
 }

@@ -35,7 +35,11 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// A program for the plan's network that has no weights yet.
     pub(super) fn empty_program(&self) -> Program {
-        Program::float(self.backend.clone(), self.plan.network.clone(), self.tuning.accuracy)
+        Program::float(
+            self.backend.clone(),
+            self.plan.network.clone(),
+            self.tuning.accuracy,
+        )
     }
 }
 
@@ -82,7 +86,11 @@ pub struct Calibrator<'a> {
 impl<'a> Calibrator<'a> {
     /// `windows` is empty, or holds what an earlier run had after its last step.
     pub fn new(context: Context<'a>, windows: WindowSet<'a>) -> Self {
-        Self { context, empty: context.empty_program(), windows }
+        Self {
+            context,
+            empty: context.empty_program(),
+            windows,
+        }
     }
 
     pub fn windows(&self) -> &WindowSet<'a> {
@@ -91,7 +99,14 @@ impl<'a> Calibrator<'a> {
 
     /// Starts every window. It comes before the first step.
     pub async fn start(&mut self) -> Result<Solved> {
-        let Context { backend, plan, loader, dataset, method, .. } = self.context;
+        let Context {
+            backend,
+            plan,
+            loader,
+            dataset,
+            method,
+            ..
+        } = self.context;
         let network = &plan.network;
         let graph = network.first_graph();
         let entries = Span::new(graph.nodes.start, network.start_of(graph));
@@ -104,7 +119,10 @@ impl<'a> Calibrator<'a> {
             let float = needs_float.then(|| quantized.clone());
             self.windows.push(Window { quantized, float }).await?;
         }
-        let mut solved = Solved { encodings: self.choose_ranges(entries, &[monitor], &[]).await?, ..Solved::default() };
+        let mut solved = Solved {
+            encodings: self.choose_ranges(entries, &[monitor], &[]).await?,
+            ..Solved::default()
+        };
         // A tied table is solved as the head.
         if let Some(table) = graph.table()
             && !network.is_tied(graph)
@@ -119,7 +137,9 @@ impl<'a> Calibrator<'a> {
         let network = &self.context.plan.network;
         match step {
             Step::Block(block) => self.solve_block(&network[block]).await,
-            Step::Head(node) => head::solve(&self.context, &self.empty, node, &mut self.windows).await,
+            Step::Head(node) => {
+                head::solve(&self.context, &self.empty, node, &mut self.windows).await
+            }
         }
     }
 
@@ -133,31 +153,62 @@ impl<'a> Calibrator<'a> {
         drop(samples);
 
         let mut weights = Vec::new();
-        let quantized = self.round_small_weights(block, &float, &mut weights).await?;
+        let quantized = self
+            .round_small_weights(block, &float, &mut weights)
+            .await?;
         let mut programs = Programs { float, quantized };
         let mut lanes = Lanes::new(context, block);
         for group in groups(network, block.nodes) {
-            let statistics = gather::gather(context, &programs, block, &group, &mut self.windows, &mut lanes).await?;
+            let statistics = gather::gather(
+                context,
+                &programs,
+                block,
+                &group,
+                &mut self.windows,
+                &mut lanes,
+            )
+            .await?;
             if !gather::waits_at_start(network, block) {
                 // Every window has passed the earlier weights, and the widest layer needs their room.
                 let passed = Span::new(block.nodes.start, group.nodes.start);
-                programs = Programs { float: programs.float.without(passed), quantized: programs.quantized.without(passed) };
+                programs = Programs {
+                    float: programs.float.without(passed),
+                    quantized: programs.quantized.without(passed),
+                };
             }
-            for (id, packed) in Solver::new(context, &programs.float).solve_group(&group, &statistics).await? {
+            for (id, packed) in Solver::new(context, &programs.float)
+                .solve_group(&group, &statistics)
+                .await?
+            {
                 programs.quantized = with_solved(programs.quantized, id, &packed);
                 weights.push((id, packed));
             }
         }
         advance::advance(context, programs, block, &mut self.windows, &mut lanes).await?;
 
-        weights.sort_by_key(|&(id, _)| network[block.nodes].iter().position(|node| node.weight() == Some(id)));
-        let encodings = self.choose_ranges(block.nodes, &lanes.into_monitors(), &weights).await?;
+        weights.sort_by_key(|&(id, _)| {
+            network[block.nodes]
+                .iter()
+                .position(|node| node.weight() == Some(id))
+        });
+        let encodings = self
+            .choose_ranges(block.nodes, &lanes.into_monitors(), &weights)
+            .await?;
         let error = self.shown_error(block, &expected).await?;
-        Ok(Solved { weights, encodings, error })
+        Ok(Solved {
+            weights,
+            encodings,
+            error,
+        })
     }
 
     /// Rounds the weights that need no statistics, and returns a program that has them.
-    async fn round_small_weights(&self, block: &Block, float: &Program, weights: &mut Vec<(WeightId, PackedWeight)>) -> Result<Program> {
+    async fn round_small_weights(
+        &self,
+        block: &Block,
+        float: &Program,
+        weights: &mut Vec<(WeightId, PackedWeight)>,
+    ) -> Result<Program> {
         let solver = Solver::new(&self.context, float);
         let mut quantized = self.empty.clone();
         for node in &self.context.plan.network[block.nodes] {
@@ -165,7 +216,8 @@ impl<'a> Calibrator<'a> {
                 (Op::Linear(_), _) => {}
                 // No later layer could make up for a table's rounding, so a lookup reads the float one.
                 (Op::Lookup { table, .. }, _) if quantized.weight(table).is_none() => {
-                    quantized = quantized.with_weight(table, self.context.loader.resident(float, node).await?);
+                    quantized = quantized
+                        .with_weight(table, self.context.loader.resident(float, node).await?);
                 }
                 (_, Some(id)) => {
                     let packed = solver.round(id).await?;
@@ -178,20 +230,33 @@ impl<'a> Calibrator<'a> {
         Ok(quantized)
     }
 
-    async fn choose_ranges(&self, nodes: Span, monitors: &[Monitor], weights: &[(WeightId, PackedWeight)]) -> Result<StoredEncodings> {
+    async fn choose_ranges(
+        &self,
+        nodes: Span,
+        monitors: &[Monitor],
+        weights: &[(WeightId, PackedWeight)],
+    ) -> Result<StoredEncodings> {
         let observations = Monitor::finish(&**self.context.backend, monitors).await?;
         ranges::choose(&self.context, nodes, &observations, weights)
     }
 
     /// Compares the first window, which has passed the block, with what the float block made of it.
     async fn shown_error(&self, block: &Block, expected: &Activations) -> Result<Option<f32>> {
-if self.context.plan.network.output_of(block) == Some(Signal::Codes) {
+        if self.context.plan.network.output_of(block.nodes) == Some(Signal::Codes) {
             return Ok(None);
         }
         let backend = &**self.context.backend;
-        let found = self.windows.quantized(0).await?.part(backend, expected.positions());
+        let found = self
+            .windows
+            .quantized(0)
+            .await?
+            .part(backend, expected.positions());
         let measure = self.context.tuning.error_measure;
-        Ok(Some(measure.share(backend, found.output(), expected.output()).await?))
+        Ok(Some(
+            measure
+                .share(backend, found.output(), expected.output())
+                .await?,
+        ))
     }
 }
 

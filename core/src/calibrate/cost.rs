@@ -20,7 +20,10 @@ impl Workload {
         /// No run takes this many positions. The limit keeps a forecast of an absurd one from overflowing.
         const MOST_POSITIONS: u64 = 1 << 32;
         let positions = (windows as u64).saturating_mul(window_len as u64);
-        Self { windows, positions: positions.min(MOST_POSITIONS) }
+        Self {
+            windows,
+            positions: positions.min(MOST_POSITIONS),
+        }
     }
 }
 
@@ -37,22 +40,37 @@ pub struct Memory {
 }
 
 pub fn memory(plan: &Plan, method: &Method, workload: Workload) -> Memory {
-let network = &plan.network;
+    let network = &plan.network;
     let mut widest = 0;
     let mut block_elements = 0;
     let mut stream_width = 0;
     for block in network.blocks() {
-        let weights = Vec::from_iter(network[block.nodes].iter().filter_map(Node::weight).map(|id| &network[id]));
-        widest = weights.iter().map(|weight| weight.inputs as u64).fold(widest, u64::max);
+        let weights = Vec::from_iter(
+            network[block.nodes]
+                .iter()
+                .filter_map(Node::weight)
+                .map(|id| &network[id]),
+        );
+        widest = weights
+            .iter()
+            .map(|weight| weight.inputs as u64)
+            .fold(widest, u64::max);
         block_elements = block_elements.max(weights.iter().map(|weight| weight.elements()).sum());
         let live = network.live_before(block.nodes.start);
-        stream_width = stream_width.max(live.iter().map(|&edge| (network[edge].rate * network[edge].width) as u64).sum());
+        stream_width = stream_width.max(
+            live.iter()
+                .map(|&edge| (network[edge].rate * network[edge].width) as u64)
+                .sum(),
+        );
     }
     let models = if method.corrects_drift() { 2 } else { 1 };
     let stream = FLOAT_BYTES * workload.positions * stream_width;
-    let heads = network.graphs.iter().filter_map(|graph| network.head_weight(graph));
+    let heads = network
+        .graphs
+        .iter()
+        .filter_map(|graph| network.head_weight(graph));
     Memory {
-head: 2 * heads.map(|head| plan.weight_bytes(head)).max().unwrap_or(0),
+        head: 2 * heads.map(|head| plan.weight_bytes(head)).max().unwrap_or(0),
         between_blocks: models * stream,
         // The float model has the input of the layer before too, which is as wide as the stream.
         activations: (2 * models - 1) * stream + FLOAT_BYTES * workload.positions * widest,
@@ -63,18 +81,26 @@ head: 2 * heads.map(|head| plan.weight_bytes(head)).max().unwrap_or(0),
 /// The arithmetic of taking some positions through all linear layers once.
 pub fn forward_flops(network: &Network, positions: f64) -> f64 {
     let all_groups = groups(network, network.all_nodes());
-    all_groups.iter().map(|group| Sizes::of(network, group).forward_flops(positions)).sum()
+    all_groups
+        .iter()
+        .map(|group| Sizes::of(network, group).forward_flops(positions))
+        .sum()
 }
 
 /// The arithmetic of calibration's matrix products, which take most of its time.
 pub fn flops(plan: &Plan, method: &Method, workload: Workload) -> f64 {
     let network = &plan.network;
     let positions = workload.positions as f64;
-    let balanced_share = balance::sampled_windows(workload.windows).count() as f64 / workload.windows.max(1) as f64;
+    let balanced_share =
+        balance::sampled_windows(workload.windows).count() as f64 / workload.windows.max(1) as f64;
     let mut total = 0.0;
     for group in groups(network, network.all_nodes()) {
         let sizes = Sizes::of(network, &group);
-        let Sizes { inputs, outputs, rate } = sizes;
+        let Sizes {
+            inputs,
+            outputs,
+            rate,
+        } = sizes;
         let is_head = network[group.nodes.start].role == NodeRole::Head;
         let drift = f64::from(method.corrects_drift() && !is_head);
         if !is_head {
@@ -85,7 +111,11 @@ pub fn flops(plan: &Plan, method: &Method, workload: Workload) -> f64 {
         if let Some(enough) = group.enough_rows(network) {
             rows = rows.min(enough as f64);
         }
-        let drift_width = if let GroupKind::Plain = group.kind { inputs } else { outputs };
+        let drift_width = if let GroupKind::Plain = group.kind {
+            inputs
+        } else {
+            outputs
+        };
         // Only half of the Hessian is summed.
         total += rows * inputs * (inputs + 2.0 * drift * drift_width);
 
@@ -112,7 +142,10 @@ impl Sizes {
         let first = &network[group.first_weight(network)];
         Self {
             inputs: first.inputs as f64,
-            outputs: group.weights(network).map(|id| network[id].outputs as f64).sum(),
+            outputs: group
+                .weights(network)
+                .map(|id| network[id].outputs as f64)
+                .sum(),
             rate: (network[group.input].rate / first.strides().input) as f64,
         }
     }

@@ -23,7 +23,14 @@ pub fn waits_at_start(network: &Network, block: &Block) -> bool {
     network.piece_len(block, PIECE_ELEMENTS).is_some()
 }
 
-pub async fn gather(context: &Context<'_>, programs: &Programs, block: &Block, group: &Group, windows: &mut WindowSet<'_>, lanes: &mut Lanes<'_>) -> Result<Statistics> {
+pub async fn gather(
+    context: &Context<'_>,
+    programs: &Programs,
+    block: &Block,
+    group: &Group,
+    windows: &mut WindowSet<'_>,
+    lanes: &mut Lanes<'_>,
+) -> Result<Statistics> {
     let backend = &**context.backend;
     let dataset = context.dataset;
     let network = &*context.plan.network;
@@ -31,10 +38,19 @@ pub async fn gather(context: &Context<'_>, programs: &Programs, block: &Block, g
     let piece_len = network.piece_len(block, PIECE_ELEMENTS);
 
     let visit = |lane: &mut Lane, index: usize, window: &mut Window| {
-        let gathering = Gathering { programs, group, emphasis: dataset.samples[index].emphasis.on(&weight.form) };
+        let gathering = Gathering {
+            programs,
+            group,
+            emphasis: dataset.samples[index].emphasis.on(&weight.form),
+        };
         if piece_len.is_none() {
             let monitor = Some(&mut lane.monitor);
-            programs.quantized.run(&mut lane.quantized, &mut window.quantized, group.nodes.start, monitor);
+            programs.quantized.run(
+                &mut lane.quantized,
+                &mut window.quantized,
+                group.nodes.start,
+                monitor,
+            );
         }
         match piece_len {
             _ if index >= dataset.fitted => Vec::new(),
@@ -43,7 +59,9 @@ pub async fn gather(context: &Context<'_>, programs: &Programs, block: &Block, g
         }
     };
     let mut statistics = Statistics::new(backend, weight.inputs);
-    let add = |batch: Vec<Vec<Rows>>| statistics.add(backend, &Vec::from_iter(batch.into_iter().flatten()));
+    let add = |batch: Vec<Vec<Rows>>| {
+        statistics.add(backend, &Vec::from_iter(batch.into_iter().flatten()))
+    };
     lanes.each(windows, visit, add).await?;
     statistics.finish(backend).await?;
     Ok(statistics)
@@ -58,15 +76,32 @@ struct Gathering<'a> {
 
 impl Gathering<'_> {
     /// Takes copies of a window's first pieces to the group, until they have this window's share of the rows.
-    fn rows_of_pieces(&self, lane: &mut Lane, window: &Window, piece_len: usize, fitted_windows: usize) -> Vec<Rows> {
+    fn rows_of_pieces(
+        &self,
+        lane: &mut Lane,
+        window: &Window,
+        piece_len: usize,
+        fitted_windows: usize,
+    ) -> Vec<Rows> {
         let program = &self.programs.quantized;
         let backend = program.backend();
-        let share = self.group.enough_rows(program.network()).map(|rows| rows.div_ceil(fitted_windows));
-        let mut float_pieces = window.float.iter().flat_map(|float| float.pieces(backend, piece_len));
+        let share = self
+            .group
+            .enough_rows(program.network())
+            .map(|rows| rows.div_ceil(fitted_windows));
+        let mut float_pieces = window
+            .float
+            .iter()
+            .flat_map(|float| float.pieces(backend, piece_len));
         let mut found = Vec::new();
         let mut count = 0;
         for mut piece in window.quantized.pieces(backend, piece_len) {
-            program.run(&mut lane.quantized, &mut piece, self.group.nodes.start, None);
+            program.run(
+                &mut lane.quantized,
+                &mut piece,
+                self.group.nodes.start,
+                None,
+            );
             let rows = self.rows(&mut lane.float, &piece, float_pieces.next().as_mut());
             count += rows.inputs.rows;
             found.push(rows);
@@ -78,8 +113,17 @@ impl Gathering<'_> {
     }
 
     /// `quantized` has reached the group. `float` is taken as far as is needed.
-    fn rows(&self, stream: &mut Stream, quantized: &Activations, float: Option<&mut Activations>) -> Rows {
-        if let GroupKind::Writer { add, stream: residual } = self.group.kind {
+    fn rows(
+        &self,
+        stream: &mut Stream,
+        quantized: &Activations,
+        float: Option<&mut Activations>,
+    ) -> Rows {
+        if let GroupKind::Writer {
+            add,
+            stream: residual,
+        } = self.group.kind
+        {
             return self.rows_of_writer(stream, quantized, float, add, residual);
         }
         let program = &self.programs.float;
@@ -89,31 +133,54 @@ impl Gathering<'_> {
             let difference = program.backend().difference(&self.inputs(float), &inputs);
             if let GroupKind::NarrowConvolution = self.group.kind {
                 let weight = self.group.first_weight(program.network());
-                (DriftForm::Outputs, program.linear(weight, difference.view()))
+                (
+                    DriftForm::Outputs,
+                    program.linear(weight, difference.view()),
+                )
             } else {
                 (DriftForm::Inputs, difference)
             }
         });
-        Rows { inputs, drift, emphasis: self.emphasis }
+        Rows {
+            inputs,
+            drift,
+            emphasis: self.emphasis,
+        }
     }
 
     /// Each row is divided by the size of the stream that it lands in, as the next norm will do. Otherwise the first
     /// token's huge activations would decide everything.
-    fn rows_of_writer(&self, stream: &mut Stream, quantized: &Activations, float: Option<&mut Activations>, add: NodeId, residual: EdgeId) -> Rows {
+    fn rows_of_writer(
+        &self,
+        stream: &mut Stream,
+        quantized: &Activations,
+        float: Option<&mut Activations>,
+        add: NodeId,
+        residual: EdgeId,
+    ) -> Rows {
         let program = &self.programs.float;
         let backend = program.backend();
         let inputs = quantized.value(self.group.input);
         let before = quantized.value(residual);
         let normalized = |landed: &Matrix| Arc::new(backend.normalize(inputs, landed, EPSILON));
         let Some(float) = float else {
-            let mut landed = program.linear(self.group.first_weight(program.network()), inputs.view());
+            let mut landed =
+                program.linear(self.group.first_weight(program.network()), inputs.view());
             backend.combine(&mut landed, Combine::Add(1.0), before);
-            return Rows { inputs: normalized(&landed), drift: None, emphasis: self.emphasis };
+            return Rows {
+                inputs: normalized(&landed),
+                drift: None,
+                emphasis: self.emphasis,
+            };
         };
         program.run(stream, float, add.next(), None);
         let landed = float.output();
         let targets = backend.normalize(&backend.difference(landed, before), landed, EPSILON);
-        Rows { inputs: normalized(landed), drift: Some((DriftForm::Targets, targets)), emphasis: self.emphasis }
+        Rows {
+            inputs: normalized(landed),
+            drift: Some((DriftForm::Targets, targets)),
+            emphasis: self.emphasis,
+        }
     }
 
     /// The rows that the group's weights multiply.

@@ -49,17 +49,36 @@ struct Attempt {
 impl Factor {
     /// `activity` is the Hessian's diagonal, and `damping` is a share of its median. Runs of `run_len` inputs stay
     /// together.
-    pub fn new(backend: &dyn Backend, hessian: &Panels, activity: &[f32], run_len: usize, damping: f32) -> Result<Self> {
-        ensure!(activity.iter().sum::<f32>().is_finite(), Input, "its inputs overflow or are not numbers");
+    pub fn new(
+        backend: &dyn Backend,
+        hessian: &Panels,
+        activity: &[f32],
+        run_len: usize,
+        damping: f32,
+    ) -> Result<Self> {
+        ensure!(
+            activity.iter().sum::<f32>().is_finite(),
+            Input,
+            "its inputs overflow or are not numbers"
+        );
         let damping = absolute_damping(activity, damping);
         let mut factor = Self::empty(backend, activation_order(activity, run_len));
         for span in spans(hessian.rows(), PANEL) {
-            let mut panel = hessian.gather_symmetric(backend, &factor.order[..span.end], &factor.order[span.clone()]);
+            let mut panel = hessian.gather_symmetric(
+                backend,
+                &factor.order[..span.end],
+                &factor.order[span.clone()],
+            );
             factor.substitute(backend, &mut panel);
             let mut square = backend.copy(panel.view().rows(span.clone()));
             if span.start > 0 {
                 let above = panel.view().rows(0..span.start);
-                backend.gemm(square.view_mut(), Update::AddUpper(-1.0), above.transposed(), above);
+                backend.gemm(
+                    square.view_mut(),
+                    Update::AddUpper(-1.0),
+                    above.transposed(),
+                    above,
+                );
             }
             factor_square(backend, &mut square, damping);
             backend.copy_into(panel.part_mut(span.clone(), 0..span.len()), square.view());
@@ -88,7 +107,12 @@ impl Factor {
         for (place, &input) in (0..).zip(&order) {
             places[input as usize] = place;
         }
-        Self { places, pivots: backend.zeros(1, order.len()), order, panels: Vec::new() }
+        Self {
+            places,
+            pivots: backend.zeros(1, order.len()),
+            order,
+            panels: Vec::new(),
+        }
     }
 
     /// Part of the factor, whose columns must lie in one panel.
@@ -99,14 +123,28 @@ impl Factor {
     }
 
     /// The scale that each output channel would take alone.
-    pub async fn channel_scales(&self, backend: &dyn Backend, weights: &Matrix, format: WeightFormat) -> Result<Vec<f32>> {
+    pub async fn channel_scales(
+        &self,
+        backend: &dyn Backend,
+        weights: &Matrix,
+        format: WeightFormat,
+    ) -> Result<Vec<f32>> {
         let ordered = backend.gather_rows(weights.view(), &self.order);
-        let scales = backend.read(&backend.search_scales(&ordered, &self.pivots, format)).await?;
+        let scales = backend
+            .read(&backend.search_scales(&ordered, &self.pivots, format))
+            .await?;
         Ok(row(&scales, Sweep::SCALE_ROW).into())
     }
 
     /// Quantizes `weights`, which has a column for each output. With a `pull`, it aims at `weights + H^-1 pull`.
-    pub async fn solve(&self, backend: &dyn Backend, weights: &Matrix, pull: Option<Matrix>, format: WeightFormat, scaling: Scaling) -> Result<PackedWeight> {
+    pub async fn solve(
+        &self,
+        backend: &dyn Backend,
+        weights: &Matrix,
+        pull: Option<Matrix>,
+        format: WeightFormat,
+        scaling: Scaling,
+    ) -> Result<PackedWeight> {
         let inputs = weights.rows;
         let outputs = weights.cols;
         if format == WeightFormat::Half {
@@ -124,8 +162,14 @@ impl Factor {
             None => backend.zeros(inputs, outputs),
         };
         let (scales, attempts) = match scaling {
-            Scaling::Shared(scale) => (backend.upload(vec![scale; Sweep::SCALES_ROWS * outputs], outputs), 1),
-            Scaling::Searched { attempts } => (backend.search_scales(&weights, &self.pivots, format), attempts),
+            Scaling::Shared(scale) => (
+                backend.upload(vec![scale; Sweep::SCALES_ROWS * outputs], outputs),
+                1,
+            ),
+            Scaling::Searched { attempts } => (
+                backend.search_scales(&weights, &self.pivots, format),
+                attempts,
+            ),
         };
         let attempts = backend.side_by_side(0..attempts, |number| {
             let groups = format.block().map_or(1, |len| inputs / len);
@@ -148,20 +192,42 @@ impl Factor {
         for batch in spans(sweep.weights.rows, BATCH_ROWS).rev() {
             for rows in spans(batch.len(), step).rev() {
                 let rows = batch.start + rows.start..batch.start + rows.end;
-                backend.sweep_panel(&mut sweep, self.part(rows.clone(), rows.clone()), rows.clone());
+                backend.sweep_panel(
+                    &mut sweep,
+                    self.part(rows.clone(), rows.clone()),
+                    rows.clone(),
+                );
                 self.pass_on(backend, &mut sweep, rows.clone(), batch.start..rows.start);
             }
             self.pass_on(backend, &mut sweep, batch.clone(), 0..batch.start);
         }
         let multipliers = format.block().map(|len| {
-            let group_places = self.places.iter().step_by(len).map(|place| place / len as u32);
-            backend.pack(&sweep.multipliers, &Vec::from_iter(group_places), MULTIPLIER_BITS)
+            let group_places = self
+                .places
+                .iter()
+                .step_by(len)
+                .map(|place| place / len as u32);
+            backend.pack(
+                &sweep.multipliers,
+                &Vec::from_iter(group_places),
+                MULTIPLIER_BITS,
+            )
         });
-        Attempt { codes: backend.pack(&sweep.carry, &self.places, format.bits()), scales: sweep.scales, multipliers }
+        Attempt {
+            codes: backend.pack(&sweep.carry, &self.places, format.bits()),
+            scales: sweep.scales,
+            multipliers,
+        }
     }
 
     /// Tells the rows `to` what they must make up for in the rows `done`.
-    fn pass_on(&self, backend: &dyn Backend, sweep: &mut Sweep, done: Range<usize>, to: Range<usize>) {
+    fn pass_on(
+        &self,
+        backend: &dyn Backend,
+        sweep: &mut Sweep,
+        done: Range<usize>,
+        to: Range<usize>,
+    ) {
         let coupling = self.part(to.clone(), done.clone());
         let errors = sweep.weights.view().rows(done);
         let target = sweep.carry.part_mut(to, 0..sweep.weights.cols);
@@ -186,7 +252,12 @@ impl Factor {
                 backend.solve_panel(band.part_mut(tile.clone(), all.clone()), &pivots);
                 let solved = backend.copy(band.view().rows(tile.clone()));
                 let coupling = square.part(tile, rest.clone()).transposed();
-                backend.gemm(band.part_mut(rest, all.clone()), Update::Add(-1.0), coupling, solved.view());
+                backend.gemm(
+                    band.part_mut(rest, all.clone()),
+                    Update::Add(-1.0),
+                    coupling,
+                    solved.view(),
+                );
             }
             backend.copy_into(values.part_mut(span, all.clone()), band.view());
         }
@@ -203,7 +274,9 @@ fn scales_for_attempt(backend: &dyn Backend, searched: &Matrix, number: usize) -
 
     let share = match number.checked_sub(1) {
         None => 1.0,
-        Some(steps) => LOWEST_SHARE + SHARE_RANGE * (FIRST_PLACE + steps as f32 * GOLDEN_STEP).fract(),
+        Some(steps) => {
+            LOWEST_SHARE + SHARE_RANGE * (FIRST_PLACE + steps as f32 * GOLDEN_STEP).fract()
+        }
     };
     let mut factors = vec![1.0; searched.elements()];
     factors[Sweep::SCALE_ROW * searched.cols..][..searched.cols].fill(share);
@@ -213,7 +286,12 @@ fn scales_for_attempt(backend: &dyn Backend, searched: &Matrix, number: usize) -
 }
 
 /// Gives each channel the attempt that cost it least.
-async fn best_of(backend: &dyn Backend, attempts: &[Attempt], format: WeightFormat, inputs: usize) -> Result<PackedWeight> {
+async fn best_of(
+    backend: &dyn Backend,
+    attempts: &[Attempt],
+    format: WeightFormat,
+    inputs: usize,
+) -> Result<PackedWeight> {
     let mut matrices = Vec::new();
     for attempt in attempts {
         matrices.extend([&attempt.scales, &attempt.codes]);
@@ -226,7 +304,10 @@ async fn best_of(backend: &dyn Backend, attempts: &[Attempt], format: WeightForm
         let scales = row(&parts[0], Sweep::SCALE_ROW).to_vec();
         let costs = row(&parts[0], Sweep::COST_ROW).to_vec();
         let multipliers = parts.get(2).map(bytes).unwrap_or_default();
-        results.push((PackedWeight::new(format, inputs, bytes(&parts[1]), multipliers, scales)?, costs));
+        results.push((
+            PackedWeight::new(format, inputs, bytes(&parts[1]), multipliers, scales)?,
+            costs,
+        ));
     }
     let (mut best, mut least_costs) = results.remove(0);
     for (other, costs) in results {
@@ -255,7 +336,9 @@ fn absolute_damping(activity: &[f32], share_of_median: f32) -> f32 {
     sorted.sort_by(f32::total_cmp);
     let median = sorted[sorted.len() / 2];
     let largest = sorted[sorted.len() - 1];
-    (share_of_median * median).max(LEAST_SHARE_OF_LARGEST * largest).max(LEAST)
+    (share_of_median * median)
+        .max(LEAST_SHARE_OF_LARGEST * largest)
+        .max(LEAST)
 }
 
 /// Replaces a matrix's upper triangle with the Cholesky factor of the matrix plus `damping` on its diagonal.
@@ -268,7 +351,12 @@ fn factor_square(backend: &dyn Backend, square: &mut Matrix, damping: f32) {
             backend.solve_panel(square.part_mut(span.clone(), rest.clone()), &tile);
             let panel = backend.copy(square.view().part(span, rest.clone()));
             let target = square.part_mut(rest.clone(), rest);
-            backend.gemm(target, Update::AddUpper(-1.0), panel.view().transposed(), panel.view());
+            backend.gemm(
+                target,
+                Update::AddUpper(-1.0),
+                panel.view().transposed(),
+                panel.view(),
+            );
         }
     }
 }

@@ -18,7 +18,10 @@ pub enum GroupKind {
     /// One convolution, which has no more outputs than inputs.
     NarrowConvolution,
     /// One layer, whose output the node `add` adds to the residual stream, which is `stream` before that.
-    Writer { add: NodeId, stream: EdgeId },
+    Writer {
+        add: NodeId,
+        stream: EdgeId,
+    },
 }
 
 /// The groups among `nodes`, in order.
@@ -26,15 +29,26 @@ pub fn groups(network: &Network, nodes: Span) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     for id in nodes.ids() {
         let node = &network[id];
-        let Op::Linear(weight) = node.op else { continue };
+        let Op::Linear(weight) = node.op else {
+            continue;
+        };
         let kind = kind_of(network, id, &network[weight]);
         let is_writer = |kind| matches!(kind, GroupKind::Writer { .. });
         match groups.last_mut() {
-            Some(last) if last.nodes.end == id && last.input == node.inputs[0] && !is_writer(last.kind) && !is_writer(kind) => {
+            Some(last)
+                if last.nodes.end == id
+                    && last.input == node.inputs[0]
+                    && !is_writer(last.kind)
+                    && !is_writer(kind) =>
+            {
                 last.nodes.end = id.next();
                 last.kind = GroupKind::Plain;
             }
-            _ => groups.push(Group { nodes: Span::single(id), input: node.inputs[0], kind }),
+            _ => groups.push(Group {
+                nodes: Span::single(id),
+                input: node.inputs[0],
+                kind,
+            }),
         }
     }
     groups
@@ -44,11 +58,18 @@ fn kind_of(network: &Network, id: NodeId, weight: &Weight) -> GroupKind {
     let node = &network[id];
     if node.role != NodeRole::Writer {
         let is_narrow_convolution = weight.form != Form::Matrix && weight.outputs <= weight.inputs;
-        return if is_narrow_convolution { GroupKind::NarrowConvolution } else { GroupKind::Plain };
+        return if is_narrow_convolution {
+            GroupKind::NarrowConvolution
+        } else {
+            GroupKind::Plain
+        };
     }
-    let adds_it = |later: &Node| later.op == Op::Add && network.unconverted(later.inputs[1]) == node.output;
+    let adds_it =
+        |later: &Node| later.op == Op::Add && network.unconverted(later.inputs[1]) == node.output;
     let mut later_nodes = Span::new(id, network[node.block].nodes.end).ids();
-    let add = later_nodes.find(|&later| adds_it(&network[later])).expect("a writer's output is added");
+    let add = later_nodes
+        .find(|&later| adds_it(&network[later]))
+        .expect("a writer's output is added");
     let mut stream = network[add].inputs[0];
     // A conversion of the stream may have yet to run when the layer does.
     if network.producer(stream) > id {

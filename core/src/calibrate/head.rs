@@ -15,7 +15,12 @@ use crate::interpreter::{Monitor, Program};
 const SAMPLED_POSITIONS: usize = 256;
 
 /// The windows are used up, which leaves their room to the head.
-pub async fn solve(context: &Context<'_>, empty: &Program, head: NodeId, windows: &mut WindowSet<'_>) -> Result<Solved> {
+pub async fn solve(
+    context: &Context<'_>,
+    empty: &Program,
+    head: NodeId,
+    windows: &mut WindowSet<'_>,
+) -> Result<Solved> {
     let backend = &**context.backend;
     let network = &context.plan.network;
     let nodes = Span::single(head);
@@ -29,25 +34,42 @@ pub async fn solve(context: &Context<'_>, empty: &Program, head: NodeId, windows
         let inputs = batch[0].quantized.output().clone();
         samples.push(spread_rows(backend, &inputs, samples_a_window));
         if index < context.dataset.fitted {
-            statistics.add(backend, &[Rows { inputs, drift: None, emphasis: 1.0 }]);
+            statistics.add(
+                backend,
+                &[Rows {
+                    inputs,
+                    drift: None,
+                    emphasis: 1.0,
+                }],
+            );
         }
     };
     windows.each_batch(1, &mut gather).await?;
     windows.clear();
     statistics.finish(backend).await?;
-    let weights = Solver::new(context, empty).solve_group(&group, &statistics).await?;
+    let weights = Solver::new(context, empty)
+        .solve_group(&group, &statistics)
+        .await?;
 
     let (_, packed) = &weights[0];
     let samples = backend.stack(&Vec::from_iter(samples.iter().map(Matrix::view)));
     let mut monitor = ranges::monitor(context, nodes, 1);
     for tokens in weight.slices() {
         let mut logits = backend.zeros(samples.rows, tokens.len());
-        backend.project(logits.view_mut(), samples.view(), &backend.upload_packed(packed, tokens));
+        backend.project(
+            logits.view_mut(),
+            samples.view(),
+            &backend.upload_packed(packed, tokens),
+        );
         monitor.watch(backend, network[head].output, &logits);
     }
     let observations = Monitor::finish(backend, &[monitor]).await?;
     let encodings = ranges::choose(context, nodes, &observations, &[])?;
-    Ok(Solved { weights, encodings, error: None })
+    Ok(Solved {
+        weights,
+        encodings,
+        error: None,
+    })
 }
 
 /// At most `count` rows, evenly spaced.

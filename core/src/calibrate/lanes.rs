@@ -24,8 +24,15 @@ impl<'a> Lanes<'a> {
     pub fn new(context: &Context<'a>, block: &Block) -> Self {
         let backend = &**context.backend;
         let windows = context.dataset.samples.len();
-        let lane = |_| Lane { quantized: Stream::default(), float: Stream::default(), monitor: ranges::monitor(context, block.nodes, windows) };
-        Self { backend, lanes: (0..backend.threads().min(windows)).map(lane).collect() }
+        let lane = |_| Lane {
+            quantized: Stream::default(),
+            float: Stream::default(),
+            monitor: ranges::monitor(context, block.nodes, windows),
+        };
+        Self {
+            backend,
+            lanes: (0..backend.threads().min(windows)).map(lane).collect(),
+        }
     }
 
     /// Lets `visit` change every window, whose index it is told. After each batch of windows, `collect` gets their

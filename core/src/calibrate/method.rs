@@ -60,7 +60,13 @@ impl Effort {
                 ..standard
             },
             Self::Standard => standard,
-            Self::Max => Method { attempts: 16, channel_attempts: 16, trial_windows: 8, report_windows: 8, ..standard },
+            Self::Max => Method {
+                attempts: 16,
+                channel_attempts: 16,
+                trial_windows: 8,
+                report_windows: 8,
+                ..standard
+            },
         }
     }
 }
@@ -106,7 +112,11 @@ pub struct Headroom {
 
 impl Headroom {
     pub const fn fixed(factor: f32) -> Self {
-        Self { medians: 0.0, least: factor, most: factor }
+        Self {
+            medians: 0.0,
+            least: factor,
+            most: factor,
+        }
     }
 }
 
@@ -121,7 +131,12 @@ pub enum ErrorMeasure {
 
 impl ErrorMeasure {
     /// The size of the error, as a share of the size of `expected`.
-    pub(super) async fn share(self, backend: &dyn Backend, found: &Matrix, expected: &Matrix) -> Result<f32> {
+    pub(super) async fn share(
+        self,
+        backend: &dyn Backend,
+        found: &Matrix,
+        expected: &Matrix,
+    ) -> Result<f32> {
         let squared = match self {
             Self::ByRow => backend.relative_errors(&[[found, expected]]).await?[0],
             Self::Pooled => backend.pooled_error(found, expected).await?,

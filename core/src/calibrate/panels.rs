@@ -18,10 +18,22 @@ pub struct Panel<'a> {
 
 impl Panel<'_> {
     /// Adds this panel's part of `factor * left' * right`.
-    pub fn add_product(&mut self, backend: &dyn Backend, factor: f32, left: &Matrix, right: &Matrix) {
+    pub fn add_product(
+        &mut self,
+        backend: &dyn Backend,
+        factor: f32,
+        left: &Matrix,
+        right: &Matrix,
+    ) {
         let left = left.view().transposed();
         let right = right.view().cols(self.cols.clone());
-        backend.gemm_to(Accuracy::Rough, self.values.view_mut(), Update::Add(factor), left, right);
+        backend.gemm_to(
+            Accuracy::Rough,
+            self.values.view_mut(),
+            Update::Add(factor),
+            left,
+            right,
+        );
     }
 
     /// Adds this panel's part of the upper half of `factor * values' * values`.
@@ -74,7 +86,10 @@ impl Panels {
 
     pub fn each_mut(&mut self) -> impl Iterator<Item = Panel<'_>> {
         let starts = (0..).step_by(PANEL);
-        starts.zip(&mut self.0).map(|(start, values)| Panel { cols: start..start + values.cols, values })
+        starts.zip(&mut self.0).map(|(start, values)| Panel {
+            cols: start..start + values.cols,
+            values,
+        })
     }
 
     /// Copies a square matrix's upper triangle over its lower one.

@@ -31,7 +31,9 @@ fn calibrated(plan: &Plan, nodes: Span) -> Vec<Calibrated> {
     let mut edges = Vec::new();
     for (node, choice) in plan.nodes_in(nodes) {
         let precision = choice.precision;
-        let Some(max_code) = precision.max_code() else { continue };
+        let Some(max_code) = precision.max_code() else {
+            continue;
+        };
         for edge in node.edges() {
             let observer = match plan.network[edge].bounds {
                 Bounds::Observed | Bounds::Symmetric => choice.observer,
@@ -39,7 +41,12 @@ fn calibrated(plan: &Plan, nodes: Span) -> Vec<Calibrated> {
                 Bounds::Scores => Observer::MinMax,
                 Bounds::Unit | Bounds::Within(_) | Bounds::Same(_) | Bounds::Codes => continue,
             };
-            edges.push(Calibrated { edge, max_code, precision, observer });
+            edges.push(Calibrated {
+                edge,
+                max_code,
+                precision,
+                observer,
+            });
         }
     }
     edges
@@ -47,23 +54,48 @@ fn calibrated(plan: &Plan, nodes: Span) -> Vec<Calibrated> {
 
 /// A monitor that records all that [`choose`] needs.
 pub fn monitor(context: &Context, nodes: Span, windows: usize) -> Monitor {
-    let watched = calibrated(context.plan, nodes).into_iter().map(|Calibrated { edge, observer, .. }| Watched {
-        edge,
-        // The other observers need only a median, for which one window is enough.
-        counted_windows: if observer == Observer::Mse { windows } else { 1 },
-    });
+    let watched =
+        calibrated(context.plan, nodes)
+            .into_iter()
+            .map(|Calibrated { edge, observer, .. }| Watched {
+                edge,
+                // The other observers need only a median, for which one window is enough.
+                counted_windows: if observer == Observer::Mse {
+                    windows
+                } else {
+                    1
+                },
+            });
     Monitor::new(&**context.backend, &Vec::from_iter(watched), windows)
 }
 
 /// `weights` are those that have been solved among `nodes`.
-pub fn choose(context: &Context, nodes: Span, observations: &HashMap<EdgeId, Observation>, weights: &[(WeightId, PackedWeight)]) -> Result<StoredEncodings> {
+pub fn choose(
+    context: &Context,
+    nodes: Span,
+    observations: &HashMap<EdgeId, Observation>,
+    weights: &[(WeightId, PackedWeight)],
+) -> Result<StoredEncodings> {
     let network = &context.plan.network;
     let mut encodings = StoredEncodings::new();
-    for Calibrated { edge: id, max_code, precision, observer } in calibrated(context.plan, nodes) {
+    for Calibrated {
+        edge: id,
+        max_code,
+        precision,
+        observer,
+    } in calibrated(context.plan, nodes)
+    {
         let edge = &network[id];
         let observation = &observations[&id];
-        let Some(seen) = observation.extremes().filter(|seen| seen.high - seen.low < WIDEST_RANGE) else {
-            return Err(error!(Input, "{} overflows on the calibration data, so the checkpoint is likely damaged", edge.name));
+        let Some(seen) = observation
+            .extremes()
+            .filter(|seen| seen.high - seen.low < WIDEST_RANGE)
+        else {
+            return Err(error!(
+                Input,
+                "{} overflows on the calibration data, so the checkpoint is likely damaged",
+                edge.name
+            ));
         };
         let grid_for = |range: Extremes| match edge.bounds {
             Bounds::Symmetric => Affine::symmetric(range.magnitude(), max_code),
@@ -80,7 +112,10 @@ pub fn choose(context: &Context, nodes: Span, observations: &HashMap<EdgeId, Obs
             let headroom = (context.tuning.headroom)(edge.role);
             let wanted = headroom.medians * median_magnitude(observation) / range.magnitude();
             let factor = wanted.max(headroom.least).min(headroom.most);
-            range = Extremes { low: range.low * factor, high: range.high * factor };
+            range = Extremes {
+                low: range.low * factor,
+                high: range.high * factor,
+            };
         }
         if let Some(floor) = floor(network, id, weights) {
             range.low = range.low.max(floor);
@@ -99,7 +134,9 @@ fn floor(network: &Network, edge: EdgeId, weights: &[(WeightId, PackedWeight)]) 
     let reader = network.nodes().iter().find(|node| node.inputs == [edge])?;
     // A bias on the way may lift a lower value above the ELU's floor.
     let bias = weights.iter().find(|&&(id, _)| reader.op == Op::Bias(id));
-    let lift = bias.map_or(0.0, |(_, bias)| bias.decode(0..1).into_iter().fold(0.0, f32::max));
+    let lift = bias.map_or(0.0, |(_, bias)| {
+        bias.decode(0..1).into_iter().fold(0.0, f32::max)
+    });
     Some(ELU_FLOOR - lift)
 }
 
@@ -112,7 +149,10 @@ fn bin_middle(bin: usize) -> f32 {
 fn median_magnitude(observation: &Observation) -> f32 {
     // The top bit of a bin's number is the sign.
     let (positive, negative) = observation.histogram.split_at(HISTOGRAM_BINS / 2);
-    let mut counts = positive.iter().zip(negative).map(|(&positive, &negative)| i64::from(positive) + i64::from(negative));
+    let mut counts = positive
+        .iter()
+        .zip(negative)
+        .map(|(&positive, &negative)| i64::from(positive) + i64::from(negative));
     let mut remaining = counts.clone().sum::<i64>() / 2;
     let median = counts.position(|count| {
         remaining -= count;
@@ -133,7 +173,11 @@ fn moving_average(observation: &Observation) -> Extremes {
 }
 
 /// Shrinks each end of the range for as long as finer steps gain more than clipping costs.
-fn least_error_range(observation: &Observation, seen: Extremes, grid_for: &dyn Fn(Extremes) -> Affine) -> Extremes {
+fn least_error_range(
+    observation: &Observation,
+    seen: Extremes,
+    grid_for: &dyn Fn(Extremes) -> Affine,
+) -> Extremes {
     /// Each end is tried at this many sizes, each `SHRINKING` times the last.
     const SIZES: i32 = 32;
     const SHRINKING: f32 = 0.9;
@@ -150,13 +194,18 @@ fn least_error_range(observation: &Observation, seen: Extremes, grid_for: &dyn F
         // Rounding leaves a mean squared error of a twelfth of the step's square.
         let rounding = f64::from(grid.scale()).powi(2) / 12.0;
         let clipping = |value: f32| f64::from(value - value.clamp(lowest, highest)).powi(2);
-        bins.iter().map(|&(value, count)| count * (rounding + clipping(value))).sum()
+        bins.iter()
+            .map(|&(value, count)| count * (rounding + clipping(value)))
+            .sum()
     };
     let mut best = seen;
     let mut least_error = squared_error(seen);
     for below in 0..SIZES {
         for above in 0..SIZES {
-            let range = Extremes { low: seen.low * SHRINKING.powi(below), high: seen.high * SHRINKING.powi(above) };
+            let range = Extremes {
+                low: seen.low * SHRINKING.powi(below),
+                high: seen.high * SHRINKING.powi(above),
+            };
             let error = squared_error(range);
             if error < least_error {
                 best = range;

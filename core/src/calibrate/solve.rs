@@ -21,7 +21,11 @@ pub struct Solver<'a> {
 
 impl<'a> Solver<'a> {
     pub fn new(context: &'a Context<'a>, float: &'a Program) -> Self {
-        Self { context, backend: &**context.backend, float }
+        Self {
+            context,
+            backend: &**context.backend,
+            float,
+        }
     }
 
     /// Rounds a weight that has no Hessian to follow, such as a gain or a table, to its nearest codes.
@@ -31,7 +35,11 @@ impl<'a> Solver<'a> {
         self.solve(id, &factor, None).await
     }
 
-    pub async fn solve_group(&self, group: &Group, statistics: &Statistics) -> Result<Vec<(WeightId, PackedWeight)>> {
+    pub async fn solve_group(
+        &self,
+        group: &Group,
+        statistics: &Statistics,
+    ) -> Result<Vec<(WeightId, PackedWeight)>> {
         let weights = Vec::from_iter(group.weights(&self.context.plan.network));
         let mut solved = Vec::new();
         // Weights whose scales cover runs of the same length can share a factor.
@@ -51,15 +59,31 @@ impl<'a> Solver<'a> {
 
     fn factor(&self, id: WeightId, statistics: &Statistics) -> Result<Factor> {
         let weight = &self.context.plan.network[id];
-        let distinct_rows = self.context.dataset.distinct_rows.unwrap_or(statistics.rows).min(statistics.rows);
+        let distinct_rows = self
+            .context
+            .dataset
+            .distinct_rows
+            .unwrap_or(statistics.rows)
+            .min(statistics.rows);
         // This is how far sampling noise spreads the eigenvalues of a Hessian that was summed from so many rows.
         let noise = (weight.inputs as f32 / distinct_rows as f32).sqrt();
         let damping = self.context.tuning.damping * noise;
-        let factor = Factor::new(self.backend, &statistics.hessian, &statistics.diagonal, self.run_len(id), damping);
+        let factor = Factor::new(
+            self.backend,
+            &statistics.hessian,
+            &statistics.diagonal,
+            self.run_len(id),
+            damping,
+        );
         factor.map_err(|error| error.at(&weight.name))
     }
 
-    async fn solve(&self, id: WeightId, factor: &Factor, statistics: Option<&Statistics>) -> Result<PackedWeight> {
+    async fn solve(
+        &self,
+        id: WeightId,
+        factor: &Factor,
+        statistics: Option<&Statistics>,
+    ) -> Result<PackedWeight> {
         let weight = &self.context.plan.network[id];
         let format = self.context.plan.format(id);
         let scaling = self.scaling(id, factor).await?;
@@ -67,8 +91,11 @@ impl<'a> Solver<'a> {
         let mut packed = Vec::new();
         for (index, rows) in weight.slices().enumerate() {
             let slice = self.slice(id, index, rows.clone()).await?;
-            let pull = statistics.and_then(|statistics| statistics.pull(self.backend, &slice, rows, strength));
-            let solved = factor.solve(self.backend, &slice, pull, format, scaling).await;
+            let pull = statistics
+                .and_then(|statistics| statistics.pull(self.backend, &slice, rows, strength));
+            let solved = factor
+                .solve(self.backend, &slice, pull, format, scaling)
+                .await;
             packed.push(solved.map_err(|error| error.at(&weight.name))?);
         }
         PackedWeight::concatenate(packed)
@@ -77,7 +104,9 @@ impl<'a> Solver<'a> {
     async fn scaling(&self, id: WeightId, factor: &Factor) -> Result<Scaling> {
         let format = self.context.plan.format(id);
         let WeightFormat::PerTensor(_) = format else {
-            return Ok(Scaling::Searched { attempts: self.context.method.attempts_for(format) });
+            return Ok(Scaling::Searched {
+                attempts: self.context.method.attempts_for(format),
+            });
         };
         // One scale must serve the channel that needs the largest.
         let mut largest = 0.0_f32;

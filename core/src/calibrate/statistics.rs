@@ -47,7 +47,12 @@ enum Part<'a> {
 
 impl Statistics {
     pub fn new(backend: &dyn Backend, inputs: usize) -> Self {
-        Self { hessian: Panels::zeros(backend, inputs, inputs), diagonal: Vec::new(), rows: 0, drift: None }
+        Self {
+            hessian: Panels::zeros(backend, inputs, inputs),
+            diagonal: Vec::new(),
+            rows: 0,
+            drift: None,
+        }
     }
 
     /// Threads take different parts of the sums, and each adds the windows in order. So the number of threads
@@ -56,7 +61,12 @@ impl Statistics {
         for window in windows {
             self.rows += window.inputs.rows;
             if let Some((form, drift)) = &window.drift {
-                self.drift.get_or_insert_with(|| (*form, Panels::zeros(backend, window.inputs.cols, drift.cols)));
+                self.drift.get_or_insert_with(|| {
+                    (
+                        *form,
+                        Panels::zeros(backend, window.inputs.cols, drift.cols),
+                    )
+                });
             }
         }
         let mut parts = Vec::from_iter(self.hessian.each_mut().map(Part::Hessian));
@@ -64,10 +74,17 @@ impl Statistics {
             parts.extend(drift.each_mut().map(Part::Drift));
         }
         backend.side_by_side(parts, |mut part| {
-            for Rows { inputs, drift, emphasis } in windows {
+            for Rows {
+                inputs,
+                drift,
+                emphasis,
+            } in windows
+            {
                 match (&mut part, drift) {
                     (Part::Hessian(panel), _) => panel.add_upper_square(backend, *emphasis, inputs),
-                    (Part::Drift(panel), Some((_, drift))) => panel.add_product(backend, *emphasis, inputs, drift),
+                    (Part::Drift(panel), Some((_, drift))) => {
+                        panel.add_product(backend, *emphasis, inputs, drift)
+                    }
                     (Part::Drift(_), None) => {}
                 }
             }
@@ -83,15 +100,30 @@ impl Statistics {
 
     /// `strength * X'(T - XW)` for the columns `outputs` of a weight, where `T` is the output that it should give.
     /// Multiplied by the Hessian's inverse, this is the change of the weight that undoes the drift.
-    pub fn pull(&self, backend: &dyn Backend, weights: &Matrix, outputs: Range<usize>, strength: f32) -> Option<Matrix> {
+    pub fn pull(
+        &self,
+        backend: &dyn Backend,
+        weights: &Matrix,
+        outputs: Range<usize>,
+        strength: f32,
+    ) -> Option<Matrix> {
         let (form, sum) = self.drift.as_ref()?;
         let mut pull = backend.zeros(weights.rows, weights.cols);
         match form {
             DriftForm::Inputs => sum.multiply_into(backend, &mut pull, strength, weights),
-            DriftForm::Outputs => backend.combine(&mut pull, Combine::Add(strength), &sum.columns(backend, outputs)),
+            DriftForm::Outputs => backend.combine(
+                &mut pull,
+                Combine::Add(strength),
+                &sum.columns(backend, outputs),
+            ),
             DriftForm::Targets => {
-                self.hessian.multiply_into(backend, &mut pull, -strength, weights);
-                backend.combine(&mut pull, Combine::Add(strength), &sum.columns(backend, outputs));
+                self.hessian
+                    .multiply_into(backend, &mut pull, -strength, weights);
+                backend.combine(
+                    &mut pull,
+                    Combine::Add(strength),
+                    &sum.columns(backend, outputs),
+                );
             }
         }
         Some(pull)

@@ -74,7 +74,12 @@ async fn park(backend: &dyn Backend, windows: &[&Window], file: &dyn Store) -> R
             file.append(bytes).await?;
             matrices.push((bytes.len(), checksum));
         }
-        parked.push(Parked { start, matrices, quantized: window.quantized.shape(), float: window.float.as_ref().map(Activations::shape) });
+        parked.push(Parked {
+            start,
+            matrices,
+            quantized: window.quantized.shape(),
+            float: window.float.as_ref().map(Activations::shape),
+        });
     }
     Ok(parked)
 }
@@ -86,8 +91,17 @@ impl Parked {
         let mut matrices = Vec::new();
         for (len, expected) in &self.matrices {
             let end = start.saturating_add(*len as u64);
-            let bytes = if end <= file.size() { file.read(start, *len).await? } else { Vec::new() };
-            ensure!(checksum(&bytes) == *expected, Io, "{} changed during the run. Try again.", file.name());
+            let bytes = if end <= file.size() {
+                file.read(start, *len).await?
+            } else {
+                Vec::new()
+            };
+            ensure!(
+                checksum(&bytes) == *expected,
+                Io,
+                "{} changed during the run. Try again.",
+                file.name()
+            );
             matrices.push(bytes);
             start = end;
         }
@@ -96,20 +110,35 @@ impl Parked {
 
     async fn load(&self, backend: &dyn Backend, file: &dyn Store) -> Result<Window> {
         let matrices = self.read(file).await?;
-        let mut values = matrices.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes));
+        let mut values = matrices
+            .iter()
+            .map(|bytes| bytemuck::pod_collect_to_vec(bytes));
         let quantized = self.quantized.upload(backend, &mut values);
-        let float = self.float.as_ref().map(|shape| shape.upload(backend, &mut values));
+        let float = self
+            .float
+            .as_ref()
+            .map(|shape| shape.upload(backend, &mut values));
         Ok(Window { quantized, float })
     }
 }
 
 impl<'a> WindowSet<'a> {
     /// An empty set, which holds at most `memory` bytes beside the windows that are being worked on.
-    pub async fn new(backend: &'a dyn Backend, workspace: &dyn Workspace, memory: u64) -> Result<Self> {
+    pub async fn new(
+        backend: &'a dyn Backend,
+        workspace: &dyn Workspace,
+        memory: u64,
+    ) -> Result<Self> {
         let file = workspace.open("activations-0").await?;
         let spare_file = workspace.open("activations-1").await?;
         file.truncate(0).await?;
-        Ok(Self { backend, slots: Vec::new(), room: memory, file, spare_file })
+        Ok(Self {
+            backend,
+            slots: Vec::new(),
+            room: memory,
+            file,
+            spare_file,
+        })
     }
 
     pub(super) async fn push(&mut self, window: Window) -> Result<()> {
@@ -128,7 +157,11 @@ impl<'a> WindowSet<'a> {
     }
 
     /// Lets `visit` change the windows, `len` at a time and in order. It is told the index of a batch's first window.
-    pub(super) async fn each_batch(&mut self, len: usize, visit: &mut dyn FnMut(usize, &mut [Window])) -> Result<()> {
+    pub(super) async fn each_batch(
+        &mut self,
+        len: usize,
+        visit: &mut dyn FnMut(usize, &mut [Window]),
+    ) -> Result<()> {
         std::mem::swap(&mut self.file, &mut self.spare_file);
         self.file.truncate(0).await?;
         let mut waiting = std::mem::take(&mut self.slots).into_iter();
@@ -179,7 +212,10 @@ impl<'a> WindowSet<'a> {
             match slot {
                 Slot::Held(window) => unsaved.push(window),
                 Slot::Parked(file, parked) => {
-                    saved.push(Parked { start: target.size(), ..parked.clone() });
+                    saved.push(Parked {
+                        start: target.size(),
+                        ..parked.clone()
+                    });
                     for bytes in parked.read(&**file).await? {
                         target.append(&bytes).await?;
                     }
@@ -192,6 +228,9 @@ impl<'a> WindowSet<'a> {
 
     /// Takes the windows that [`WindowSet::save`] left in `file`.
     pub fn restore(&mut self, file: &Rc<dyn Store>, saved: &[Parked]) {
-        self.slots = saved.iter().map(|parked| Slot::Parked(file.clone(), parked.clone())).collect();
+        self.slots = saved
+            .iter()
+            .map(|parked| Slot::Parked(file.clone(), parked.clone()))
+            .collect();
     }
 }

@@ -83,7 +83,7 @@ pub async fn read(
     mistakes::refuse_altered_weights(&settings, &tensors)
         .map_err(|error| error.at(folder.name()))?;
     let tensors = match &config {
-        ModelConfig::Llama(llama) => names::standardized(tensors, llama),
+        ModelConfig::Decoder(llama) => names::standardized(tensors, llama),
         ModelConfig::Mimi(mimi) => kyutai::renamed(tensors, mimi),
     };
     Ok((config, Layout::HuggingFace, tensors))

@@ -112,7 +112,11 @@ impl Checkpoint {
         Ok(self)
     }
 
-    async fn are_equal(&self, TiedTensors { table, head }: &TiedTensors, limit: Option<usize>) -> Result<bool> {
+    async fn are_equal(
+        &self,
+        TiedTensors { table, head }: &TiedTensors,
+        limit: Option<usize>,
+    ) -> Result<bool> {
         let shape = &self.tensors[table].stored.shape;
         if self.tensors[head].stored.shape != *shape || self.tensors[head].check().is_err() {
             return Ok(false);
@@ -188,7 +192,7 @@ impl Checkpoint {
         let tensor = &self.tensors[name];
         let values = tensor.read_rows(rows).await?;
         ensure!(
-are_finite(&values),
+            are_finite(&values),
             Input,
             "{}: {name} holds NaN or infinite values. The checkpoint is damaged; download or save it again.",
             tensor.stored.file.name()
@@ -270,7 +274,11 @@ fn are_finite(values: &[f32]) -> bool {
     const TASK_LEN: usize = 1 << 16;
     values.par_chunks(TASK_LEN).all(|values| {
         // Unlike `all`, a fold never stops early, and so can use vectors.
-        vectorized!(values.iter().fold(true, |finite, value| finite & value.is_finite()))
+        vectorized!(
+            values
+                .iter()
+                .fold(true, |finite, value| finite & value.is_finite())
+        )
     })
 }
 

@@ -43,17 +43,31 @@ impl Dataset {
 impl Sample {
     /// A window that counts as much as any other.
     pub fn plain(input: Input) -> Self {
-        Self { input, emphasis: Emphasis { matrices: 1.0, convolutions: 1.0 }, codebooks: None }
+        Self {
+            input,
+            emphasis: Emphasis {
+                matrices: 1.0,
+                convolutions: 1.0,
+            },
+            codebooks: None,
+        }
     }
 
     pub fn checksum(samples: &[Self]) -> String {
-        let each: String = samples.iter().map(|sample| checksum(sample.input.bytes())).collect();
+        let each: String = samples
+            .iter()
+            .map(|sample| checksum(sample.input.bytes()))
+            .collect();
         checksum(each.as_bytes())
     }
 }
 
 impl Emphasis {
     pub fn on(self, form: &Form) -> f32 {
-        if *form == Form::Matrix { self.matrices } else { self.convolutions }
+        if *form == Form::Matrix {
+            self.matrices
+        } else {
+            self.convolutions
+        }
     }
 }

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use crate::audio::{AudioReader, Resampler};
 use super::Emphasis;
+use crate::audio::{AudioReader, Resampler};
 use crate::io::Source;
 use crate::models::Mimi;
 use crate::simd::dot;
@@ -261,7 +261,10 @@ pub fn emphasis(window: usize) -> Emphasis {
     const MATRIX_POWER: f32 = -0.5;
     const CONVOLUTION_POWER: f32 = -0.75;
     let peak = PEAKS[window % PEAKS.len()];
-    Emphasis { matrices: peak.powf(MATRIX_POWER), convolutions: peak.powf(CONVOLUTION_POWER) }
+    Emphasis {
+        matrices: peak.powf(MATRIX_POWER),
+        convolutions: peak.powf(CONVOLUTION_POWER),
+    }
 }
 
 fn peak(samples: &[f32]) -> f32 {

@@ -32,7 +32,11 @@ pub async fn export(artifact: &Artifact, create: &Create<'_>) -> Result<()> {
     export_in_shards(artifact, SHARD_BYTES, create).await
 }
 
-pub async fn export_in_shards(artifact: &Artifact, shard_bytes: u64, create: &Create<'_>) -> Result<()> {
+pub async fn export_in_shards(
+    artifact: &Artifact,
+    shard_bytes: u64,
+    create: &Create<'_>,
+) -> Result<()> {
     let network = &artifact.plan.network;
     let mut config = artifact.plan.config.to_hugging_face();
     if network.graphs.iter().any(|graph| graph.table().is_some()) {
@@ -49,7 +53,13 @@ pub async fn export_in_shards(artifact: &Artifact, shard_bytes: u64, create: &Cr
             count => format!("model-{number:05}-of-{count:05}.safetensors"),
         };
         // The first file takes all of the vectors.
-        let header = write_shard(artifact, shard, &std::mem::take(&mut vectors), &*create(&file)?).await?;
+        let header = write_shard(
+            artifact,
+            shard,
+            &std::mem::take(&mut vectors),
+            &*create(&file)?,
+        )
+        .await?;
         places.extend(header.tensors.into_keys().map(|name| (name, file.clone())));
     }
     if shards.len() > 1 {
@@ -60,7 +70,11 @@ pub async fn export_in_shards(artifact: &Artifact, shard_bytes: u64, create: &Cr
 }
 
 /// Writes the tokenizer's files, and adds its stop tokens to `config`.
-async fn write_tokenizer(artifact: &Artifact, config: &mut Value, create: &Create<'_>) -> Result<()> {
+async fn write_tokenizer(
+    artifact: &Artifact,
+    config: &mut Value,
+    create: &Create<'_>,
+) -> Result<()> {
     let tokenizer = artifact.tokenizer().await?;
     let chat = &tokenizer.chat;
     config["eos_token_id"] = json!(chat.stop_tokens);
@@ -81,7 +95,9 @@ async fn write_tokenizer(artifact: &Artifact, config: &mut Value, create: &Creat
         tokenizer_config[name] = json!(token);
     }
     write_json(create, "tokenizer_config.json", &tokenizer_config).await?;
-    create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await
+    create("tokenizer.json")?
+        .append(tokenizer.definition.as_bytes())
+        .await
 }
 
 /// The trained matrices, in order, in runs that each fill a file.
@@ -89,7 +105,9 @@ fn shards(network: &Network, shard_bytes: u64) -> Vec<Vec<Trained<'_>>> {
     let mut shards: Vec<Vec<Trained>> = Vec::new();
     let mut room = 0;
     for node in network.nodes() {
-        let Some(id) = node.weight().filter(|&id| network[id].source.is_some()) else { continue };
+        let Some(id) = node.weight().filter(|&id| network[id].source.is_some()) else {
+            continue;
+        };
         let bytes = network[id].elements() * size_of::<f32>() as u64;
         match shards.last_mut() {
             Some(shard) if bytes <= room => shard.push(Trained { node, id }),
@@ -103,8 +121,16 @@ fn shards(network: &Network, shard_bytes: u64) -> Vec<Vec<Trained<'_>>> {
     shards
 }
 
-async fn write_shard(artifact: &Artifact, matrices: &[Trained<'_>], vectors: &Vectors, sink: &dyn Sink) -> Result<Header> {
-    let mut header = Header { metadata: [("format".into(), "pt".into())].into(), ..Header::default() };
+async fn write_shard(
+    artifact: &Artifact,
+    matrices: &[Trained<'_>],
+    vectors: &Vectors,
+    sink: &dyn Sink,
+) -> Result<Header> {
+    let mut header = Header {
+        metadata: [("format".into(), "pt".into())].into(),
+        ..Header::default()
+    };
     for &Trained { node, id } in matrices {
         let weight = &artifact.plan.network[id];
         if let Form::Codebooks(paths) = &weight.form {
@@ -113,7 +139,11 @@ async fn write_shard(artifact: &Artifact, matrices: &[Trained<'_>], vectors: &Ve
                 header.push(CodebookTensors::at(path).sums, "F32", &shape);
             }
         } else {
-            header.push(format!("{}.weight", node.path), "F32", &dense(weight).source_shape());
+            header.push(
+                format!("{}.weight", node.path),
+                "F32",
+                &dense(weight).source_shape(),
+            );
         }
     }
     for (name, vector) in vectors {
@@ -149,7 +179,8 @@ async fn write_matrix(artifact: &Artifact, trained: Trained<'_>, sink: &dyn Sink
         return sink.append(bytemuck::cast_slice(&stored)).await;
     }
     for rows in weight.slices() {
-        sink.append(bytemuck::cast_slice(&restored(rows).await?)).await?;
+        sink.append(bytemuck::cast_slice(&restored(rows).await?))
+            .await?;
     }
     Ok(())
 }
@@ -179,7 +210,11 @@ impl Undoing {
             Some(gain) => Some(whole(gain).await?),
             None => None,
         };
-        Ok(Self { input_mixing, input_gain, output_mixing: hadamard(weight.output_basis) })
+        Ok(Self {
+            input_mixing,
+            input_gain,
+            output_mixing: hadamard(weight.output_basis),
+        })
     }
 
     async fn apply(&self, weight: &Weight, mut rows: Vec<f32>) -> Result<Vec<f32>> {
@@ -213,12 +248,19 @@ fn gain_matrix_before(network: &Network, node: &Node) -> Option<WeightId> {
 
 /// The gain that balances this weight's input, if the checkpoint has no tensor to hold it.
 fn balancing_gain_before(network: &Network, id: WeightId) -> Option<WeightId> {
-    let balances = network.balances.iter().filter(|balance| balance.readers == [id]);
-    balances.map(|balance| balance.makers[0]).find(|&maker| network[maker].tensors().is_empty())
+    let balances = network
+        .balances
+        .iter()
+        .filter(|balance| balance.readers == [id]);
+    balances
+        .map(|balance| balance.makers[0])
+        .find(|&maker| network[maker].tensors().is_empty())
 }
 
 fn hadamard(basis: Option<Basis>) -> Option<Matrix> {
-    let Basis::Hadamard { size } = basis? else { return None };
+    let Basis::Hadamard { size } = basis? else {
+        return None;
+    };
     Some(Cpu.upload(Basis::hadamard_matrix(size), size))
 }
 
@@ -249,7 +291,10 @@ async fn vectors(artifact: &Artifact) -> Result<Vectors> {
         if let Form::Codebooks(paths) = &weight.form {
             for path in paths {
                 // With clusters of size one, the sums are the entries themselves.
-                vectors.insert(CodebookTensors::at(path).sizes, vec![1.0; weight.outputs / paths.len()]);
+                vectors.insert(
+                    CodebookTensors::at(path).sizes,
+                    vec![1.0; weight.outputs / paths.len()],
+                );
                 vectors.insert(format!("{path}.initialized"), vec![1.0]);
             }
         }

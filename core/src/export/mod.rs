@@ -14,5 +14,7 @@ use crate::io::Sink;
 pub type Create<'a> = dyn Fn(&str) -> Result<Rc<dyn Sink>> + 'a;
 
 async fn write_json(create: &Create<'_>, name: &str, value: &Value) -> Result<()> {
-    create(name)?.append(format!("{value:#}\n").as_bytes()).await
+    create(name)?
+        .append(format!("{value:#}\n").as_bytes())
+        .await
 }

@@ -1,12 +1,16 @@
 //! Builds a [`Network`], a node at a time. The builder's calls are also how a model declares the role of each part.
 
 use super::{
-    Balance, Block, BlockId, BlockRole, Bounds, Cached, Edge, EdgeId, EdgeRole, Extent, Form, Function, Graph, Mask,
-    Network, Node, NodeId, NodeRole, Op, OpKind, Phase, Port, Rope, RopeId, Search, Signal, Span, Weight, WeightId,
+    Balance, Block, BlockId, BlockRole, Bounds, Cached, Edge, EdgeId, EdgeRole, Extent, Form,
+    Function, Graph, Mask, Network, Node, NodeId, NodeRole, Op, OpKind, Phase, Port, Rope, RopeId,
+    Search, Signal, Span, Weight, WeightId,
 };
 
 /// Spans are worked out when the network is finished, and hold this until then.
-const UNPLACED: Span = Span { start: NodeId(0), end: NodeId(0) };
+const UNPLACED: Span = Span {
+    start: NodeId(0),
+    end: NodeId(0),
+};
 
 /// Start a block, add nodes to it, and end the graph after its last block. Each call that adds a node returns the
 /// node's output.
@@ -27,7 +31,10 @@ pub struct AttentionInputs {
 impl Builder {
     pub fn start_block(&mut self, role: BlockRole) {
         self.blocks.push(BlockId(self.network.blocks.len()));
-        self.network.blocks.push(Block { nodes: UNPLACED, role });
+        self.network.blocks.push(Block {
+            nodes: UNPLACED,
+            role,
+        });
     }
 
     /// The block that new nodes go into.
@@ -79,7 +86,10 @@ impl Builder {
         let edge = self.node(&path, Op::Embed(table), &[]);
         self.producer(edge).role = NodeRole::Entry;
         self.edge(edge).role = EdgeRole::Residual;
-        Port { edge, signal: Signal::Tokens { table } }
+        Port {
+            edge,
+            signal: Signal::Tokens { table },
+        }
     }
 
     /// An input of audio, with `frame_len` samples for each position.
@@ -87,7 +97,10 @@ impl Builder {
         let edge = self.node(path, Op::Audio, &[]);
         self.producer(edge).role = NodeRole::Entry;
         self.edge(edge).rate = frame_len;
-        Port { edge, signal: Signal::Samples }
+        Port {
+            edge,
+            signal: Signal::Samples,
+        }
     }
 
     /// The linear layer that ends a graph in logits.
@@ -96,7 +109,10 @@ impl Builder {
         let node = self.producer(edge);
         node.role = NodeRole::Head;
         node.kind = Some(OpKind::Head);
-        Port { edge, signal: Signal::Logits }
+        Port {
+            edge,
+            signal: Signal::Logits,
+        }
     }
 
     /// Adds `update`, which a linear layer made, to the residual stream.
@@ -129,20 +145,62 @@ impl Builder {
     }
 
     /// Attention over a cache, to which each step adds its own keys and values.
-    pub fn cached_attention(&mut self, path: &str, inputs: AttentionInputs, head_size: usize, mask: Mask) -> EdgeId {
-        let cache = |holds| Op::Cache { head_size, holds, mask };
-        let keys = self.node(&format!("{path}.k_cache"), cache(Cached::Keys), &[inputs.keys]);
-        let values = self.node(&format!("{path}.v_cache"), cache(Cached::Values), &[inputs.values]);
-        self.attention(path, AttentionInputs { keys, values, ..inputs }, head_size, mask)
+    pub fn cached_attention(
+        &mut self,
+        path: &str,
+        inputs: AttentionInputs,
+        head_size: usize,
+        mask: Mask,
+    ) -> EdgeId {
+        let cache = |holds| Op::Cache {
+            head_size,
+            holds,
+            mask,
+        };
+        let keys = self.node(
+            &format!("{path}.k_cache"),
+            cache(Cached::Keys),
+            &[inputs.keys],
+        );
+        let values = self.node(
+            &format!("{path}.v_cache"),
+            cache(Cached::Values),
+            &[inputs.values],
+        );
+        self.attention(
+            path,
+            AttentionInputs {
+                keys,
+                values,
+                ..inputs
+            },
+            head_size,
+            mask,
+        )
     }
 
     /// Attention over keys and values that are given whole, such as those from another graph's output.
-    pub fn attention(&mut self, path: &str, inputs: AttentionInputs, head_size: usize, mask: Mask) -> EdgeId {
+    pub fn attention(
+        &mut self,
+        path: &str,
+        inputs: AttentionInputs,
+        head_size: usize,
+        mask: Mask,
+    ) -> EdgeId {
         // These two are as wide as there are keys, which the graph does not know.
         let scores = self.add_edge(format!("{path}.scores"), 0, Bounds::Scores);
         let probabilities = self.add_edge(format!("{path}.probabilities"), 0, Bounds::Unit);
-        let op = Op::Attention { head_size, mask, scores, probabilities };
-        self.node(&format!("{path}.attention"), op, &[inputs.queries, inputs.keys, inputs.values])
+        let op = Op::Attention {
+            head_size,
+            mask,
+            scores,
+            probabilities,
+        };
+        self.node(
+            &format!("{path}.attention"),
+            op,
+            &[inputs.queries, inputs.keys, inputs.values],
+        )
     }
 
     /// Codes two latents with `table`, whose form is [`Form::Codebooks`]. See [`Op::Search`].
@@ -151,25 +209,53 @@ impl Builder {
         let first_edge = EdgeId(self.network.edges.len());
         let mut codebooks = 0;
         for entries in table.slices() {
-            self.add_edge(format!("{path}.{codebooks}.scores"), entries.len(), Bounds::Observed);
-            self.add_edge(format!("{path}.{codebooks}.residual"), table.inputs, Bounds::Observed);
+            self.add_edge(
+                format!("{path}.{codebooks}.scores"),
+                entries.len(),
+                Bounds::Observed,
+            );
+            self.add_edge(
+                format!("{path}.{codebooks}.residual"),
+                table.inputs,
+                Bounds::Observed,
+            );
             codebooks += 1;
         }
-        let search = Search { table: self.add_weight(table), codebooks, first_edge };
+        let search = Search {
+            table: self.add_weight(table),
+            codebooks,
+            first_edge,
+        };
         let edge = self.node(&path, Op::Search(search), &latents);
-        Port { edge, signal: Signal::Codes }
+        Port {
+            edge,
+            signal: Signal::Codes,
+        }
     }
 
     /// Lets calibration rescale `edge`. The makers and the readers are given by their outputs.
     pub fn allow_balancing(&mut self, edge: EdgeId, makers: &[EdgeId], readers: &[EdgeId]) {
-        let weights = |outputs: &[EdgeId]| outputs.iter().map(|&output| self.weight_of(output)).collect();
-        let balance = Balance { edge, makers: weights(makers), readers: weights(readers) };
+        let weights = |outputs: &[EdgeId]| {
+            outputs
+                .iter()
+                .map(|&output| self.weight_of(output))
+                .collect()
+        };
+        let balance = Balance {
+            edge,
+            makers: weights(makers),
+            readers: weights(readers),
+        };
         self.network.balances.push(balance);
     }
 
     /// Adds any node. Its output takes the node's path as its name.
     pub fn node(&mut self, path: &str, op: Op, inputs: &[EdgeId]) -> EdgeId {
-        let output = self.add_edge(path.into(), self.output_width(op, inputs), output_bounds(op, inputs));
+        let output = self.add_edge(
+            path.into(),
+            self.output_width(op, inputs),
+            output_bounds(op, inputs),
+        );
         self.edge(output).rate = self.output_rate(op, inputs);
         self.network.nodes.push(Node {
             path: path.into(),
@@ -184,7 +270,13 @@ impl Builder {
     }
 
     fn add_edge(&mut self, name: String, width: usize, bounds: Bounds) -> EdgeId {
-        self.network.edges.push(Edge { name, width, rate: 1, bounds, role: EdgeRole::Activation });
+        self.network.edges.push(Edge {
+            name,
+            width,
+            rate: 1,
+            bounds,
+            role: EdgeRole::Activation,
+        });
         EdgeId(self.network.edges.len() - 1)
     }
 
@@ -207,7 +299,9 @@ impl Builder {
         match op {
             Op::Embed(table) | Op::Lookup { table, .. } => self.network[table].inputs,
             Op::Audio => 1,
-            Op::Linear(weight) => self.network[weight].outputs / self.network[weight].strides().output,
+            Op::Linear(weight) => {
+                self.network[weight].outputs / self.network[weight].strides().output
+            }
             Op::Search(search) => search.codebooks,
             _ => self.width(inputs[0]),
         }
@@ -215,7 +309,9 @@ impl Builder {
 
     fn output_rate(&self, op: Op, inputs: &[EdgeId]) -> usize {
         let input_rate = inputs.first().map_or(1, |&input| self.network[input].rate);
-        let Op::Linear(weight) = op else { return input_rate };
+        let Op::Linear(weight) = op else {
+            return input_rate;
+        };
         let strides = self.network[weight].strides();
         input_rate / strides.input * strides.output
     }

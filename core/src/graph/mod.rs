@@ -21,7 +21,9 @@ pub use builder::{AttentionInputs, Builder};
 pub use edge::{Bounds, Edge, EdgeRole};
 pub use ids::{BlockId, EdgeId, NodeId, RopeId, Span, WeightId};
 pub use mask::Mask;
-pub use node::{Cached, Codebooks, Function, Node, NodeRole, Op, OpKind, Padding, Search, SearchEdges};
+pub use node::{
+    Cached, Codebooks, Function, Node, NodeRole, Op, OpKind, Padding, Search, SearchEdges,
+};
 pub use rope::{Phase, Rope};
 pub use weight::{CodebookTensors, Form, Strides, Weight};
 
@@ -92,7 +94,10 @@ pub struct Block {
 #[derive(Clone, Debug, PartialEq)]
 pub enum BlockRole {
     /// A transformer layer. Its nodes' paths start with `stack`, a dot and `number`.
-    Layer { stack: String, number: usize },
+    Layer {
+        stack: String,
+        number: usize,
+    },
     /// Convolutions, whose insides are too large to hold for a whole window. They take it a piece at a time.
     Convolutions,
     Other,
@@ -195,10 +200,10 @@ impl Network {
         self[graph.blocks[0]].nodes.start
     }
 
-    /// The type of the graph's output, if this block is the one that makes it.
-    pub fn output_of(&self, block: &Block) -> Option<Signal> {
-        let graph = self.graph_of(block.nodes.start);
-        (block.nodes.end == graph.nodes.end).then_some(graph.output.signal)
+    /// The type of the graph's output, if these nodes end with it.
+    pub fn output_of(&self, nodes: Span) -> Option<Signal> {
+        let graph = self.graph_of(nodes.start);
+        (nodes.end == graph.nodes.end).then_some(graph.output.signal)
     }
 
     /// The node whose output is `edge`.
@@ -210,7 +215,11 @@ impl Network {
     /// The edge as it was before any [`Op::Convert`].
     pub fn unconverted(&self, edge: EdgeId) -> EdgeId {
         let producer = &self[self.producer(edge)];
-        if producer.op == Op::Convert { producer.inputs[0] } else { edge }
+        if producer.op == Op::Convert {
+            producer.inputs[0]
+        } else {
+            edge
+        }
     }
 
     /// The weight of a graph's head, if it has one.
@@ -226,7 +235,10 @@ impl Network {
     /// The edges that nodes before `node` made, and that it or a later node of its graph reads.
     pub fn live_before(&self, node: NodeId) -> Vec<EdgeId> {
         let later = &self[Span::new(node, self.graph_of(node).nodes.end)];
-        let mut edges: Vec<EdgeId> = later.iter().flat_map(|node| node.inputs.iter().copied()).collect();
+        let mut edges: Vec<EdgeId> = later
+            .iter()
+            .flat_map(|node| node.inputs.iter().copied())
+            .collect();
         edges.sort();
         edges.dedup();
         let mut is_made_later = vec![false; self.edges.len()];
@@ -251,6 +263,14 @@ impl Network {
         }
         stages.push(Span::new(start, graph.nodes.end));
         stages
+    }
+
+    /// The stages of every graph, in order.
+    pub fn all_stages(&self) -> Vec<Span> {
+        self.graphs
+            .iter()
+            .flat_map(|graph| self.stages(graph))
+            .collect()
     }
 
     /// How many positions to take through a block at once, so that no edge passes `elements` by much. It is `None`
@@ -297,7 +317,10 @@ impl Network {
 
     /// How many rows attention has for each position.
     pub fn attention_rate(&self) -> usize {
-        let attention = self.nodes.iter().find(|node| matches!(node.op, Op::Attention { .. }));
+        let attention = self
+            .nodes
+            .iter()
+            .find(|node| matches!(node.op, Op::Attention { .. }));
         attention.map_or(1, |node| self[node.output].rate)
     }
 
@@ -305,7 +328,9 @@ impl Network {
     pub fn checkpoint_tensors(&self) -> BTreeMap<String, Vec<u64>> {
         let tensors = self.weights.iter().flat_map(Weight::tensors);
         let widened = |shape: Vec<usize>| shape.into_iter().map(|size| size as u64).collect();
-        tensors.map(|(name, shape)| (name, widened(shape))).collect()
+        tensors
+            .map(|(name, shape)| (name, widened(shape)))
+            .collect()
     }
 
     pub fn edge_mut(&mut self, edge: EdgeId) -> &mut Edge {
@@ -315,16 +340,36 @@ impl Network {
     /// A node that converts `input` for `reader`, with a new edge as its output. [`Network::set_nodes`] places it.
     pub fn conversion(&mut self, path: String, input: EdgeId, reader: BlockId) -> Node {
         let output = EdgeId(self.edges.len());
-        self.edges.push(Edge { name: path.clone(), bounds: Bounds::Observed, ..self[input].clone() });
-        Node { path, op: Op::Convert, kind: None, role: NodeRole::Inner, inputs: vec![input], output, block: reader }
+        self.edges.push(Edge {
+            name: path.clone(),
+            bounds: Bounds::Observed,
+            ..self[input].clone()
+        });
+        Node {
+            path,
+            op: Op::Convert,
+            kind: None,
+            role: NodeRole::Inner,
+            inputs: vec![input],
+            output,
+            block: reader,
+        }
     }
 
     /// Replaces the nodes, and finds again where each block and graph begins and ends.
     pub fn set_nodes(&mut self, nodes: Vec<Node>) {
         self.nodes = nodes;
         let span_where = |wanted: &dyn Fn(&Node) -> bool| {
-            let first = self.nodes.iter().position(wanted).expect("no block is empty");
-            let last = self.nodes.iter().rposition(wanted).expect("no block is empty");
+            let first = self
+                .nodes
+                .iter()
+                .position(wanted)
+                .expect("no block is empty");
+            let last = self
+                .nodes
+                .iter()
+                .rposition(wanted)
+                .expect("no block is empty");
             Span::new(NodeId(first), NodeId(last + 1))
         };
         let is_inside = |node: &Node| !matches!(node.role, NodeRole::Entry | NodeRole::Head);

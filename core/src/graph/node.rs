@@ -38,31 +38,56 @@ pub enum Op {
     /// Multiplies by a matrix. A convolution is such a product too; see [`super::Form`].
     Linear(WeightId),
     /// Puts the stream's last `rows` rows before the new ones, for a causal convolution to read.
-    History { rows: usize, padding: Padding },
+    History {
+        rows: usize,
+        padding: Padding,
+    },
     /// Multiplies by a weight of one row, which repeats if it is as narrow as a head.
     Gain(WeightId),
     /// Adds a weight of one row.
     Bias(WeightId),
     /// Normalises each run of `size` channels. The gain is a node of its own, or is folded into later weights.
-    RmsNorm { epsilon: f32, size: usize },
+    RmsNorm {
+        epsilon: f32,
+        size: usize,
+    },
     /// Centres each row, and normalises it.
-    LayerNorm { epsilon: f32 },
+    LayerNorm {
+        epsilon: f32,
+    },
     Add,
     Mul,
     Activation(Function),
     /// Computes one of RoPE's two products.
-    Rotary { rope: RopeId, phase: Phase },
+    Rotary {
+        rope: RopeId,
+        phase: Phase,
+    },
     /// Mixes each run of `size` channels with a normalised Hadamard matrix.
-    Hadamard { size: usize },
+    Hadamard {
+        size: usize,
+    },
     /// Appends keys or values to a cache, and yields those of the positions that `mask` may still see.
-    Cache { head_size: usize, holds: Cached, mask: Mask },
+    Cache {
+        head_size: usize,
+        holds: Cached,
+        mask: Mask,
+    },
     /// Attends with its three inputs: queries, which arrive already scaled, keys and values.
-    Attention { head_size: usize, mask: Mask, scores: EdgeId, probabilities: EdgeId },
+    Attention {
+        head_size: usize,
+        mask: Mask,
+        scores: EdgeId,
+        probabilities: EdgeId,
+    },
     /// Finds the nearest entry of each codebook in use, and yields a column of codes for each. The first codebook
     /// codes the first input. Each of the others codes what those before it left of the second input.
     Search(Search),
     /// Sums the entries that codes name. The table belongs to a search.
-    Lookup { table: WeightId, codebooks: Codebooks },
+    Lookup {
+        table: WeightId,
+        codebooks: Codebooks,
+    },
     /// Encodes an edge again for a node of another precision. The plan inserts these.
     Convert,
 }
@@ -146,7 +171,10 @@ impl Codebooks {
 impl Search {
     pub fn edges(self, codebook: usize) -> SearchEdges {
         let first = self.first_edge.0 + 2 * codebook;
-        SearchEdges { scores: EdgeId(first), residual: EdgeId(first + 1) }
+        SearchEdges {
+            scores: EdgeId(first),
+            residual: EdgeId(first + 1),
+        }
     }
 }
 
@@ -154,7 +182,9 @@ impl Node {
     /// The weight that belongs to this node.
     pub fn weight(&self) -> Option<WeightId> {
         match self.op {
-            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => Some(weight),
+            Op::Embed(weight) | Op::Linear(weight) | Op::Gain(weight) | Op::Bias(weight) => {
+                Some(weight)
+            }
             Op::Search(search) => Some(search.table),
             _ => None,
         }
@@ -173,7 +203,11 @@ impl Node {
     /// The edges that this node makes: those inside it, and then its output.
     pub fn edges(&self) -> Vec<EdgeId> {
         let mut edges = match self.op {
-            Op::Attention { scores, probabilities, .. } => vec![scores, probabilities],
+            Op::Attention {
+                scores,
+                probabilities,
+                ..
+            } => vec![scores, probabilities],
             Op::Search(search) => (0..search.codebooks)
                 .map(|codebook| search.edges(codebook))
                 .flat_map(|edges| [edges.scores, edges.residual])

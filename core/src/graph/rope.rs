@@ -33,7 +33,9 @@ impl Rope {
             let exponent = (2 * pair) as f32 / head_size as f32;
             1.0 / (theta as f32).powf(exponent)
         };
-        Self { frequencies: (0..head_size / 2).map(frequency).collect() }
+        Self {
+            frequencies: (0..head_size / 2).map(frequency).collect(),
+        }
     }
 
     pub fn head_size(&self) -> usize {

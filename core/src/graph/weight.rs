@@ -34,10 +34,16 @@ pub struct Weight {
 pub enum Form {
     Matrix,
     /// It reads `taps` neighbouring rows as one, and moves on by `stride`.
-    Convolution { taps: usize, stride: usize },
+    Convolution {
+        taps: usize,
+        stride: usize,
+    },
     /// A transposed convolution whose kernel is twice its stride. It reads two neighbouring rows, and writes
     /// `stride` rows as one. A depthwise one is written out in full.
-    Transposed { stride: usize, depthwise: bool },
+    Transposed {
+        stride: usize,
+        depthwise: bool,
+    },
     /// Codebooks, one under another, by their paths in the checkpoint.
     Codebooks(Vec<String>),
 }
@@ -57,7 +63,10 @@ pub struct CodebookTensors {
 
 impl CodebookTensors {
     pub fn at(path: &str) -> Self {
-        Self { sums: format!("{path}.embed_sum"), sizes: format!("{path}.cluster_usage") }
+        Self {
+            sums: format!("{path}.embed_sum"),
+            sizes: format!("{path}.cluster_usage"),
+        }
     }
 }
 
@@ -80,7 +89,11 @@ impl Weight {
 
     /// The checkpoint's vector `tensor`, as one row.
     pub fn vector(name: &str, tensor: String, width: usize) -> Self {
-        Self { source: None, gain: Some(tensor), ..Self::stored(name, 1, width) }
+        Self {
+            source: None,
+            gain: Some(tensor),
+            ..Self::stored(name, 1, width)
+        }
     }
 
     pub fn elements(&self) -> u64 {
@@ -89,9 +102,18 @@ impl Weight {
 
     pub fn strides(&self) -> Strides {
         match self.form {
-            Form::Convolution { stride, .. } => Strides { input: stride, output: 1 },
-            Form::Transposed { stride, .. } => Strides { input: 1, output: stride },
-            Form::Matrix | Form::Codebooks(_) => Strides { input: 1, output: 1 },
+            Form::Convolution { stride, .. } => Strides {
+                input: stride,
+                output: 1,
+            },
+            Form::Transposed { stride, .. } => Strides {
+                input: 1,
+                output: stride,
+            },
+            Form::Matrix | Form::Codebooks(_) => Strides {
+                input: 1,
+                output: 1,
+            },
         }
     }
 
@@ -109,13 +131,19 @@ impl Weight {
         }
         tensors.extend(self.source.clone().map(|name| (name, self.source_shape())));
         tensors.extend(self.gain.clone().map(|name| (name, vec![self.inputs])));
-        tensors.extend(self.output_gain.clone().map(|name| (name, vec![self.outputs])));
+        tensors.extend(
+            self.output_gain
+                .clone()
+                .map(|name| (name, vec![self.outputs])),
+        );
         tensors
     }
 
     /// The shape that PyTorch gives the source tensor.
     pub fn source_shape(&self) -> Vec<usize> {
-        let Self { outputs, inputs, .. } = *self;
+        let Self {
+            outputs, inputs, ..
+        } = *self;
         match self.form {
             Form::Matrix | Form::Codebooks(_) => vec![outputs, inputs],
             Form::Convolution { taps, .. } => vec![outputs, inputs / taps, taps],
@@ -147,7 +175,11 @@ impl Weight {
                 // The earlier of the two input rows reaches these outputs with the kernel's second half.
                 let first_tap = if col < input_channels { stride } else { 0 };
                 let tap = first_tap + row / output_channels;
-                let kernel = if depthwise { input } else { input * output_channels + output };
+                let kernel = if depthwise {
+                    input
+                } else {
+                    input * output_channels + output
+                };
                 Some(kernel * 2 * stride + tap)
             }
         }
@@ -157,7 +189,9 @@ impl Weight {
     pub fn slices(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let outputs = self.outputs;
         let step = self.slice_rows();
-        (0..outputs).step_by(step).map(move |start| start..outputs.min(start + step))
+        (0..outputs)
+            .step_by(step)
+            .map(move |start| start..outputs.min(start + step))
     }
 
     fn slice_rows(&self) -> usize {

@@ -34,10 +34,23 @@ pub struct ActivationsShape {
 }
 
 impl Activations {
-    pub(super) fn new(next_node: NodeId, positions: Range<usize>, inputs: Vec<(EdgeId, Matrix)>) -> Self {
+    pub(super) fn new(
+        next_node: NodeId,
+        positions: Range<usize>,
+        inputs: Vec<(EdgeId, Matrix)>,
+    ) -> Self {
         let (latest, _) = inputs[0];
-        let values = inputs.into_iter().map(|(edge, input)| (edge, Arc::new(input)));
-        Self { place: Place { next_node, latest, positions }, values: values.collect() }
+        let values = inputs
+            .into_iter()
+            .map(|(edge, input)| (edge, Arc::new(input)));
+        Self {
+            place: Place {
+                next_node,
+                latest,
+                positions,
+            },
+            values: values.collect(),
+        }
     }
 
     pub fn next_node(&self) -> NodeId {
@@ -87,7 +100,11 @@ impl Activations {
     }
 
     /// Parts of `len` positions each.
-    pub fn pieces<'a>(&'a self, backend: &'a dyn Backend, len: usize) -> impl Iterator<Item = Self> + 'a {
+    pub fn pieces<'a>(
+        &'a self,
+        backend: &'a dyn Backend,
+        len: usize,
+    ) -> impl Iterator<Item = Self> + 'a {
         let starts = (0..self.place.positions.len()).step_by(len);
         starts.map(move |start| self.part(backend, start..start + len))
     }
@@ -110,7 +127,12 @@ impl Activations {
     }
 
     /// Moves past a node that made `output`, and drops the edges that are no longer needed.
-    pub(super) fn pass(&mut self, edge: EdgeId, output: Matrix, is_needed: impl Fn(EdgeId) -> bool) {
+    pub(super) fn pass(
+        &mut self,
+        edge: EdgeId,
+        output: Matrix,
+        is_needed: impl Fn(EdgeId) -> bool,
+    ) {
         self.values.retain(|&edge, _| is_needed(edge));
         self.values.insert(edge, Arc::new(output));
         self.place.latest = edge;
@@ -118,8 +140,14 @@ impl Activations {
     }
 
     pub fn shape(&self) -> ActivationsShape {
-        let widths = self.values.iter().map(|(&edge, matrix)| (edge, matrix.cols));
-        ActivationsShape { place: self.place.clone(), widths: widths.collect() }
+        let widths = self
+            .values
+            .iter()
+            .map(|(&edge, matrix)| (edge, matrix.cols));
+        ActivationsShape {
+            place: self.place.clone(),
+            widths: widths.collect(),
+        }
     }
 
     /// The matrices, in the order in which [`ActivationsShape::upload`] takes them.
@@ -130,8 +158,15 @@ impl Activations {
 
 impl ActivationsShape {
     /// Makes the activations again from the values of each matrix.
-    pub fn upload(&self, backend: &dyn Backend, values: &mut dyn Iterator<Item = Vec<f32>>) -> Activations {
+    pub fn upload(
+        &self,
+        backend: &dyn Backend,
+        values: &mut dyn Iterator<Item = Vec<f32>>,
+    ) -> Activations {
         let upload = |(&(edge, cols), values)| (edge, Arc::new(backend.upload(values, cols)));
-        Activations { place: self.place.clone(), values: self.widths.iter().zip(values).map(upload).collect() }
+        Activations {
+            place: self.place.clone(),
+            values: self.widths.iter().zip(values).map(upload).collect(),
+        }
     }
 }

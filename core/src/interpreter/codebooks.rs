@@ -13,13 +13,19 @@ pub struct Codebook {
 
 /// Minus half of each entry's squared length. With that added to its product, the nearest entry scores highest.
 pub fn score_offsets(entries: &[f32], width: usize) -> Vec<f32> {
-    entries.chunks(width).map(|entry| -0.5 * dot(entry, entry)).collect()
+    entries
+        .chunks(width)
+        .map(|entry| -0.5 * dot(entry, entry))
+        .collect()
 }
 
 impl Codebook {
     pub(super) fn new(backend: &dyn Backend, entries: Vec<f32>, width: usize) -> Self {
         let offsets = backend.upload(score_offsets(&entries, width), entries.len() / width);
-        Self { entries: backend.upload(entries, width), offsets }
+        Self {
+            entries: backend.upload(entries, width),
+            offsets,
+        }
     }
 }
 
@@ -32,7 +38,11 @@ impl Execution<'_> {
         let mut for_others = backend.copy(self.activations.value(inputs[1]).view());
         let mut codes = backend.zeros(for_first.rows, codebooks.len());
         for (index, Codebook { entries, offsets }) in codebooks.iter().enumerate() {
-            let residual = if index == 0 { &mut for_first } else { &mut for_others };
+            let residual = if index == 0 {
+                &mut for_first
+            } else {
+                &mut for_others
+            };
             let edges = search.edges(index);
             let mut scores = backend.product(residual.view(), entries.view().transposed());
             self.settle(edges.scores, &mut scores);

@@ -38,7 +38,13 @@ impl Input {
     }
 
     /// Starts it through `graph` at `position`. Tokens are looked up in the table that `source` has.
-    pub async fn start(&self, program: &Program, source: &dyn WeightSource, graph: &Graph, position: usize) -> Result<Activations> {
+    pub async fn start(
+        &self,
+        program: &Program,
+        source: &dyn WeightSource,
+        graph: &Graph,
+        position: usize,
+    ) -> Result<Activations> {
         let values = match self {
             Self::Tokens(tokens) => {
                 let table = graph.table().expect("the graph reads tokens");

@@ -15,7 +15,9 @@ use crate::Result;
 use crate::backend::cpu::TASK;
 use crate::backend::{Backend, Matrix, Update};
 use crate::checkpoint::Checkpoint;
-use crate::graph::{Balance, Basis, CodebookTensors, Form, Network, Node, Weight, WeightId, sylvester_size};
+use crate::graph::{
+    Balance, Basis, CodebookTensors, Form, Network, Node, Weight, WeightId, sylvester_size,
+};
 use crate::simd::vectorized;
 
 #[derive(Clone)]
@@ -41,7 +43,11 @@ impl Scales {
         for &maker in &balance.makers {
             // A gain or a bias is one row, so its channels are its columns.
             let is_vector = network[maker].source.is_none();
-            let side = if is_vector { &mut self.columns } else { &mut self.rows };
+            let side = if is_vector {
+                &mut self.columns
+            } else {
+                &mut self.rows
+            };
             side.insert(maker, factors.iter().map(|factor| factor.recip()).collect());
         }
         for &reader in &balance.readers {
@@ -52,12 +58,23 @@ impl Scales {
 
 impl Loader {
     /// `seed` chooses each random rotation for which the checkpoint brings no learned one.
-    pub fn new(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, network: Arc<Network>, seed: u64) -> Self {
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        checkpoint: &Checkpoint,
+        network: Arc<Network>,
+        seed: u64,
+    ) -> Self {
         let mut bases = BTreeMap::new();
-        let wanted = network.weights().iter().flat_map(|weight| [weight.input_basis, weight.output_basis]);
+        let wanted = network
+            .weights()
+            .iter()
+            .flat_map(|weight| [weight.input_basis, weight.output_basis]);
         for basis in wanted.flatten() {
             bases.entry(basis).or_insert_with(|| {
-                let learned = checkpoint.rotations.as_ref().and_then(|learned| learned.matrices.get(&basis));
+                let learned = checkpoint
+                    .rotations
+                    .as_ref()
+                    .and_then(|learned| learned.matrices.get(&basis));
                 let values = learned.cloned().unwrap_or_else(|| basis.matrix(seed));
                 backend.upload(values, basis.size())
             });
@@ -72,14 +89,19 @@ impl Loader {
     }
 
     pub fn with_scales(&self, scales: Scales) -> Self {
-        Self { scales, ..self.clone() }
+        Self {
+            scales,
+            ..self.clone()
+        }
     }
 
     /// One of a weight's [`Weight::slices`], with a column for each output.
     pub async fn slice(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
         let weight = &self.network[id];
         match weight.output_basis {
-            Some(basis) if !rows.len().is_multiple_of(basis.size()) => self.slice_of_all_rows(id, rows, basis).await,
+            Some(basis) if !rows.len().is_multiple_of(basis.size()) => {
+                self.slice_of_all_rows(id, rows, basis).await
+            }
             basis => {
                 let by_output = self.with_inputs_rotated(id, rows).await?;
                 Ok(self.rotate(self.backend.copy(by_output.view().transposed()), basis))
@@ -88,20 +110,32 @@ impl Loader {
     }
 
     /// A slice of a weight whose output basis is larger than a slice, and so mixes every row into it.
-    async fn slice_of_all_rows(&self, id: WeightId, rows: Range<usize>, basis: Basis) -> Result<Matrix> {
+    async fn slice_of_all_rows(
+        &self,
+        id: WeightId,
+        rows: Range<usize>,
+        basis: Basis,
+    ) -> Result<Matrix> {
         let weight = &self.network[id];
         let mut slice = self.backend.zeros(weight.inputs, rows.len());
         for part in weight.slices() {
             let values = self.with_inputs_rotated(id, part.clone()).await?;
             let mixing = self.bases[&basis].view().part(part, rows.clone());
-            self.backend.gemm(slice.view_mut(), Update::Add(1.0), values.view().transposed(), mixing);
+            self.backend.gemm(
+                slice.view_mut(),
+                Update::Add(1.0),
+                values.view().transposed(),
+                mixing,
+            );
         }
         Ok(slice)
     }
 
     async fn with_inputs_rotated(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
         let weight = &self.network[id];
-        let values = self.backend.upload(self.unrotated(id, rows).await?, weight.inputs);
+        let values = self
+            .backend
+            .upload(self.unrotated(id, rows).await?, weight.inputs);
         Ok(self.rotate(values, weight.input_basis))
     }
 
@@ -123,11 +157,15 @@ impl Loader {
         }
 
         let each_row = values.par_chunks_mut(weight.inputs).zip(row_factors);
-        each_row.with_min_len(TASK.div_ceil(weight.inputs)).for_each(|(row, row_factor)| {
-            vectorized!(for (value, column_factor) in row.iter_mut().zip(&column_factors) {
-                *value *= column_factor * row_factor;
+        each_row
+            .with_min_len(TASK.div_ceil(weight.inputs))
+            .for_each(|(row, row_factor)| {
+                vectorized!(
+                    for (value, column_factor) in row.iter_mut().zip(&column_factors) {
+                        *value *= column_factor * row_factor;
+                    }
+                );
             });
-        });
         Ok(values)
     }
 
@@ -141,7 +179,9 @@ impl Loader {
 
     async fn source_rows(&self, weight: &Weight, rows: Range<usize>) -> Result<Vec<f32>> {
         let Some(tensor) = &weight.source else {
-            return Ok(tabulate(weight, rows, |row, col| f32::from(row == col || weight.outputs == 1)));
+            return Ok(tabulate(weight, rows, |row, col| {
+                f32::from(row == col || weight.outputs == 1)
+            }));
         };
         let stored_rows = match &weight.form {
             Form::Matrix => return self.checkpoint.read_rows(tensor, rows).await,
@@ -155,7 +195,11 @@ impl Loader {
         };
         let first = stored_rows.start * weight.inputs;
         let stored = self.checkpoint.read_rows(tensor, stored_rows).await?;
-        let element = |row, col| weight.source_index(row, col).map_or(0.0, |index| stored[index - first]);
+        let element = |row, col| {
+            weight
+                .source_index(row, col)
+                .map_or(0.0, |index| stored[index - first])
+        };
         Ok(tabulate(weight, rows, element))
     }
 
@@ -207,7 +251,10 @@ impl WeightSource for Loader {
 
     async fn embed(&self, _program: &Program, table: WeightId, tokens: &[u32]) -> Result<Matrix> {
         let table = &self.network[table];
-        let tensor = table.source.as_ref().expect("a table comes from the checkpoint");
+        let tensor = table
+            .source
+            .as_ref()
+            .expect("a table comes from the checkpoint");
         let rows = self.checkpoint.gather_rows(tensor, tokens).await?;
         Ok(self.rotate(self.backend.upload(rows, table.inputs), table.input_basis))
     }
@@ -220,7 +267,11 @@ fn multiply(values: &mut [f32], factors: &[f32]) {
 }
 
 /// Some rows of a weight, from a function of the row and the column.
-fn tabulate(weight: &Weight, rows: Range<usize>, element: impl Fn(usize, usize) -> f32) -> Vec<f32> {
+fn tabulate(
+    weight: &Weight,
+    rows: Range<usize>,
+    element: impl Fn(usize, usize) -> f32,
+) -> Vec<f32> {
     let mut values = Vec::with_capacity(rows.len() * weight.inputs);
     for row in rows {
         values.extend((0..weight.inputs).map(|col| element(row, col)));

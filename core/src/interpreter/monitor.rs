@@ -60,7 +60,10 @@ impl Observation {
             if !low.is_finite() || !high.is_finite() {
                 return None;
             }
-            all = Extremes { low: all.low.min(low), high: all.high.max(high) };
+            all = Extremes {
+                low: all.low.min(low),
+                high: all.high.max(high),
+            };
         }
         Some(all)
     }
@@ -69,8 +72,21 @@ impl Observation {
 impl Monitor {
     pub fn new(backend: &dyn Backend, watched: &[Watched], windows: usize) -> Self {
         let mut slots = HashMap::new();
-        for (index, &Watched { edge, counted_windows }) in watched.iter().enumerate() {
-            slots.insert(edge, Slot { index, counted_windows });
+        for (
+            index,
+            &Watched {
+                edge,
+                counted_windows,
+            },
+        ) in watched.iter().enumerate()
+        {
+            slots.insert(
+                edge,
+                Slot {
+                    index,
+                    counted_windows,
+                },
+            );
         }
         let counts_any = watched.iter().any(|edge| edge.counted_windows > 0);
         Self {
@@ -106,9 +122,16 @@ impl Monitor {
     }
 
     /// Merges monitors that were made with the same arguments.
-    pub async fn finish(backend: &dyn Backend, monitors: &[Self]) -> Result<HashMap<EdgeId, Observation>> {
+    pub async fn finish(
+        backend: &dyn Backend,
+        monitors: &[Self],
+    ) -> Result<HashMap<EdgeId, Observation>> {
         let mut matrices = Vec::from_iter(monitors.iter().map(|monitor| &monitor.extremes));
-        matrices.extend(monitors.iter().filter_map(|monitor| monitor.histograms.as_ref()));
+        matrices.extend(
+            monitors
+                .iter()
+                .filter_map(|monitor| monitor.histograms.as_ref()),
+        );
         let read = backend.read_each(&matrices).await?;
         let (extremes, histograms) = read.split_at(monitors.len());
         // Magnitudes are in the same order as their bits, with NaN above all others.
@@ -119,9 +142,21 @@ impl Monitor {
         let mut observations = HashMap::new();
         for (&edge, slot) in slots {
             let rows = &magnitudes.as_chunks().0[slot.index * windows..][..*windows];
-            let to_extremes = |&[negative, positive]: &[u32; 2]| Extremes { low: -f32::from_bits(negative), high: f32::from_bits(positive) };
-            let histogram = counts.chunks(HISTOGRAM_BINS).nth(slot.index).unwrap_or_default();
-            observations.insert(edge, Observation { by_window: rows.iter().map(to_extremes).collect(), histogram: histogram.into() });
+            let to_extremes = |&[negative, positive]: &[u32; 2]| Extremes {
+                low: -f32::from_bits(negative),
+                high: f32::from_bits(positive),
+            };
+            let histogram = counts
+                .chunks(HISTOGRAM_BINS)
+                .nth(slot.index)
+                .unwrap_or_default();
+            observations.insert(
+                edge,
+                Observation {
+                    by_window: rows.iter().map(to_extremes).collect(),
+                    histogram: histogram.into(),
+                },
+            );
         }
         Ok(observations)
     }

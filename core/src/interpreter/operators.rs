@@ -21,7 +21,9 @@ impl<'a> Execution<'a> {
             let node = &program.network()[id];
             let mut output = self.compute(node);
             match node.op {
-                Op::Cache { head_size, mask, .. } => {
+                Op::Cache {
+                    head_size, mask, ..
+                } => {
                     self.watch(node.output, &output);
                     output = self.cache(node.output, head_size, mask, output);
                 }
@@ -29,7 +31,8 @@ impl<'a> Execution<'a> {
                 Op::History { .. } | Op::Search(_) => self.watch(node.output, &output),
                 _ => self.settle(node.output, &mut output),
             }
-            self.activations.pass(node.output, output, |edge| program.is_read_after(edge, id));
+            self.activations
+                .pass(node.output, output, |edge| program.is_read_after(edge, id));
         }
     }
 
@@ -57,7 +60,9 @@ impl<'a> Execution<'a> {
             Op::Embed(_) | Op::Audio => unreachable!("a run starts after its graph's entries"),
             Op::Linear(weight) => {
                 let rows = program.rows_for(weight, self.activations.value(input));
-                program.linear(weight, rows).reshaped(program.network()[node.output].width)
+                program
+                    .linear(weight, rows)
+                    .reshaped(program.network()[node.output].width)
             }
             Op::History { rows, padding } => {
                 let new = self.owned(input);
@@ -77,17 +82,31 @@ impl<'a> Execution<'a> {
                 output
             }
             Op::Rotary { rope, phase } => self.rotary(node, rope, phase),
-            Op::Hadamard { size } => backend.hadamard(self.owned(input), program.hadamard(size), sylvester_size(size)),
-            Op::Attention { head_size, mask, scores, probabilities } => {
+            Op::Hadamard { size } => backend.hadamard(
+                self.owned(input),
+                program.hadamard(size),
+                sylvester_size(size),
+            ),
+            Op::Attention {
+                head_size,
+                mask,
+                scores,
+                probabilities,
+            } => {
                 let attention = Attention {
                     queries: self.activations.value(node.inputs[0]),
                     keys: self.activations.value(node.inputs[1]),
                     values: self.activations.value(node.inputs[2]),
                     head_size,
                     mask,
-                    encodings: program.encoding(scores).zip(program.encoding(probabilities)),
+                    encodings: program
+                        .encoding(scores)
+                        .zip(program.encoding(probabilities)),
                 };
-                let extremes = self.monitor.as_mut().and_then(|monitor| monitor.extremes_of(scores));
+                let extremes = self
+                    .monitor
+                    .as_mut()
+                    .and_then(|monitor| monitor.extremes_of(scores));
                 backend.attention(attention, extremes)
             }
             // All that these two do is to round, which happens after every node.
@@ -97,7 +116,10 @@ impl<'a> Execution<'a> {
 
     /// An input's values, to be changed in place. They are a copy if a later node reads them too.
     fn owned(&mut self, edge: EdgeId) -> Matrix {
-        if self.program.is_read_after(edge, self.activations.next_node()) {
+        if self
+            .program
+            .is_read_after(edge, self.activations.next_node())
+        {
             self.backend().copy(self.activations.value(edge).view())
         } else {
             self.activations.take(self.program.backend(), edge)
@@ -113,7 +135,8 @@ impl<'a> Execution<'a> {
 
     fn with_edge(&mut self, input: EdgeId, how: Combine, other: EdgeId) -> Matrix {
         let mut output = self.owned(input);
-        self.backend().combine(&mut output, how, self.activations.value(other));
+        self.backend()
+            .combine(&mut output, how, self.activations.value(other));
         output
     }
 
@@ -125,7 +148,12 @@ impl<'a> Execution<'a> {
         let ones = backend.upload(vec![1.0; width], width);
         let sums = backend.product(ones.view(), centred.view().transposed());
         let subtract_mean = Update::Add(-1.0 / width as f32);
-        backend.gemm(centred.view_mut(), subtract_mean, sums.view_as(1), ones.view());
+        backend.gemm(
+            centred.view_mut(),
+            subtract_mean,
+            sums.view_as(1),
+            ones.view(),
+        );
         backend.normalize(&centred, &centred, epsilon)
     }
 
@@ -145,7 +173,15 @@ impl<'a> Execution<'a> {
         let input = self.activations.value(node.inputs[0]);
         let first_row = self.activations.positions().start * program.network()[node.output].rate;
         let precision = program.encoding(node.output).map(Encoding::precision);
-        let table = self.stream.rotary_table(program, rope, phase, precision, first_row..first_row + input.rows);
-        program.backend().scale_runs(input, table.view(), phase == Phase::Sine)
+        let table = self.stream.rotary_table(
+            program,
+            rope,
+            phase,
+            precision,
+            first_row..first_row + input.rows,
+        );
+        program
+            .backend()
+            .scale_runs(input, table.view(), phase == Phase::Sine)
     }
 }

@@ -9,7 +9,9 @@ use super::operators::Execution;
 use super::{Activations, Monitor, Resident, Stream};
 use crate::Result;
 use crate::backend::{Accuracy, Backend, Matrix, Update, View, ViewMut};
-use crate::graph::{Basis, Block, EdgeId, Graph, Network, Node, NodeId, NodeRole, Op, Span, WeightId};
+use crate::graph::{
+    Basis, Block, EdgeId, Graph, Network, Node, NodeId, NodeRole, Op, Span, WeightId,
+};
 use crate::quant::{Encoding, Encodings};
 
 /// A program starts with no weights. Loading some gives another program, and dropping that one frees them, which is
@@ -51,7 +53,11 @@ impl Program {
         Self::new(backend, network, Arithmetic::Float(accuracy))
     }
 
-    pub fn simulated(backend: Arc<dyn Backend>, network: Arc<Network>, encodings: Arc<Encodings>) -> Self {
+    pub fn simulated(
+        backend: Arc<dyn Backend>,
+        network: Arc<Network>,
+        encodings: Arc<Encodings>,
+    ) -> Self {
         Self::new(backend, network, Arithmetic::Simulated(encodings))
     }
 
@@ -138,17 +144,38 @@ impl Program {
             }
             values.push((port.edge, input));
         }
-        Activations::new(self.network.start_of(graph), position..position + positions, values)
+        Activations::new(
+            self.network.start_of(graph),
+            position..position + positions,
+            values,
+        )
     }
 
     /// Runs the nodes that `activations` have yet to pass, up to but not including `until`.
-    pub fn run(&self, stream: &mut Stream, activations: &mut Activations, until: NodeId, monitor: Option<&mut Monitor>) {
-        let mut execution = Execution { program: self, stream, activations, monitor };
+    pub fn run(
+        &self,
+        stream: &mut Stream,
+        activations: &mut Activations,
+        until: NodeId,
+        monitor: Option<&mut Monitor>,
+    ) {
+        let mut execution = Execution {
+            program: self,
+            stream,
+            activations,
+            monitor,
+        };
         execution.run(until);
     }
 
     /// Runs a whole block. If the block allows it, positions go through in pieces that suit the backend.
-    pub fn run_block(&self, stream: &mut Stream, activations: &mut Activations, block: &Block, mut monitor: Option<&mut Monitor>) {
+    pub fn run_block(
+        &self,
+        stream: &mut Stream,
+        activations: &mut Activations,
+        block: &Block,
+        mut monitor: Option<&mut Monitor>,
+    ) {
         let piece_len = self.network.piece_len(block, self.backend.batch_elements());
         let Some(len) = piece_len.filter(|&len| len < activations.positions().len()) else {
             return self.run(stream, activations, block.nodes.end, monitor);
@@ -162,7 +189,11 @@ impl Program {
     }
 
     /// Takes runs that have nothing to do with one another through a block, on as many threads as there are.
-    pub fn run_block_for_all<'a>(&self, runs: impl IntoIterator<Item = &'a mut Activations>, block: &Block) {
+    pub fn run_block_for_all<'a>(
+        &self,
+        runs: impl IntoIterator<Item = &'a mut Activations>,
+        block: &Block,
+    ) {
         self.backend.side_by_side(runs, |activations| {
             self.run_block(&mut Stream::default(), activations, block, None);
         });
@@ -200,9 +231,17 @@ impl Program {
         };
         match self.resident(id) {
             Resident::Float(slices) => by_slice(&|slice, output| {
-                backend.gemm_to(self.accuracy(), output, Update::Set, input, slices[slice].view());
+                backend.gemm_to(
+                    self.accuracy(),
+                    output,
+                    Update::Set,
+                    input,
+                    slices[slice].view(),
+                );
             }),
-            Resident::Packed(slices) => by_slice(&|slice, output| backend.project(output, input, &slices[slice])),
+            Resident::Packed(slices) => {
+                by_slice(&|slice, output| backend.project(output, input, &slices[slice]))
+            }
             Resident::Integer(weight) => weight.project(input),
             Resident::Codebooks(_) => unreachable!("codebooks are searched, not multiplied"),
         }
@@ -223,7 +262,8 @@ impl Program {
     }
 
     pub(super) fn resident(&self, id: WeightId) -> &Resident {
-        self.weight(id).expect("a node's weight is loaded before it runs")
+        self.weight(id)
+            .expect("a node's weight is loaded before it runs")
     }
 
     pub(super) fn hadamard(&self, size: usize) -> &Matrix {

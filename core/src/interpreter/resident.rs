@@ -27,8 +27,12 @@ impl Resident {
         let id = node.reads().expect("the node has a weight");
         let weight = &program.network()[id];
         // A convolution in fp16 is small, and is used at every sample.
-        let is_half_convolution = packed.format() == WeightFormat::Half && weight.form != Form::Matrix;
-        if weight.source.is_none() || matches!(weight.form, Form::Codebooks(_)) || is_half_convolution {
+        let is_half_convolution =
+            packed.format() == WeightFormat::Half && weight.form != Form::Matrix;
+        if weight.source.is_none()
+            || matches!(weight.form, Form::Codebooks(_))
+            || is_half_convolution
+        {
             return Self::unpacked(program, id, packed);
         }
         if let Some(Encoding::Affine(grid)) = program.encoding(node.inputs[0])
@@ -46,19 +50,28 @@ impl Resident {
         let weight = &program.network()[id];
         if let Form::Codebooks(_) = weight.form {
             let codebook = |rows| Codebook::new(backend, packed.decode(rows), weight.inputs);
-            return Self::Codebooks(codebooks_in_use(program, weight).into_iter().map(codebook).collect());
+            return Self::Codebooks(
+                codebooks_in_use(program, weight)
+                    .into_iter()
+                    .map(codebook)
+                    .collect(),
+            );
         }
         let unpack = |rows| backend.unpack_transposed(packed, rows);
         Self::Float(weight.slices().map(unpack).collect())
     }
 
     pub fn floats(&self) -> &[Matrix] {
-        let Self::Float(slices) = self else { unreachable!("the weight was loaded as floats") };
+        let Self::Float(slices) = self else {
+            unreachable!("the weight was loaded as floats")
+        };
         slices
     }
 
     pub(super) fn codebooks(&self) -> &[Codebook] {
-        let Self::Codebooks(codebooks) = self else { unreachable!("the weight is a table of codebooks") };
+        let Self::Codebooks(codebooks) = self else {
+            unreachable!("the weight is a table of codebooks")
+        };
         codebooks
     }
 }

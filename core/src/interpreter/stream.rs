@@ -44,13 +44,19 @@ struct RotaryTables {
 impl Stream {
     /// A stream in which each step starts where the last one ended.
     pub fn endless() -> Self {
-        Self { memory: Memory::Recent, ..Self::default() }
+        Self {
+            memory: Memory::Recent,
+            ..Self::default()
+        }
     }
 
     /// A stream of at most `context` positions, in which a step may go back to any of them. Only a program that
     /// simulates the HTP can run it.
     pub fn with_context(context: usize) -> Self {
-        Self { memory: Memory::Context(context), ..Self::default() }
+        Self {
+            memory: Memory::Context(context),
+            ..Self::default()
+        }
     }
 
     /// Says how many rows of input the whole stream has, or that its end is not in sight. The rest is padding.
@@ -58,19 +64,29 @@ impl Stream {
         self.real_rows = rows;
     }
 
-    pub(super) fn rotary_table(&mut self, program: &Program, rope: RopeId, phase: Phase, precision: Option<Precision>, rows: Range<usize>) -> &Matrix {
+    pub(super) fn rotary_table(
+        &mut self,
+        program: &Program,
+        rope: RopeId,
+        phase: Phase,
+        precision: Option<Precision>,
+        rows: Range<usize>,
+    ) -> &Matrix {
         if self.rotary.rows != rows {
             self.rotary.tables.clear();
             self.rotary.rows = rows.clone();
         }
-        self.rotary.tables.entry((rope, phase, precision)).or_insert_with(|| {
-            let rope = &program.network()[rope];
-            let mut table = rope.table(phase, rows);
-            if let Some(precision) = precision {
-                precision.rotary_encoding().round_all(&mut table);
-            }
-            program.backend().upload(table, rope.head_size())
-        })
+        self.rotary
+            .tables
+            .entry((rope, phase, precision))
+            .or_insert_with(|| {
+                let rope = &program.network()[rope];
+                let mut table = rope.table(phase, rows);
+                if let Some(precision) = precision {
+                    precision.rotary_encoding().round_all(&mut table);
+                }
+                program.backend().upload(table, rope.head_size())
+            })
     }
 }
 
@@ -89,7 +105,11 @@ impl Execution<'_> {
             let empty = |rows| backend.new_cache(encoding, rows, new.cols, head_size);
             if let Memory::Context(context) = self.stream.memory {
                 let position = self.activations.positions().start;
-                let cache = self.stream.caches.entry(edge).or_insert_with(|| empty(context));
+                let cache = self
+                    .stream
+                    .caches
+                    .entry(edge)
+                    .or_insert_with(|| empty(context));
                 backend.cache_store(cache, position, &new);
                 return backend.cache_load(cache, position + new.rows);
             }
@@ -103,7 +123,9 @@ impl Execution<'_> {
         }
         let mut all = new;
         if let Some(past) = self.take_history(edge) {
-            let first_seen = mask.window().map_or(0, |window| past.rows.saturating_sub(window - 1));
+            let first_seen = mask
+                .window()
+                .map_or(0, |window| past.rows.saturating_sub(window - 1));
             all = backend.stack(&[past.view().rows(first_seen..past.rows), all.view()]);
         }
         self.stream.histories.insert(edge, backend.copy(all.view()));
@@ -111,7 +133,13 @@ impl Execution<'_> {
     }
 
     /// Puts the stream's last `rows` rows before the new ones.
-    pub fn with_history(&mut self, edge: EdgeId, rows: usize, padding: Padding, mut new: Matrix) -> Matrix {
+    pub fn with_history(
+        &mut self,
+        edge: EdgeId,
+        rows: usize,
+        padding: Padding,
+        mut new: Matrix,
+    ) -> Matrix {
         let backend = self.backend();
         let pad = |new: &Matrix, nearest: usize, count| match padding {
             Padding::NearestRow => backend.gather_rows(new.view(), &vec![nearest as u32; count]),
@@ -125,7 +153,9 @@ impl Execution<'_> {
             let tail = pad(&new, real - 1, new.rows - real);
             new = backend.stack(&[new.view().rows(0..real), tail.view()]);
         }
-        let past = self.take_history(edge).unwrap_or_else(|| pad(&new, 0, rows));
+        let past = self
+            .take_history(edge)
+            .unwrap_or_else(|| pad(&new, 0, rows));
         let all = backend.stack(&[past.view(), new.view()]);
         let latest = backend.copy(all.view().rows(new.rows..all.rows));
         self.stream.histories.insert(edge, latest);
@@ -135,7 +165,11 @@ impl Execution<'_> {
     /// What the last step left for an edge, unless this step starts a stream.
     fn take_history(&mut self, edge: EdgeId) -> Option<Matrix> {
         let past = self.stream.histories.remove(&edge);
-        if self.activations.positions().start == 0 { None } else { past }
+        if self.activations.positions().start == 0 {
+            None
+        } else {
+            past
+        }
     }
 
     /// How many rows an edge has from the start of this step to the stream's real end, if that is known.

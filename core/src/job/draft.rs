@@ -11,7 +11,9 @@ use crate::io::Workspace;
 use crate::quant::StoredEncodings;
 use crate::recipe::{Plan, Recipe};
 use crate::report::Report;
-pub use crate::run_folder::DRAFT;
+
+/// The workspace's file that becomes the artifact.
+pub const DRAFT: &str = "draft";
 
 pub(super) struct Draft {
     writer: Writer,
@@ -24,14 +26,25 @@ pub(super) struct Draft {
 impl Draft {
     /// Goes on from the furthest point that this job has reached, if the draft still holds all that was written by
     /// then. `windows` become those of that point.
-    pub async fn resume(workspace: &dyn Workspace, job: &Job, windows: &mut WindowSet<'_>) -> Result<Option<Self>> {
+    pub async fn resume(
+        workspace: &dyn Workspace,
+        job: &Job,
+        windows: &mut WindowSet<'_>,
+    ) -> Result<Option<Self>> {
         let journal = Journal::open(workspace, job.fingerprint()).await?;
         let file = workspace.open(DRAFT).await?;
         for entry in journal.entries().await {
             let plan = Plan::new(&job.plan.config, &Recipe::from_stored(entry.recipe)?)?;
-            if let Some(writer) = Writer::resume(file.clone(), &plan, job.extras.clone(), &entry.checksums).await? {
+            if let Some(writer) =
+                Writer::resume(file.clone(), &plan, job.extras.clone(), &entry.checksums).await?
+            {
                 windows.restore(journal.file(entry.steps_done), &entry.windows);
-                return Ok(Some(Self { writer, journal, steps_done: entry.steps_done, encodings: entry.encodings }));
+                return Ok(Some(Self {
+                    writer,
+                    journal,
+                    steps_done: entry.steps_done,
+                    encodings: entry.encodings,
+                }));
             }
         }
         // What another job left would only take room while a budget is measured.
@@ -76,7 +89,9 @@ impl Draft {
 
     /// Returns the artifact as it stands, which is enough to run it.
     pub async fn end_weights(&mut self) -> Result<Artifact> {
-        self.writer.end_weights(std::mem::take(&mut self.encodings)).await
+        self.writer
+            .end_weights(std::mem::take(&mut self.encodings))
+            .await
     }
 
     pub async fn finish(self, probe: Probe, report: Option<Report>) -> Result<()> {

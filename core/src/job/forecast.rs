@@ -46,7 +46,13 @@ pub async fn forecast(checkpoint: &Checkpoint, options: &Options) -> Result<Fore
 }
 
 impl Forecast {
-    pub(super) fn new(checkpoint: &Checkpoint, plan: &Plan, extras: &Extras, options: &Options, workload: Workload) -> Result<Self> {
+    pub(super) fn new(
+        checkpoint: &Checkpoint,
+        plan: &Plan,
+        extras: &Extras,
+        options: &Options,
+        workload: Workload,
+    ) -> Result<Self> {
         let task = tasks::of(&plan.config);
         let task = task.quantizing();
         let method = options.method();
@@ -68,7 +74,8 @@ impl Forecast {
         Ok(Self {
             budget: plan.recipe.budget,
             quantize_memory_bytes: tokenizer + after_blocks.max(held + memory.solving),
-            quantize_disk_bytes: (summary.file_bytes + working_files).saturating_add(checkpoint.folder.remote_bytes()),
+            quantize_disk_bytes: (summary.file_bytes + working_files)
+                .saturating_add(checkpoint.folder.remote_bytes()),
             quantize_flops: flops,
             model: plan.config.clone(),
             summary,
@@ -90,15 +97,22 @@ impl Forecast {
 /// The plan's sizes or, with a budget, the most that they will be.
 fn ceilings(plan: &Plan, extras: &Extras) -> Result<Summary> {
     let mut summary = plan.summary(extras.file_size(plan));
-    let Some(budget) = plan.recipe.budget else { return Ok(summary) };
+    let Some(budget) = plan.recipe.budget else {
+        return Ok(summary);
+    };
     for ((.., choice), tensor) in plan.weights().zip(&mut summary.tensors) {
         if choice.open {
             tensor.rule = "budget: to be measured".into();
         }
     }
     let planned = plan.linear_totals();
-    let allowed = budget::linear_allowance(plan, budget, extras)?.min(planned.bytes + MOST_BYTES_A_WEIGHT * planned.count);
-    for total in [&mut summary.file_bytes, &mut summary.bytes_per_token, &mut summary.device_memory_bytes] {
+    let allowed = budget::linear_allowance(plan, budget, extras)?
+        .min(planned.bytes + MOST_BYTES_A_WEIGHT * planned.count);
+    for total in [
+        &mut summary.file_bytes,
+        &mut summary.bytes_per_token,
+        &mut summary.device_memory_bytes,
+    ] {
         *total = *total - planned.bytes + allowed;
     }
     summary.file_bytes += CHOICE_BYTES * summary.tensors.len() as u64;

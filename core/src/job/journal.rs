@@ -40,7 +40,10 @@ impl Journal {
     pub async fn open(workspace: &dyn Workspace, fingerprint: String) -> Result<Self> {
         let even = workspace.open("progress-0").await?;
         let odd = workspace.open("progress-1").await?;
-        Ok(Self { fingerprint, files: [even, odd] })
+        Ok(Self {
+            fingerprint,
+            files: [even, odd],
+        })
     }
 
     /// The file that holds, or will hold, the entry after this many steps.
@@ -74,7 +77,8 @@ impl Journal {
         }
         let json = serde_json::to_vec(&entry).expect("an entry is plain data");
         let len = (json.len() as u64).to_le_bytes();
-        file.append(&[&json[..], &len, checksum(&json).as_bytes()].concat()).await
+        file.append(&[&json[..], &len, checksum(&json).as_bytes()].concat())
+            .await
     }
 
     /// A file's entry, if it is this job's, and it and all of its windows are whole.

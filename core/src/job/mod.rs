@@ -35,15 +35,26 @@ pub struct Outcome {
 }
 
 /// Quantizes a checkpoint into the workspace's [`DRAFT`], going on from the last block that the same job left there.
-pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, options: &Options, workspace: &dyn Workspace, on_progress: &dyn Fn(Progress)) -> Result<Outcome> {
+pub async fn quantize(
+    backend: Arc<dyn Backend>,
+    checkpoint: &Checkpoint,
+    options: &Options,
+    workspace: &dyn Workspace,
+    on_progress: &dyn Fn(Progress),
+) -> Result<Outcome> {
     let mut progress = Reporter::new(on_progress);
 
     // Whatever can be refused is refused first, before any weight is read or downloaded.
     require_sound_kernels(&*backend).await?;
     let mut job = Job::new(checkpoint, options, backend.info()).await?;
-    job.forecast(checkpoint, options)?.check_room(workspace).await?;
+    job.forecast(checkpoint, options)?
+        .check_room(workspace)
+        .await?;
 
-    checkpoint.folder.download(workspace, &progress.of(Stage::Download)).await?;
+    checkpoint
+        .folder
+        .download(workspace, &progress.of(Stage::Download))
+        .await?;
     let checkpoint = &checkpoint.confirmed().await?;
     job.complete(checkpoint, options).await?;
 
@@ -55,7 +66,12 @@ pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, option
             draft
         }
         None => {
-            let loader = Loader::new(backend.clone(), checkpoint, job.plan.network.clone(), options.seed);
+            let loader = Loader::new(
+                backend.clone(),
+                checkpoint,
+                job.plan.network.clone(),
+                options.seed,
+            );
             let context = job.context(&backend, &job.plan, &loader);
             let plan = budget::spend(&context, &job.extras, &progress.of(Stage::Measure)).await?;
             Draft::start(workspace, &job, &plan).await?
@@ -63,13 +79,26 @@ pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, option
     };
 
     let plan = draft.plan().clone();
-    let loader = Loader::new(backend.clone(), checkpoint, plan.network.clone(), options.seed);
-    calibrate(job.context(&backend, &plan, &loader), windows, &mut draft, &progress).await?;
+    let loader = Loader::new(
+        backend.clone(),
+        checkpoint,
+        plan.network.clone(),
+        options.seed,
+    );
+    calibrate(
+        job.context(&backend, &plan, &loader),
+        windows,
+        &mut draft,
+        &progress,
+    )
+    .await?;
 
     // The probe and the report come from the file as it stands, and not from what is in memory.
     let artifact = draft.end_weights().await?;
     let probe = job.examiner.probe(&artifact).await?;
-    let mut outcome = Outcome { report_failure: None };
+    let mut outcome = Outcome {
+        report_failure: None,
+    };
     let mut report = None;
     if options.report {
         let scoring = Scoring {
@@ -80,7 +109,11 @@ pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, option
             diagnoses: true,
             on_progress: &progress.of(Stage::Report),
         };
-        let assessment = Assessment { scoring, built_in: &options.built_in, windows: job.report_windows() };
+        let assessment = Assessment {
+            scoring,
+            built_in: &options.built_in,
+            windows: job.report_windows(),
+        };
         match job.examiner.report(assessment).await {
             Ok(made) => report = Some(made),
             Err(failure) => outcome.report_failure = Some(failure),
@@ -91,7 +124,12 @@ pub async fn quantize(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, option
 }
 
 /// Solves each step that the draft lacks, and adds it to the draft.
-async fn calibrate(context: Context<'_>, windows: WindowSet<'_>, draft: &mut Draft, progress: &Reporter<'_>) -> Result<()> {
+async fn calibrate(
+    context: Context<'_>,
+    windows: WindowSet<'_>,
+    draft: &mut Draft,
+    progress: &Reporter<'_>,
+) -> Result<()> {
     let network = &context.plan.network;
     let steps = Step::all(network);
     let mut calibrator = Calibrator::new(context, windows);
@@ -102,7 +140,11 @@ async fn calibrate(context: Context<'_>, windows: WindowSet<'_>, draft: &mut Dra
     for &step in &steps[draft.steps_done()..] {
         let solved = calibrator.solve(step).await?;
         let block = match step {
-            Step::Block(id) => Some(Block { index: id.index(), count: network.blocks().len(), error: solved.error }),
+            Step::Block(id) => Some(Block {
+                index: id.index(),
+                count: network.blocks().len(),
+                error: solved.error,
+            }),
             Step::Head(_) => None,
         };
         draft.add(solved).await?;

@@ -67,7 +67,8 @@ impl Options {
         let mut recipe = self.recipe.clone();
         if checkpoint.rotations.is_some() {
             ensure!(
-                recipe.rotation.residual != Some(false) && recipe.rotation.fold_gains != Some(false),
+                recipe.rotation.residual != Some(false)
+                    && recipe.rotation.fold_gains != Some(false),
                 Recipe,
                 "a learned rotation needs the residual stream rotated and gains folded. Take `residual` and \
                  `fold_gains` out of the recipe."

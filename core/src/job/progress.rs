@@ -42,17 +42,32 @@ pub(super) struct Reporter<'a> {
 
 impl<'a> Reporter<'a> {
     pub fn new(listener: &'a dyn Fn(Progress)) -> Self {
-        Self { listener, resumed: false }
+        Self {
+            listener,
+            resumed: false,
+        }
     }
 
     /// A listener for the share of one stage that is done.
     pub fn of(&self, stage: Stage) -> impl Fn(f32) + use<'a> {
         let Self { listener, resumed } = *self;
-        move |fraction| listener(Progress { stage, fraction, resumed, block: None })
+        move |fraction| {
+            listener(Progress {
+                stage,
+                fraction,
+                resumed,
+                block: None,
+            })
+        }
     }
 
     pub fn quantized(&self, done: usize, steps: usize, block: Option<Block>) {
         let fraction = done as f32 / steps as f32;
-        (self.listener)(Progress { stage: Stage::Quantize, fraction, resumed: self.resumed, block });
+        (self.listener)(Progress {
+            stage: Stage::Quantize,
+            fraction,
+            resumed: self.resumed,
+            block,
+        });
     }
 }

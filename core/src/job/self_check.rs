@@ -5,14 +5,33 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
-use super::panels::Panels;
-use super::solver::{Factor, Scaling};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Attention, Backend, Combine, DeviceInfo, HISTOGRAM_BINS, Matrix};
+use crate::calibrate::panels::Panels;
+use crate::calibrate::{Factor, Scaling};
 use crate::graph::{Function, Mask};
 use crate::quant::{Affine, BlockSize, CacheEncoding, Encoding, KvFormat, WeightFormat};
 use crate::report::decibels;
 use crate::{Result, ensure};
+
+/// The sizes of the check's matrices. They are no multiples of a tile, so that the kernels' edges are checked too.
+const ROWS: usize = 70;
+const WIDTH: usize = 96;
+const OUTPUTS: usize = 67;
+const KEY_WIDTH: usize = 32;
+const HEAD_SIZE: usize = 16;
+
+// These are the agreements, in decibels, that a kernel must reach with its twin.
+/// The kernel only moves or counts values.
+const EXACT: f64 = 200.0;
+/// The kernel adds and multiplies, perhaps in another order.
+const ARITHMETIC: f64 = 90.0;
+/// The kernel divides or calls a function, which a GPU may do less exactly.
+const FUNCTION: f64 = 80.0;
+/// An 8-bit code may round the other way.
+const CACHE: f64 = 50.0;
+/// One code that rounds the other way changes those after it.
+const SOLVER: f64 = 24.0;
 
 #[derive(Debug, Serialize)]
 #[cfg_attr(test, derive(ts_rs::TS))]
@@ -45,14 +64,15 @@ pub(super) async fn require_sound_kernels(backend: &dyn Backend) -> Result<()> {
 
 async fn failed_kernels(backend: &dyn Backend) -> Result<Vec<&'static str>> {
     let mut failed = Vec::new();
-    if backend.info().backend != "cpu" {
-        for ((name, least, expected), (.., found)) in results(&Cpu)
-            .await?
-            .into_iter()
-            .zip(results(backend).await?)
-        {
-            let agrees = decibels(&expected, &found) >= least;
-            failed.extend((!agrees).then_some(name));
+    if backend.info().backend == "cpu" {
+        return Ok(failed);
+    }
+    let expected = results(&Cpu).await?;
+    let found = results(backend).await?;
+    for (expected, found) in expected.into_iter().zip(found) {
+        let agreement = decibels(&expected.values, &found.values);
+        if agreement.is_nan() || agreement < expected.least_decibels {
+            failed.push(expected.kernel);
         }
     }
     Ok(failed)
@@ -60,151 +80,155 @@ async fn failed_kernels(backend: &dyn Backend) -> Result<Vec<&'static str>> {
 
 fn noise(backend: &dyn Backend, rows: usize, cols: usize) -> Matrix {
     let mut random = ChaCha8Rng::seed_from_u64((rows * cols) as u64);
-    backend.upload(
-        (0..rows * cols)
-            .map(|_| random.random_range(-1.0..1.0))
-            .collect(),
-        cols,
-    )
+    let values = (0..rows * cols).map(|_| random.random_range(-1.0..1.0));
+    backend.upload(values.collect(), cols)
 }
 
 /// Doubles the work until it takes long enough to time.
 async fn gflops(backend: &dyn Backend) -> Result<f64> {
     const SIZE: usize = 512;
-    let (square, small, mut count) = (noise(backend, SIZE, SIZE), noise(backend, 1, 1), 1);
+    const LEAST_SECONDS: f64 = 0.05;
+    const MOST_PRODUCTS: u32 = 4096;
+    /// A browser's clock is no finer than this.
+    const TICK_SECONDS: f64 = 1e-3;
+
+    let square = noise(backend, SIZE, SIZE);
+    let small = noise(backend, 1, 1);
+    let mut products = 1;
     loop {
         let start = Utc::now();
-        (0..count).for_each(|_| drop(backend.product(square.view(), square.view())));
+        for _ in 0..products {
+            backend.product(square.view(), square.view());
+        }
+        // Any read waits for all the work before it.
         backend.read(&small).await?;
         let seconds = (Utc::now() - start).as_seconds_f64();
-        if count > 1 && seconds > 0.05 || count >= 4096 {
-            return Ok((2 * SIZE * SIZE * SIZE) as f64 * f64::from(count)
-                / seconds.max(1e-3)
-                / 1e9);
+        // The first round also compiles the shader, so it never counts.
+        let is_long_enough = products > 1 && seconds > LEAST_SECONDS;
+        if is_long_enough || products >= MOST_PRODUCTS {
+            let flops = 2.0 * SIZE.pow(3) as f64 * f64::from(products);
+            return Ok(flops / seconds.max(TICK_SECONDS) / 1e9);
         }
-        count *= 2;
+        products *= 2;
     }
 }
 
-/// Every shader's result, with the agreement in decibels that it must reach.
-async fn results(backend: &dyn Backend) -> Result<Vec<(&'static str, f64, Vec<f32>)>> {
-    let (x, weights, keys) = (
-        noise(backend, 70, 96),
-        noise(backend, 96, 67),
-        noise(backend, 70, 32),
-    );
+struct KernelResult {
+    kernel: &'static str,
+    least_decibels: f64,
+    values: Vec<f32>,
+}
+
+/// Runs every shader once.
+async fn results(backend: &dyn Backend) -> Result<Vec<KernelResult>> {
+    let input = noise(backend, ROWS, WIDTH);
+    let weights = noise(backend, WIDTH, OUTPUTS);
+    let keys = noise(backend, ROWS, KEY_WIDTH);
+    let grid = Affine::symmetric(1.0, u16::MAX);
     let changed = |change: &dyn Fn(&mut Matrix)| {
-        let mut copy = backend.copy(x.view());
+        let mut copy = backend.copy(input.view());
         change(&mut copy);
         copy
     };
-    let (mut extremes, mut counts, mut codes) = (
-        backend.zeros(1, 2),
-        backend.zeros(1, HISTOGRAM_BINS),
-        backend.zeros(70, 1),
-    );
-    backend.observe(&x, &mut extremes, 0);
-    backend.histogram(&x, &mut counts, 0);
+    let activated = |function| changed(&|copy| backend.activate(copy, function));
+
+    let mut extremes = backend.zeros(1, 2);
+    backend.observe(&input, &mut extremes, 0);
+    let mut codes = backend.zeros(ROWS, 1);
     backend.best_columns(&keys, &mut codes, 0);
-    let grid = Affine::symmetric(1.0, u16::MAX);
-    let mut cache = backend.new_cache(
-        CacheEncoding::new(KvFormat::Int8PerToken, grid).expect("symmetric"),
-        70,
-        96,
-        16,
-    );
-    backend.cache_store(&mut cache, 0, &x);
     let attention = Attention {
-        queries: &x,
+        queries: &input,
         keys: &keys,
         values: &keys,
-        head_size: 16,
+        head_size: HEAD_SIZE,
         mask: Mask::Sliding(50),
         encodings: None,
     };
-
-    // In floats, since the two backends differ in how rough a product may be.
-    let mut hessian = Panels::split(backend, &backend.product(x.view().transposed(), x.view()));
-    hessian.mirror_upper(backend);
-    let (factor, format) = (
-        Factor::new(backend, &hessian, 32, 0.1).await?,
-        WeightFormat::Lpbq(BlockSize::B32),
-    );
-    let packed = factor
-        .solve(
-            backend,
-            &weights,
-            None,
-            format,
-            Scaling::Searched { attempts: 1 },
-        )
-        .await?;
-
-    let mut all = Vec::new();
-    for (name, least, matrix) in [
+    let gathered = backend.gather_rows(input.view().transposed(), &[5, 0, WIDTH as u32 - 1, 5]);
+    let matrices = [
         (
             "matrix product",
-            90.0,
-            backend.product(x.view(), weights.view()),
+            ARITHMETIC,
+            backend.product(input.view(), weights.view()),
         ),
-        (
-            "gather",
-            200.0,
-            backend.gather_rows(x.view().transposed(), &[5, 0, 95, 5]),
-        ),
+        ("gather", EXACT, gathered),
         (
             "combine",
-            90.0,
-            changed(&|copy| backend.combine(copy, Combine::Multiply, &x)),
+            ARITHMETIC,
+            changed(&|copy| backend.combine(copy, Combine::Multiply, &input)),
         ),
-        (
-            "sigmoid",
-            80.0,
-            changed(&|copy| backend.activate(copy, Function::Sigmoid)),
-        ),
-        (
-            "ELU",
-            80.0,
-            changed(&|copy| backend.activate(copy, Function::Elu)),
-        ),
-        (
-            "GELU",
-            80.0,
-            changed(&|copy| backend.activate(copy, Function::Gelu)),
-        ),
+        ("sigmoid", FUNCTION, activated(Function::Sigmoid)),
+        ("ELU", FUNCTION, activated(Function::Elu)),
+        ("GELU", FUNCTION, activated(Function::Gelu)),
         (
             "rounding",
-            80.0,
+            FUNCTION,
             changed(&|copy| backend.round_to(copy, Encoding::Affine(grid))),
         ),
         (
             "codebooks",
-            90.0,
-            changed(&|copy| backend.add_rows(copy, -1.0, &x, &codes, 0)),
+            ARITHMETIC,
+            changed(&|copy| backend.add_rows(copy, -1.0, &input, &codes, 0)),
         ),
-        ("norm", 80.0, backend.normalize(&x, &x, 1e-5)),
-        ("RoPE", 90.0, backend.scale_runs(&x, keys.view(), true)),
-        ("attention", 80.0, backend.attention(attention, None)),
-        ("cache", 50.0, backend.cache_load(&cache, 70)),
-        ("extremes", 200.0, extremes),
-        // One code that rounds the other way changes those after it.
+        ("norm", FUNCTION, backend.normalize(&input, &input, 1e-5)),
         (
-            "solver",
-            24.0,
-            backend.unpack(&backend.upload_packed(&packed, 0..67)),
+            "RoPE",
+            ARITHMETIC,
+            backend.scale_runs(&input, keys.view(), true),
         ),
-    ] {
-        all.push((name, least, backend.read(&matrix).await?));
+        ("attention", FUNCTION, backend.attention(attention, None)),
+        ("cache", CACHE, through_cache(backend, &input, grid)),
+        ("extremes", EXACT, extremes),
+        ("solver", SOLVER, solved(backend, &input, &weights).await?),
+    ];
+    let mut results = Vec::new();
+    for (kernel, least_decibels, matrix) in matrices {
+        results.push(KernelResult {
+            kernel,
+            least_decibels,
+            values: backend.read(&matrix).await?,
+        });
     }
-    all.push((
-        "histogram",
-        200.0,
-        backend
-            .read(&counts)
-            .await?
-            .into_iter()
-            .map(|count| count.to_bits() as f32)
-            .collect(),
-    ));
-    Ok(all)
+    results.push(KernelResult {
+        kernel: "histogram",
+        least_decibels: EXACT,
+        values: histogram(backend, &input).await?,
+    });
+    Ok(results)
+}
+
+fn through_cache(backend: &dyn Backend, input: &Matrix, grid: Affine) -> Matrix {
+    let encoding = CacheEncoding::new(KvFormat::Int8PerToken, grid).expect("the grid is symmetric");
+    let mut cache = backend.new_cache(encoding, ROWS, WIDTH, HEAD_SIZE);
+    backend.cache_store(&mut cache, 0, input);
+    backend.cache_load(&cache, ROWS)
+}
+
+async fn solved(backend: &dyn Backend, input: &Matrix, weights: &Matrix) -> Result<Matrix> {
+    const GROUP: BlockSize = BlockSize::B32;
+    const DAMPING: f32 = 0.1;
+    // The Hessian is summed in floats, since the two backends differ in how rough a product may be.
+    let mut hessian = Panels::split(
+        backend,
+        &backend.product(input.view().transposed(), input.view()),
+    );
+    hessian.mirror_upper(backend);
+    let diagonal = backend.read(&hessian.diagonal(backend)).await?;
+    let factor = Factor::new(backend, &hessian, &diagonal, GROUP as usize, DAMPING)?;
+    let scaling = Scaling::Searched { attempts: 1 };
+    let packed = factor
+        .solve(backend, weights, None, WeightFormat::Lpbq(GROUP), scaling)
+        .await?;
+    Ok(backend.unpack(&backend.upload_packed(&packed, 0..OUTPUTS)))
+}
+
+async fn histogram(backend: &dyn Backend, input: &Matrix) -> Result<Vec<f32>> {
+    let mut counts = backend.zeros(1, HISTOGRAM_BINS);
+    backend.histogram(input, &mut counts, 0);
+    // The counts are integers, in a matrix of floats.
+    let words = backend.read(&counts).await?;
+    Ok(words
+        .into_iter()
+        .map(|count| count.to_bits() as f32)
+        .collect())
 }

@@ -28,13 +28,25 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub async fn new(checkpoint: &Checkpoint, options: &Options, device: DeviceInfo) -> Result<Self> {
+    pub async fn new(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        device: DeviceInfo,
+    ) -> Result<Self> {
         let has_own_data = !options.calibration.is_empty();
-        ensure!(has_own_data || !options.calibration_only, Input, "calibration is to use only your data, but none was given");
+        ensure!(
+            has_own_data || !options.calibration_only,
+            Input,
+            "calibration is to use only your data, but none was given"
+        );
         let plan = options.plan(checkpoint)?;
         let task = tasks::of(&checkpoint.config);
         let task = task.quantizing();
-        let Prepared { dataset, mut extras, examiner } = task.prepare(checkpoint, &options.data_request()).await?;
+        let Prepared {
+            dataset,
+            mut extras,
+            examiner,
+        } = task.prepare(checkpoint, &options.data_request()).await?;
         extras.licence = checkpoint.licence().await?;
         extras.provenance = Provenance {
             hexquant_version: env!("CARGO_PKG_VERSION").into(),
@@ -46,10 +58,20 @@ impl Job {
             calibration_window_len: dataset.samples[0].input.positions(&plan.network),
             calibration_checksum: Sample::checksum(dataset.fitted_samples()),
             weights_checksum: None,
-            rotation_checksum: checkpoint.rotations.as_ref().map(|rotations| rotations.checksum.clone()),
+            rotation_checksum: checkpoint
+                .rotations
+                .as_ref()
+                .map(|rotations| rotations.checksum.clone()),
             imported_from: checkpoint.layout.prior_quantization().map(Into::into),
         };
-        Ok(Self { plan, extras, examiner, dataset, method: options.method(), tuning: task.tuning() })
+        Ok(Self {
+            plan,
+            extras,
+            examiner,
+            dataset,
+            method: options.method(),
+            tuning: task.tuning(),
+        })
     }
 
     /// Takes in what only the weights can tell, once they are at hand. `checkpoint` must be a confirmed one.
@@ -62,13 +84,30 @@ impl Job {
     /// The forecast for the data that has really been read.
     pub fn forecast(&self, checkpoint: &Checkpoint, options: &Options) -> Result<Forecast> {
         let samples = &self.dataset.samples;
-        let positions = samples.iter().map(|sample| sample.input.positions(&self.plan.network) as u64);
-        let workload = Workload { windows: samples.len(), positions: positions.sum() };
+        let positions = samples
+            .iter()
+            .map(|sample| sample.input.positions(&self.plan.network) as u64);
+        let workload = Workload {
+            windows: samples.len(),
+            positions: positions.sum(),
+        };
         Forecast::new(checkpoint, &self.plan, &self.extras, options, workload)
     }
 
-    pub fn context<'a>(&'a self, backend: &'a Arc<dyn Backend>, plan: &'a Plan, loader: &'a Loader) -> Context<'a> {
-        Context { backend, plan, loader, dataset: &self.dataset, method: self.method, tuning: self.tuning }
+    pub fn context<'a>(
+        &'a self,
+        backend: &'a Arc<dyn Backend>,
+        plan: &'a Plan,
+        loader: &'a Loader,
+    ) -> Context<'a> {
+        Context {
+            backend,
+            plan,
+            loader,
+            dataset: &self.dataset,
+            method: self.method,
+            tuning: self.tuning,
+        }
     }
 
     /// A run on very few windows is meant to be quick, so its report scores no more than that.

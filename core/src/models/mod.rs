@@ -44,14 +44,20 @@ pub struct RecipeDefaults {
 impl ModelConfig {
     pub fn from_hugging_face(config: Value) -> Result<Self> {
         let Some(name) = config["model_type"].as_str() else {
-            return Err(error!(Input, "there is no model_type. Bring the config.json of a Hugging Face model."));
+            return Err(error!(
+                Input,
+                "there is no model_type. Bring the config.json of a Hugging Face model."
+            ));
         };
         if name.eq_ignore_ascii_case("mimi") {
             return Mimi::from_hugging_face(config).map(Self::Mimi);
         }
         let Some(family) = Family::find(name) else {
             let known = Family::names().join(", ");
-            return Err(error!(Unsupported, "the {name:?} architecture is not supported. Bring {known} or Mimi."));
+            return Err(error!(
+                Unsupported,
+                "the {name:?} architecture is not supported. Bring {known} or Mimi."
+            ));
         };
         Decoder::from_hugging_face(family, config).map(Self::Decoder)
     }
@@ -110,7 +116,9 @@ impl ModelConfig {
     /// Checks how many codebooks a user asks for, and gives the default if they name none.
     pub fn codebooks(&self, wanted: Option<usize>) -> Result<Option<usize>> {
         match self {
-            Self::Decoder(_) if wanted.is_some() => Err(error!(Input, "only a codec has codebooks")),
+            Self::Decoder(_) if wanted.is_some() => {
+                Err(error!(Input, "only a codec has codebooks"))
+            }
             Self::Decoder(_) => Ok(None),
             Self::Mimi(mimi) => mimi.codebooks(wanted).map(Some),
         }
@@ -139,7 +147,10 @@ impl ModelConfig {
     /// The configuration, for a caller that needs a language model. Any other model is refused.
     pub fn language(&self) -> Result<&Decoder> {
         let Self::Decoder(decoder) = self else {
-            return Err(error!(Unsupported, "this is an audio codec, not a language model. Use encode and decode."));
+            return Err(error!(
+                Unsupported,
+                "this is an audio codec, not a language model. Use encode and decode."
+            ));
         };
         Ok(decoder)
     }
@@ -147,7 +158,10 @@ impl ModelConfig {
     /// The configuration, for a caller that needs a codec. Any other model is refused.
     pub fn codec(&self) -> Result<&Mimi> {
         let Self::Mimi(mimi) = self else {
-            return Err(error!(Unsupported, "this is a language model, not an audio codec. Give it a prompt."));
+            return Err(error!(
+                Unsupported,
+                "this is a language model, not an audio codec. Give it a prompt."
+            ));
         };
         Ok(mimi)
     }

@@ -7,8 +7,12 @@ use crate::{Result, ensure, error};
 
 /// Reads the keys that `T` has fields for.
 pub fn parse<T: DeserializeOwned>(config: Value) -> Result<T> {
-    serde_json::from_value(config)
-        .map_err(|cause| error!(Input, "{cause}. Bring the config.json that came with the model."))
+    serde_json::from_value(config).map_err(|cause| {
+        error!(
+            Input,
+            "{cause}. Bring the config.json that came with the model."
+        )
+    })
 }
 
 /// Refuses a key that is present, and does not have the one value that we implement.
@@ -42,6 +46,10 @@ pub fn refuse_exotic_attention(config: &Value) -> Result<()> {
 
 /// Refuses a size that is zero, or above our limit.
 pub fn within(key: &str, value: usize, limit: usize) -> Result<()> {
-    ensure!((1..=limit).contains(&value), Unsupported, "{key} is {value}, but must be from 1 to {limit}");
+    ensure!(
+        (1..=limit).contains(&value),
+        Unsupported,
+        "{key} is {value}, but must be from 1 to {limit}"
+    );
     Ok(())
 }

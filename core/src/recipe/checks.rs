@@ -16,8 +16,16 @@ pub(super) fn rules_are_well_formed(recipe: &Recipe) -> Result<()> {
     );
     for rule in &recipe.rules {
         let origin = &rule.origin;
-        ensure!(!rule.op.is_empty() || rule.path.is_some(), Recipe, "{origin}: a rule needs `op` or `path`");
-        ensure!(rule.sets_something(), Recipe, "{origin}: this rule sets nothing. Give it a type, or remove it.");
+        ensure!(
+            !rule.op.is_empty() || rule.path.is_some(),
+            Recipe,
+            "{origin}: a rule needs `op` or `path`"
+        );
+        ensure!(
+            rule.sets_something(),
+            Recipe,
+            "{origin}: this rule sets nothing. Give it a type, or remove it."
+        );
     }
     Ok(())
 }
@@ -34,10 +42,19 @@ pub(super) fn rules_have_effect(recipe: &Recipe, network: &Network) -> Result<()
         let nodes = selected(rule, network);
         if nodes.is_empty() {
             let wanted = rule.path.clone().map(String::from).unwrap_or_default();
-            let nearest = nearest(&wanted, network.nodes().iter().map(|node| node.path.as_str()));
-            return Err(error!(Recipe, "{origin}: this rule matches nothing. The nearest paths are {nearest}."));
+            let nearest = nearest(
+                &wanted,
+                network.nodes().iter().map(|node| node.path.as_str()),
+            );
+            return Err(error!(
+                Recipe,
+                "{origin}: this rule matches nothing. The nearest paths are {nearest}."
+            ));
         }
-        let caches = nodes.iter().filter(|node| matches!(node.op, Op::Cache { .. })).count();
+        let caches = nodes
+            .iter()
+            .filter(|node| matches!(node.op, Op::Cache { .. }))
+            .count();
         ensure!(
             rule.kv.is_none() || caches > 0,
             Recipe,
@@ -60,9 +77,13 @@ pub(super) fn rules_have_effect(recipe: &Recipe, network: &Network) -> Result<()
 
 pub(super) fn attention_reads_its_caches(network: &Network, choices: &[Choice]) -> Result<()> {
     for (node, choice) in network.nodes().iter().zip(choices) {
-        let Op::Attention { .. } = node.op else { continue };
+        let Op::Attention { .. } = node.op else {
+            continue;
+        };
         for &input in &node.inputs {
-            let Some(kv) = choices[network.producer(input).index()].kv else { continue };
+            let Some(kv) = choices[network.producer(input).index()].kv else {
+                continue;
+            };
             let can_read = match choice.precision {
                 Precision::Uint16 => true,
                 Precision::Uint8 => kv == KvFormat::Int8,

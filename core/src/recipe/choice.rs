@@ -23,12 +23,22 @@ pub struct Choice {
 }
 
 /// `rules` are in the order of their priority, so a later one overrules an earlier one.
-pub(super) fn choose(network: &Network, node: &Node, default: &Rule, rules: &[&Rule]) -> Result<Choice> {
+pub(super) fn choose(
+    network: &Network,
+    node: &Node,
+    default: &Rule,
+    rules: &[&Rule],
+) -> Result<Choice> {
     let kind = node.kind.expect("conversions are inserted later");
     let rules = Vec::from_iter(rules.iter().filter(|rule| rule.selects(kind, &node.path)));
-    let settings = rules.iter().fold(default.clone(), |settings, rule| rule.over(&settings));
+    let settings = rules
+        .iter()
+        .fold(default.clone(), |settings, rule| rule.over(&settings));
     let Some(mut quant_type) = settings.quant_type else {
-        return Err(error!(Recipe, "{}: a recipe needs `extends = \"PRESET\"`, or a [default] with a type", default.origin));
+        return Err(error!(
+            Recipe,
+            "{}: a recipe needs `extends = \"PRESET\"`, or a [default] with a type", default.origin
+        ));
     };
     if kind == OpKind::Codebook {
         // Eight bits can't tell a codebook's best entries apart.
@@ -64,7 +74,8 @@ pub(super) fn choose(network: &Network, node: &Node, default: &Rule, rules: &[&R
 
 /// Whether the node has a matrix that comes from the checkpoint.
 pub(super) fn is_trained(network: &Network, node: &Node) -> bool {
-    node.weight().is_some_and(|weight| network[weight].source.is_some())
+    node.weight()
+        .is_some_and(|weight| network[weight].source.is_some())
 }
 
 /// Gains and rotations are small, so they are as precise as the activations allow.

@@ -15,7 +15,13 @@ pub(super) fn insert(network: &mut Network, choices: Vec<Choice>) -> Vec<Choice>
             for input in &mut node.inputs {
                 *input = rewrite.converted(network, *input, node.block, &choice);
             }
-            rewrite.made.insert(node.output, Origin { precision: choice.precision, block: node.block });
+            rewrite.made.insert(
+                node.output,
+                Origin {
+                    precision: choice.precision,
+                    block: node.block,
+                },
+            );
         }
         match &mut network.edge_mut(node.output).bounds {
             Bounds::Within(input) | Bounds::Same(input) => *input = node.inputs[0],
@@ -46,22 +52,36 @@ struct Origin {
 
 impl Rewrite {
     /// The edge that holds `input` in the precision of a reader in `block`.
-    fn converted(&mut self, network: &mut Network, input: EdgeId, block: BlockId, reader: &Choice) -> EdgeId {
+    fn converted(
+        &mut self,
+        network: &mut Network,
+        input: EdgeId,
+        block: BlockId,
+        reader: &Choice,
+    ) -> EdgeId {
         let origin = match self.made.get(&input) {
             Some(&origin) if origin.precision != reader.precision => origin,
             _ => return input,
         };
-        *self.conversions.entry((input, reader.precision, block)).or_insert_with(|| {
-            // Files store encodings under these names, so they never change.
-            let mut path = format!("{}.as_{:?}", network[input].name, reader.precision).to_lowercase();
-            if origin.block != block {
-                path += ".next";
-            }
-            let conversion = network.conversion(path, input, block);
-            let output = conversion.output;
-            self.nodes.push(conversion);
-            self.choices.push(Choice { format: None, open: false, ..reader.clone() });
-            output
-        })
+        *self
+            .conversions
+            .entry((input, reader.precision, block))
+            .or_insert_with(|| {
+                // Files store encodings under these names, so they never change.
+                let mut path =
+                    format!("{}.as_{:?}", network[input].name, reader.precision).to_lowercase();
+                if origin.block != block {
+                    path += ".next";
+                }
+                let conversion = network.conversion(path, input, block);
+                let output = conversion.output;
+                self.nodes.push(conversion);
+                self.choices.push(Choice {
+                    format: None,
+                    open: false,
+                    ..reader.clone()
+                });
+                output
+            })
     }
 }

@@ -9,13 +9,20 @@ impl Plan {
     pub fn encodings(&self, stored: &StoredEncodings) -> Result<Encodings> {
         let mut encodings = Encodings::default();
         for (node, choice) in self.nodes() {
-            let Some(max_code) = choice.precision.max_code() else { continue };
+            let Some(max_code) = choice.precision.max_code() else {
+                continue;
+            };
             for id in node.edges() {
                 let edge = &self.network[id];
                 if edge.bounds == Bounds::Codes {
                     continue;
                 }
-                let unsound = || error!(Artifact, "the encoding of {} is missing or is one that the HTP misreads", edge.name);
+                let unsound = || {
+                    error!(
+                        Artifact,
+                        "the encoding of {} is missing or is one that the HTP misreads", edge.name
+                    )
+                };
                 let grid = grid(edge, max_code, stored, &encodings).ok_or_else(unsound)?;
                 encodings.set_edge(id, Encoding::Affine(grid));
                 if let Some(format) = choice.kv {
@@ -28,7 +35,12 @@ impl Plan {
 }
 
 /// `earlier` has the encodings of the edges before this one.
-fn grid(edge: &Edge, max_code: u16, stored: &StoredEncodings, earlier: &Encodings) -> Option<Affine> {
+fn grid(
+    edge: &Edge,
+    max_code: u16,
+    stored: &StoredEncodings,
+    earlier: &Encodings,
+) -> Option<Affine> {
     let grid_of = |other| match earlier.edge(other) {
         Encoding::Affine(grid) => Some(grid),
         Encoding::Half => None,

@@ -31,17 +31,32 @@ impl Plan {
         {
             replace_budget(&mut recipe, preset)?;
         }
-        let precision = recipe.default.quant_type.map(|quant_type| quant_type.precision());
+        let precision = recipe
+            .default
+            .quant_type
+            .map(|quant_type| quant_type.precision());
         // Attention in 8 bits can read only an 8-bit cache.
-        let kv = if precision == Some(Precision::Uint8) { KvFormat::Int8 } else { defaults.kv };
+        let kv = if precision == Some(Precision::Uint8) {
+            KvFormat::Int8
+        } else {
+            defaults.kv
+        };
         recipe.default.kv.get_or_insert(kv);
         Self::with_transforms(config, &recipe, transforms_for(&recipe))
     }
 
     /// The plan of a file, whose manifest leaves nothing open.
-    pub fn with_transforms(config: &ModelConfig, recipe: &Recipe, mut transforms: Transforms) -> Result<Self> {
+    pub fn with_transforms(
+        config: &ModelConfig,
+        recipe: &Recipe,
+        mut transforms: Transforms,
+    ) -> Result<Self> {
         checks::rules_are_well_formed(recipe)?;
-        ensure!(recipe.default.kv.is_some(), Recipe, "the recipe names no cache");
+        ensure!(
+            recipe.default.kv.is_some(),
+            Recipe,
+            "the recipe names no cache"
+        );
         let mut network = config.network(&transforms);
         let mut choices = resolve(&network, recipe)?;
         if shares_table_in_two_formats(&network, &choices) {
@@ -53,9 +68,17 @@ impl Plan {
         checks::attention_reads_its_caches(&network, &choices)?;
 
         let mut recipe = recipe.clone();
-        recipe.rules.retain(|rule| !rule.from_preset || !checks::selected(rule, &network).is_empty());
+        recipe
+            .rules
+            .retain(|rule| !rule.from_preset || !checks::selected(rule, &network).is_empty());
         let choices = conversions::insert(&mut network, choices);
-        Ok(Self { config: config.clone(), recipe, transforms, network: Arc::new(network), choices })
+        Ok(Self {
+            config: config.clone(),
+            recipe,
+            transforms,
+            network: Arc::new(network),
+            choices,
+        })
     }
 
     pub fn choice(&self, node: NodeId) -> &Choice {
@@ -63,7 +86,9 @@ impl Plan {
     }
 
     pub fn format(&self, weight: WeightId) -> WeightFormat {
-        self.weight_choice(weight).format.expect("a node with a weight has a format")
+        self.weight_choice(weight)
+            .format
+            .expect("a node with a weight has a format")
     }
 
     pub fn weight_choice(&self, weight: WeightId) -> &Choice {
@@ -89,10 +114,11 @@ impl Plan {
     pub fn weights(&self) -> impl Iterator<Item = (WeightId, &Node, &Choice)> {
         self.network.graphs.iter().flat_map(move |graph| {
             let is_tied = self.network.is_tied(graph);
-            self.nodes_in(graph.nodes).filter_map(move |(node, choice)| match node.op {
-                Op::Embed(_) if is_tied => None,
-                _ => Some((node.weight()?, node, choice)),
-            })
+            self.nodes_in(graph.nodes)
+                .filter_map(move |(node, choice)| match node.op {
+                    Op::Embed(_) if is_tied => None,
+                    _ => Some((node.weight()?, node, choice)),
+                })
         })
     }
 }
@@ -101,9 +127,16 @@ impl Plan {
 fn replace_budget(recipe: &mut Recipe, preset: &str) -> Result<()> {
     recipe.budget = None;
     recipe.default = recipe.default.clone().block(BlockSize::B16);
-    let own_rule = Recipe::preset(preset)?.rules.pop().expect("the preset has rules");
+    let own_rule = Recipe::preset(preset)?
+        .rules
+        .pop()
+        .expect("the preset has rules");
     // It goes before the user's rules, so that they can overrule it.
-    let first_of_users = recipe.rules.iter().take_while(|rule| rule.from_preset).count();
+    let first_of_users = recipe
+        .rules
+        .iter()
+        .take_while(|rule| rule.from_preset)
+        .count();
     recipe.rules.insert(first_of_users, own_rule);
     Ok(())
 }
@@ -127,9 +160,16 @@ fn resolve(network: &Network, recipe: &Recipe) -> Result<Vec<Choice>> {
     let mut rules = Vec::from_iter(&recipe.rules);
     // The sort is stable, so of two rules with one priority the later still wins.
     rules.sort_by_key(|rule| rule.priority);
-    let nothing = Rule { origin: recipe.default.origin.clone(), ..Rule::default() };
+    let nothing = Rule {
+        origin: recipe.default.origin.clone(),
+        ..Rule::default()
+    };
     let default = recipe.default.over(&nothing);
-    network.nodes().iter().map(|node| choose(network, node, &default, &rules)).collect()
+    network
+        .nodes()
+        .iter()
+        .map(|node| choose(network, node, &default, &rules))
+        .collect()
 }
 
 fn shares_table_in_two_formats(network: &Network, choices: &[Choice]) -> bool {

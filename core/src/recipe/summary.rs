@@ -91,14 +91,19 @@ impl Plan {
         let context = self.stated_context();
         Summary {
             codec: self.network.first_graph().output.signal == Signal::Codes,
-            tensors: self.weights().map(|(id, _, choice)| self.tensor_summary(id, choice)).collect(),
+            tensors: self
+                .weights()
+                .map(|(id, _, choice)| self.tensor_summary(id, choice))
+                .collect(),
             bits_per_weight: 8.0 * linear.bytes as f64 / linear.count as f64,
             file_bytes,
             bytes_per_token,
             kv_formats: kv_formats.into_iter().collect(),
             kv_bytes_per_position,
             context,
-            device_memory_bytes: bytes_per_token + table_bytes + kv_bytes_per_position * context as u64,
+            device_memory_bytes: bytes_per_token
+                + table_bytes
+                + kv_bytes_per_position * context as u64,
         }
     }
 

@@ -26,7 +26,12 @@ impl Grades {
     }
 
     pub fn verdict(&self, wording: Wording) -> String {
-        let Wording { data, good, ruined, advice } = wording;
+        let Wording {
+            data,
+            good,
+            ruined,
+            advice,
+        } = wording;
         let on = match self.own {
             Some(own) if own > self.built_in => format!(" on your {data}"),
             Some(own) if own < self.built_in => format!(" on the built-in {data}"),
@@ -35,7 +40,9 @@ impl Grades {
         match self.worse() {
             Grade::Excellent => "Excellent: it is hard to tell from the original.".into(),
             Grade::Good => format!("Good{on}: {good} much as the original does."),
-            Grade::Degraded => format!("Degraded{on}: it is noticeably worse than the original. {advice}"),
+            Grade::Degraded => {
+                format!("Degraded{on}: it is noticeably worse than the original. {advice}")
+            }
             Grade::Ruined => format!("Ruined{on}: expect {ruined} from it. {advice}"),
         }
     }

@@ -26,21 +26,47 @@ impl CodecSimulator {
     /// This many frames go through at once, which is enough to repay reading the transformers' weights.
     pub const FRAMES_AT_ONCE: usize = 32;
 
-    pub fn new(backend: Arc<dyn Backend>, artifact: &Artifact, codebooks: Option<usize>) -> Result<Self> {
-        Self::with(artifact.codec()?, Box::new(artifact.clone()), artifact.program(backend), codebooks)
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        artifact: &Artifact,
+        codebooks: Option<usize>,
+    ) -> Result<Self> {
+        Self::with(
+            artifact.codec()?,
+            Box::new(artifact.clone()),
+            artifact.program(backend),
+            codebooks,
+        )
     }
 
-    pub async fn original(backend: Arc<dyn Backend>, checkpoint: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
-        let config = checkpoint.config.codec().map_err(|error| error.at(checkpoint.folder.name()))?;
+    pub async fn original(
+        backend: Arc<dyn Backend>,
+        checkpoint: &Checkpoint,
+        codebooks: Option<usize>,
+    ) -> Result<Self> {
+        let config = checkpoint
+            .config
+            .codec()
+            .map_err(|error| error.at(checkpoint.folder.name()))?;
         let network = Arc::new(checkpoint.config.float_network());
         let loader = Loader::new(backend.clone(), checkpoint, network.clone(), 0);
-        let mut original = Self::with(config, Box::new(loader), Program::float(backend, network, Accuracy::Float), codebooks)?;
+        let mut original = Self::with(
+            config,
+            Box::new(loader),
+            Program::float(backend, network, Accuracy::Float),
+            codebooks,
+        )?;
         // A damaged checkpoint should fail now, and not in the middle of a stream.
         original.whole_program().await?;
         Ok(original)
     }
 
-    fn with(config: &Mimi, weights: Box<dyn WeightSource>, program: Program, codebooks: Option<usize>) -> Result<Self> {
+    fn with(
+        config: &Mimi,
+        weights: Box<dyn WeightSource>,
+        program: Program,
+        codebooks: Option<usize>,
+    ) -> Result<Self> {
         Ok(Self {
             config: config.clone(),
             weights,
@@ -58,13 +84,28 @@ impl CodecSimulator {
     }
 
     /// Decodes frames of `codebooks` codes each, which may be fewer than the simulator has in use.
-    pub async fn decode_with(&mut self, codebooks: usize, position: usize, codes: &[u16]) -> Result<Vec<f32>> {
+    pub async fn decode_with(
+        &mut self,
+        codebooks: usize,
+        position: usize,
+        codes: &[u16],
+    ) -> Result<Vec<f32>> {
         self.load(DECODER).await?;
         let mut samples = Vec::new();
         let chunks = codes.chunks(Self::FRAMES_AT_ONCE * codebooks);
         for (position, chunk) in (position..).step_by(Self::FRAMES_AT_ONCE).zip(chunks) {
             let codes = chunk.iter().map(|&code| code.into()).collect();
-            samples.extend(run(&self.program, &mut self.decoding, DECODER, position, codes, codebooks).await?);
+            samples.extend(
+                run(
+                    &self.program,
+                    &mut self.decoding,
+                    DECODER,
+                    position,
+                    codes,
+                    codebooks,
+                )
+                .await?,
+            );
         }
         Ok(samples)
     }
@@ -77,7 +118,14 @@ impl CodecSimulator {
 }
 
 /// Takes `input`, whose rows are `width` wide, through a whole graph.
-async fn run(program: &Program, stream: &mut Stream, graph: &str, position: usize, input: Vec<f32>, width: usize) -> Result<Vec<f32>> {
+async fn run(
+    program: &Program,
+    stream: &mut Stream,
+    graph: &str,
+    position: usize,
+    input: Vec<f32>,
+    width: usize,
+) -> Result<Vec<f32>> {
     let backend = program.backend();
     let network = program.network();
     let graph = network.graph(graph);
@@ -95,7 +143,9 @@ impl CodecStep for CodecSimulator {
     }
 
     fn codebooks(&self) -> usize {
-        self.program.codebooks().expect("the simulator was given a number")
+        self.program
+            .codebooks()
+            .expect("the simulator was given a number")
     }
 
     async fn encode(&mut self, position: usize, samples: &[f32]) -> Result<Vec<u16>> {
@@ -106,8 +156,18 @@ impl CodecStep for CodecSimulator {
         for (position, chunk) in (position..).step_by(Self::FRAMES_AT_ONCE).zip(chunks) {
             let mut whole_frames = chunk.to_vec();
             whole_frames.resize(chunk.len().next_multiple_of(frame_len), 0.0);
-            self.encoding.set_real_rows(Some(position as u64 * frame_len as u64 + chunk.len() as u64));
-            let found = run(&self.program, &mut self.encoding, ENCODER, position, whole_frames, 1).await?;
+            self.encoding.set_real_rows(Some(
+                position as u64 * frame_len as u64 + chunk.len() as u64,
+            ));
+            let found = run(
+                &self.program,
+                &mut self.encoding,
+                ENCODER,
+                position,
+                whole_frames,
+                1,
+            )
+            .await?;
             codes.extend(found.into_iter().map(|code| code as u16));
         }
         Ok(codes)

@@ -26,20 +26,42 @@ pub struct Original {
 
 impl Original {
     pub fn check_size(checkpoint: &Checkpoint) -> Result<()> {
-        let elements: u64 = checkpoint.config.float_network().weights().iter().map(Weight::elements).sum();
+        let elements: u64 = checkpoint
+            .config
+            .float_network()
+            .weights()
+            .iter()
+            .map(Weight::elements)
+            .sum();
         let bytes = elements * size_of::<f32>() as u64;
-        ensure!(bytes <= MAX_BYTES, Unsupported, "the original takes {} MB in float, which is too much to run here", bytes / 1_000_000);
+        ensure!(
+            bytes <= MAX_BYTES,
+            Unsupported,
+            "the original takes {} MB in float, which is too much to run here",
+            bytes / 1_000_000
+        );
         Ok(())
     }
 
     pub async fn new(backend: Arc<dyn Backend>, checkpoint: &Checkpoint) -> Result<Self> {
         Self::check_size(checkpoint)?;
-        let context = checkpoint.config.language()?.max_position_embeddings.min(MAX_WINDOW_LEN);
+        let context = checkpoint
+            .config
+            .language()?
+            .max_position_embeddings
+            .min(MAX_WINDOW_LEN);
         let network = Arc::new(checkpoint.config.float_network());
         let loader = Loader::new(backend.clone(), checkpoint, network.clone(), 0);
         let nodes = network.all_nodes();
-        let program = Program::float(backend, network, Accuracy::Float).loaded(&loader, nodes).await?;
-        Ok(Self { loader, program, stream: Stream::endless(), context })
+        let program = Program::float(backend, network, Accuracy::Float)
+            .loaded(&loader, nodes)
+            .await?;
+        Ok(Self {
+            loader,
+            program,
+            stream: Stream::endless(),
+            context,
+        })
     }
 }
 
@@ -50,10 +72,17 @@ impl Step for Original {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        let Self { loader, program, stream, .. } = self;
+        let Self {
+            loader,
+            program,
+            stream,
+            ..
+        } = self;
         let graph = program.network().graph(TEXT_GRAPH);
         let head = graph.head.expect("a language model has a head");
-        let mut activations = Input::Tokens(tokens.into()).start(program, loader, graph, position).await?;
+        let mut activations = Input::Tokens(tokens.into())
+            .start(program, loader, graph, position)
+            .await?;
         program.run(stream, &mut activations, head, None);
         if wanted == Logits::Last {
             activations = activations.last_position(program.backend());

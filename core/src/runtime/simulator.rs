@@ -24,12 +24,21 @@ pub struct Simulator {
 
 impl Simulator {
     /// A simulator that holds all of the weights.
-    pub async fn new(backend: Arc<dyn Backend>, artifact: &Artifact, context: usize) -> Result<Self> {
+    pub async fn new(
+        backend: Arc<dyn Backend>,
+        artifact: &Artifact,
+        context: usize,
+    ) -> Result<Self> {
         Self::within(artifact.summary().file_bytes, backend, artifact, context).await
     }
 
     /// A simulator that holds at most `memory` bytes of weights, and reads the others again at every step.
-    pub async fn within(mut memory: u64, backend: Arc<dyn Backend>, artifact: &Artifact, context: usize) -> Result<Self> {
+    pub async fn within(
+        mut memory: u64,
+        backend: Arc<dyn Backend>,
+        artifact: &Artifact,
+        context: usize,
+    ) -> Result<Self> {
         artifact.language()?;
         let network = &artifact.plan.network;
         let graph = network.graph(TEXT_GRAPH);
@@ -49,16 +58,25 @@ impl Simulator {
                 program = program.loaded(artifact, Span::single(node)).await?;
             }
         }
-        Ok(Self { artifact: artifact.clone(), program, stream: Stream::with_context(context), context })
+        Ok(Self {
+            artifact: artifact.clone(),
+            program,
+            stream: Stream::with_context(context),
+            context,
+        })
     }
 
     async fn run(&mut self, activations: &mut Activations, until: NodeId) -> Result<()> {
         for node in Span::new(activations.next_node(), until).ids() {
             let is_held = |weight| self.program.weight(weight).is_some();
             if self.program.network()[node].reads().is_none_or(is_held) {
-                self.program.run(&mut self.stream, activations, node.next(), None);
+                self.program
+                    .run(&mut self.stream, activations, node.next(), None);
             } else {
-                let program = self.program.loaded(&self.artifact, Span::single(node)).await?;
+                let program = self
+                    .program
+                    .loaded(&self.artifact, Span::single(node))
+                    .await?;
                 program.run(&mut self.stream, activations, node.next(), None);
             }
         }
@@ -74,14 +92,24 @@ impl Step for Simulator {
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
         let end = position + tokens.len();
-        ensure!(end <= self.context, Input, "the context of {} tokens is full", self.context);
+        ensure!(
+            end <= self.context,
+            Input,
+            "the context of {} tokens is full",
+            self.context
+        );
         let network = self.artifact.plan.network.clone();
         let graph = network.graph(TEXT_GRAPH);
         let head = graph.head.expect("a language model has a head");
         let mut logits = Vec::new();
-        for (start, tokens) in (position..).step_by(TOKENS_AT_ONCE).zip(tokens.chunks(TOKENS_AT_ONCE)) {
+        for (start, tokens) in (position..)
+            .step_by(TOKENS_AT_ONCE)
+            .zip(tokens.chunks(TOKENS_AT_ONCE))
+        {
             let input = Input::Tokens(tokens.into());
-            let mut activations = input.start(&self.program, &self.artifact, graph, start).await?;
+            let mut activations = input
+                .start(&self.program, &self.artifact, graph, start)
+                .await?;
             self.run(&mut activations, head).await?;
             if wanted == Logits::Last {
                 if activations.positions().end < end {

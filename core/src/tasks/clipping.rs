@@ -8,10 +8,19 @@ use crate::quant::Encoding;
 use crate::report::Clipping;
 
 /// Takes windows through a block of the simulator, and adds to `clipping` what its edges held.
-pub(super) async fn run_and_note(artifact: &Artifact, program: &Program, block: &Block, windows: &mut [Activations], clipping: &mut Clipping) -> Result<()> {
+pub(super) async fn run_and_note(
+    artifact: &Artifact,
+    program: &Program,
+    block: &Block,
+    windows: &mut [Activations],
+    clipping: &mut Clipping,
+) -> Result<()> {
     let backend = program.backend();
     let edges = program.network()[block.nodes].iter().flat_map(Node::edges);
-    let watched = Vec::from_iter(edges.map(|edge| Watched { edge, counted_windows: 0 }));
+    let watched = Vec::from_iter(edges.map(|edge| Watched {
+        edge,
+        counted_windows: 0,
+    }));
     let monitors = backend.side_by_side(windows, |window| {
         let mut monitor = Monitor::new(backend, &watched, 1);
         program.run_block(&mut Stream::default(), window, block, Some(&mut monitor));
@@ -19,7 +28,9 @@ pub(super) async fn run_and_note(artifact: &Artifact, program: &Program, block: 
     });
     let observations = Monitor::finish(backend, &monitors).await?;
     for Watched { edge, .. } in watched {
-        let Some(ratio) = ratio_to_range(artifact, edge, &observations[&edge]) else { continue };
+        let Some(ratio) = ratio_to_range(artifact, edge, &observations[&edge]) else {
+            continue;
+        };
         clipping.edges += 1;
         clipping.clipped_edges += usize::from(ratio > 1.0);
         if ratio > clipping.worst_ratio {
@@ -33,11 +44,15 @@ pub(super) async fn run_and_note(artifact: &Artifact, program: &Program, block: 
 /// An edge's furthest value as a multiple of its range, unless the edge can't clip. It is finite, as JSON needs.
 fn ratio_to_range(artifact: &Artifact, edge: EdgeId, observation: &Observation) -> Option<f32> {
     let network = &artifact.plan.network;
-    let Encoding::Affine(grid) = artifact.encodings.edge(edge) else { return None };
+    let Encoding::Affine(grid) = artifact.encodings.edge(edge) else {
+        return None;
+    };
     if network[edge].bounds == Bounds::Unit {
         return None;
     }
-    let Some(seen) = observation.extremes() else { return Some(f32::MAX) };
+    let Some(seen) = observation.extremes() else {
+        return Some(f32::MAX);
+    };
     // A value within one step of the range is only rounded.
     let (lowest, highest) = grid.range();
     let mut ratio = seen.high / (highest + grid.scale());

@@ -53,7 +53,12 @@ pub trait Task {
     fn load_on(&self, runner: &dyn Runner) -> Result<()>;
 
     /// Gets ready to score files of this model on the user's data. Bad data fails here, before any model runs.
-    async fn scorer(&self, artifact: &Artifact, data: Vec<Rc<dyn Source>>, options: ScoringOptions) -> Result<Box<dyn Scorer>>;
+    async fn scorer(
+        &self,
+        artifact: &Artifact,
+        data: Vec<Rc<dyn Source>>,
+        options: ScoringOptions,
+    ) -> Result<Box<dyn Scorer>>;
 
     #[cfg(feature = "quantizer")]
     fn quantizing(&self) -> &dyn Quantizing;

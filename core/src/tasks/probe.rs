@@ -38,7 +38,12 @@ impl ProbeShape {
     pub fn check(&self, artifact: &Artifact) -> Result<()> {
         let probe = &artifact.probe;
         let has_sizes = probe.symbols.len() == self.symbols && probe.expected.len() == self.outputs;
-        if has_sizes && probe.symbols.iter().all(|&symbol| (symbol as usize) < self.alphabet) {
+        if has_sizes
+            && probe
+                .symbols
+                .iter()
+                .all(|&symbol| (symbol as usize) < self.alphabet)
+        {
             return Ok(());
         }
         Err(artifact.damaged(error!(Artifact, "its probe does not fit its model")))
@@ -56,7 +61,11 @@ pub(super) fn sampled(values: &[f32]) -> Vec<f32> {
 
 pub(super) fn check_output(expected: &[f32], output: &[f32]) -> Result<()> {
     let agreement = decibels(expected, &sampled(output));
-    ensure!(agreement >= LEAST_DECIBELS, Device, "the probe agrees with its expected output to only {agreement:.0} dB");
+    ensure!(
+        agreement >= LEAST_DECIBELS,
+        Device,
+        "the probe agrees with its expected output to only {agreement:.0} dB"
+    );
     Ok(())
 }
 
@@ -80,17 +89,26 @@ pub async fn trace(artifact: &Artifact, codebooks: usize) -> Result<Trace> {
     let input = super::of(&artifact.plan.config).probe_input(artifact)?;
     // A runner rounds its input by itself.
     let unrounded = match &input {
-        Input::Tokens(tokens) => artifact.rows(first.table().expect("the graph reads tokens"), tokens).await?,
+        Input::Tokens(tokens) => {
+            artifact
+                .rows(first.table().expect("the graph reads tokens"), tokens)
+                .await?
+        }
         Input::Samples(samples) => samples.clone(),
     };
     let mut signals = vec![(first.nodes.start, unrounded)];
 
-    let empty = artifact.program(Arc::new(Cpu)).with_codebooks(Some(codebooks));
+    let empty = artifact
+        .program(Arc::new(Cpu))
+        .with_codebooks(Some(codebooks));
     let mut activations = input.start(&empty, artifact, first, 0).await?;
-    for stage in network.graphs.iter().flat_map(|graph| network.stages(graph)) {
+    for stage in network.all_stages() {
         let program = empty.loaded(artifact, stage).await?;
         program.run(&mut Stream::default(), &mut activations, stage.end, None);
         signals.push((stage.end, empty.backend().read(activations.output()).await?));
     }
-    Ok(Trace { positions: input.positions(network), signals })
+    Ok(Trace {
+        positions: input.positions(network),
+        signals,
+    })
 }

@@ -33,7 +33,8 @@ pub trait Quantizing {
     fn report_memory(&self, plan: &Plan) -> u64;
 
     /// Reads the calibration data.
-    async fn prepare(&self, checkpoint: &Checkpoint, request: &DataRequest<'_>) -> Result<Prepared>;
+    async fn prepare(&self, checkpoint: &Checkpoint, request: &DataRequest<'_>)
+    -> Result<Prepared>;
 }
 
 /// What a user has chosen about the calibration data.

@@ -43,7 +43,7 @@ impl Tokenizer {
         let mut definition = Definition::parse(&text).map_err(in_folder)?;
         let settings = Settings::read(folder, definition.is_byte_level()).await?;
         definition
-            .apply(&settings, checkpoint.config.vocabulary_size())
+            .apply(&settings, checkpoint.config.language()?.vocab_size)
             .map_err(in_folder)?;
         Ok((definition.to_text(), settings.chat))
     }
@@ -85,7 +85,7 @@ impl Tokenizer {
     pub async fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let (definition, chat) = Self::read_files(checkpoint).await?;
         let name = checkpoint.folder.name();
-        let vocabulary_size = checkpoint.config.vocabulary_size();
+        let vocabulary_size = checkpoint.config.language()?.vocab_size;
         let tokenizer =
             Self::new(definition, chat, vocabulary_size).map_err(|error| error.at(name))?;
         // A model that stops on a token of the padding was made for a larger tokenizer.

@@ -22,7 +22,11 @@ use crate::support::*;
 
 const FRAMES: usize = 140;
 
-fn original(backend: Rc<dyn Backend>, checkpoint: &Checkpoint, codebooks: usize) -> CodecSimulator {
+fn original(
+    backend: Arc<dyn Backend>,
+    checkpoint: &Checkpoint,
+    codebooks: usize,
+) -> CodecSimulator {
     block_on(CodecSimulator::original(
         backend,
         checkpoint,
@@ -51,7 +55,7 @@ fn decode_by_frame(model: &mut dyn CodecStep, codes: &[u16]) -> Vec<f32> {
         .collect()
 }
 
-fn check(name: &str, checkpoint: &Checkpoint, backend: Rc<dyn Backend>, stride: usize) {
+fn check(name: &str, checkpoint: &Checkpoint, backend: Arc<dyn Backend>, stride: usize) {
     let mut file = std::fs::read(fixture(&format!("{name}.golden.safetensors"))).unwrap();
     let speech: Vec<i16> = bytemuck::pod_collect_to_vec(tensor_bytes(&mut file, "speech"));
     let speech: Vec<f32> = speech
@@ -108,7 +112,7 @@ fn the_real_mimi_matches_transformers() {
     check("kyutai-mimi", &real_model("mimi"), cpu(), 61);
 }
 
-fn scored(backend: Rc<dyn Backend>, artifact: &Artifact, checkpoint: &Checkpoint) -> AudioQuality {
+fn scored(backend: Arc<dyn Backend>, artifact: &Artifact, checkpoint: &Checkpoint) -> AudioQuality {
     let mut evaluation = block_on(CodecEvaluation::new(cpu(), checkpoint, None)).unwrap();
     let mut model = CodecSimulator::new(backend, artifact, None).unwrap();
     block_on(evaluation.add_frames(&mut model, 0, &held_out_speech(48 * 500))).unwrap();

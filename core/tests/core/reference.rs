@@ -35,7 +35,7 @@ struct Details {
 }
 
 pub fn float_logits(
-    backend: Rc<dyn Backend>,
+    backend: Arc<dyn Backend>,
     checkpoint: &Checkpoint,
     transforms: Transforms,
     tokens: &[u32],
@@ -57,7 +57,7 @@ pub fn float_logits(
     block_on(backend.read(frame.output(&graph))).unwrap()
 }
 
-fn check(name: &str, checkpoint: &Checkpoint, backends: &[Rc<dyn Backend>]) {
+fn check(name: &str, checkpoint: &Checkpoint, backends: &[Arc<dyn Backend>]) {
     let mut file = std::fs::read(fixture(&format!("{name}.golden.safetensors"))).unwrap();
     let metadata = SafeTensors::read_metadata(&file)
         .unwrap()

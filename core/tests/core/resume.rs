@@ -89,7 +89,7 @@ impl Disk {
     fn run(
         &self,
         writes: usize,
-        backend: Rc<dyn Backend>,
+        backend: Arc<dyn Backend>,
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<(Vec<u8>, Option<f32>)> {

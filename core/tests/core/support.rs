@@ -109,11 +109,11 @@ pub fn tiny(name: &str) -> Checkpoint {
     open_files(read_files(&fixture(name))).unwrap()
 }
 
-pub fn cpu() -> Rc<dyn Backend> {
-    Rc::new(Cpu)
+pub fn cpu() -> Arc<dyn Backend> {
+    Arc::new(Cpu)
 }
 
-pub fn gpu(tiling: Tiling) -> Rc<dyn Backend> {
+pub fn gpu(tiling: Tiling) -> Arc<dyn Backend> {
     Rc::new(block_on(Gpu::open(Some(tiling))).expect("a Vulkan driver, which `npm test` installs"))
 }
 
@@ -140,7 +140,7 @@ pub fn quick(recipe_text: &str) -> Options {
 }
 
 pub fn quantized_bytes(
-    backend: Rc<dyn Backend>,
+    backend: Arc<dyn Backend>,
     checkpoint: &Checkpoint,
     options: &Options,
 ) -> Result<Vec<u8>> {
@@ -172,7 +172,7 @@ pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Passage> {
     windows.unwrap().into_iter().map(Passage::whole).collect()
 }
 
-pub fn score(backend: Rc<dyn Backend>, artifact: &Artifact, reference: &Checkpoint) -> Quality {
+pub fn score(backend: Arc<dyn Backend>, artifact: &Artifact, reference: &Checkpoint) -> Quality {
     let windows = &held_out(artifact, 16, 128);
     block_on(
         Evaluation {

@@ -4,16 +4,17 @@ mod kernels;
 mod random;
 
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use clap::Parser;
 use hexquant_core::Result;
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Gpu;
-use hexquant_core::calibrate::{Effort, Options, quantize};
+use hexquant_core::calibrate::Effort;
 use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::io::MemoryWorkspace;
+use hexquant_core::job::{Options, quantize};
 use hexquant_core::recipe::Recipe;
 use hexquant_core::runtime::{Generation, GenerationOptions};
 use hexquant_qnn::files::DiskFolder;
@@ -78,7 +79,7 @@ fn main() -> Result<()> {
 
 async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<()> {
     let start = Instant::now();
-    let gpu = Rc::new(Gpu::open(None).await?);
+    let gpu = Arc::new(Gpu::open(None).await?);
     let options = Options {
         effort,
         report: false,

@@ -38,7 +38,11 @@ pub fn formats(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
 pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
     let mut smallest = Allocation::new();
     for (id, _, choice) in plan.weights().filter(|(.., choice)| choice.open) {
-        ensure!(choice.precision != Precision::Fp16, Recipe, "a budget needs an integer type as the default, not fp16");
+        ensure!(
+            choice.precision != Precision::Fp16,
+            Recipe,
+            "a budget needs an integer type as the default, not fp16"
+        );
         smallest.insert(id, formats(plan, id)[0]);
     }
     let smallest = planned(plan, &smallest)?;
@@ -57,7 +61,9 @@ pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<
             Ok(least.bytes + bytes - least_file)
         }
         // It is a mean to aim for, which the scales of a narrow model, or the user's rules, may already exceed.
-        Budget::BitsPerWeight(bits) => Ok(least.bytes.max((bits * least.count as f64 / 8.0) as u64)),
+        Budget::BitsPerWeight(bits) => {
+            Ok(least.bytes.max((bits * least.count as f64 / 8.0) as u64))
+        }
     }
 }
 
@@ -87,7 +93,10 @@ fn upgrade_greedily(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
     };
     let mut chosen = BTreeMap::from_iter(costs.iter().map(|(&id, candidates)| (id, candidates[0])));
     loop {
-        let spent = chosen.iter().map(|(&id, &current)| bytes(id, current)).sum();
+        let spent = chosen
+            .iter()
+            .map(|(&id, &current)| bytes(id, current))
+            .sum();
         let left = allowance.saturating_sub(spent);
         let mut best: Option<Upgrade> = None;
         for (&id, &current) in &chosen {
@@ -95,13 +104,25 @@ fn upgrade_greedily(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
                 let extra = bytes(id, to).saturating_sub(bytes(id, current));
                 let gain_a_byte = (current.error - to.error) / extra as f32;
                 let fits = left > 0 && extra <= left;
-                if fits && to.error < current.error && best.as_ref().is_none_or(|best| gain_a_byte >= best.gain_a_byte) {
-                    best = Some(Upgrade { id, to, gain_a_byte });
+                if fits
+                    && to.error < current.error
+                    && best
+                        .as_ref()
+                        .is_none_or(|best| gain_a_byte >= best.gain_a_byte)
+                {
+                    best = Some(Upgrade {
+                        id,
+                        to,
+                        gain_a_byte,
+                    });
                 }
             }
         }
         let Some(Upgrade { id, to, .. }) = best else {
-            return chosen.into_iter().map(|(id, candidate)| (id, candidate.format)).collect();
+            return chosen
+                .into_iter()
+                .map(|(id, candidate)| (id, candidate.format))
+                .collect();
         };
         chosen.insert(id, to);
     }
@@ -127,9 +148,16 @@ struct RuleKey {
 fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
     let mut numbers: BTreeMap<RuleKey, Vec<String>> = BTreeMap::new();
     for (id, node, choice) in plan.weights() {
-        let Some(&format) = allocation.get(&id) else { continue };
+        let Some(&format) = allocation.get(&id) else {
+            continue;
+        };
         let [before_number, number, after_number] = split_at_number(plan, node);
-        let key = RuleKey { before_number, after_number, format, has_8_bit_inputs: choice.precision == Precision::Uint8 };
+        let key = RuleKey {
+            before_number,
+            after_number,
+            format,
+            has_8_bit_inputs: choice.precision == Precision::Uint8,
+        };
         numbers.entry(key).or_default().push(number);
     }
     let mut recipe = plan.recipe.clone();

@@ -12,7 +12,11 @@ use crate::artifact::Extras;
 use crate::recipe::Plan;
 
 /// Returns a plan that has a format for each layer, and no budget. `on_progress` is told the share that is done.
-pub async fn spend(context: &Context<'_>, extras: &Extras, on_progress: &dyn Fn(f32)) -> Result<Plan> {
+pub async fn spend(
+    context: &Context<'_>,
+    extras: &Extras,
+    on_progress: &dyn Fn(f32),
+) -> Result<Plan> {
     let Some(budget) = context.plan.recipe.budget else {
         return Ok(context.plan.clone());
     };

@@ -24,7 +24,12 @@ pub struct Coarse {
 }
 
 /// `values` holds what was read from each of `slices`.
-pub fn coarsen(backend: &dyn Backend, slices: &[Matrix], values: Vec<Vec<f32>>, formats: &[WeightFormat]) -> Coarse {
+pub fn coarsen(
+    backend: &dyn Backend,
+    slices: &[Matrix],
+    values: Vec<Vec<f32>>,
+    formats: &[WeightFormat],
+) -> Coarse {
     let mut coarse = Vec::new();
     let mut sampled: Vec<Vec<f32>> = Vec::new();
     for (slice, mut values) in slices.iter().zip(values) {
@@ -39,10 +44,19 @@ pub fn coarsen(backend: &dyn Backend, slices: &[Matrix], values: Vec<Vec<f32>>, 
     }
     let count: usize = sampled.iter().map(Vec::len).sum();
     let candidate = |&format: &WeightFormat| {
-        let total: f32 = sampled.iter().map(|channel| rounding_error(channel, format)).sum();
-        Candidate { format, error: STEP_ERROR_DIVISOR * total / count as f32 }
+        let total: f32 = sampled
+            .iter()
+            .map(|channel| rounding_error(channel, format))
+            .sum();
+        Candidate {
+            format,
+            error: STEP_ERROR_DIVISOR * total / count as f32,
+        }
     };
-    Coarse { weight: Resident::Float(coarse), candidates: formats.iter().map(candidate).collect() }
+    Coarse {
+        weight: Resident::Float(coarse),
+        candidates: formats.iter().map(candidate).collect(),
+    }
 }
 
 /// The trial's step for each column.
@@ -61,11 +75,14 @@ fn channel_steps(values: &[f32], channels: usize) -> Vec<f32> {
 fn round_to_steps(values: &mut [f32], steps: &[f32]) {
     /// A thread takes at least this many rows.
     const TASK_ROWS: usize = 64;
-    values.par_chunks_mut(steps.len()).with_min_len(TASK_ROWS).for_each(|row| {
-        vectorized!(for (value, step) in row.iter_mut().zip(steps) {
-            *value = (*value / step).round_ties_even() * step;
+    values
+        .par_chunks_mut(steps.len())
+        .with_min_len(TASK_ROWS)
+        .for_each(|row| {
+            vectorized!(for (value, step) in row.iter_mut().zip(steps) {
+                *value = (*value / step).round_ties_even() * step;
+            });
         });
-    });
 }
 
 /// The squared error of rounding a channel, with the best of a few scales for each group.
@@ -79,20 +96,22 @@ fn rounding_error(channel: &[f32], format: WeightFormat) -> f32 {
     let (lowest, highest) = format.code_range();
     let shares = lanes(|lane| LOWEST_SHARE + SHARE_STEP * (lane % SCALES) as f32);
     let mut total = 0.0;
-    vectorized!(for group in channel.chunks(format.block().unwrap_or(channel.len())) {
-        let mut unclipped = LEAST_SCALE;
-        for value in group {
-            unclipped = max(unclipped, max(value / highest, value / lowest));
+    vectorized!(
+        for group in channel.chunks(format.block().unwrap_or(channel.len())) {
+            let mut unclipped = LEAST_SCALE;
+            for value in group {
+                unclipped = max(unclipped, max(value / highest, value / lowest));
+            }
+            let steps = lanes(|lane| unclipped * shares[lane]);
+            let inverses = lanes(|lane| steps[lane].recip());
+            let mut errors = Lanes::default();
+            for value in group {
+                let nearest = lanes(|lane| (value * inverses[lane]).round_ties_even());
+                let codes = lanes(|lane| min(max(nearest[lane], lowest), highest));
+                errors = lanes(|lane| errors[lane] + (value - codes[lane] * steps[lane]).powi(2));
+            }
+            total += errors[..SCALES].iter().copied().fold(f32::INFINITY, min);
         }
-        let steps = lanes(|lane| unclipped * shares[lane]);
-        let inverses = lanes(|lane| steps[lane].recip());
-        let mut errors = Lanes::default();
-        for value in group {
-            let nearest = lanes(|lane| (value * inverses[lane]).round_ties_even());
-            let codes = lanes(|lane| min(max(nearest[lane], lowest), highest));
-            errors = lanes(|lane| errors[lane] + (value - codes[lane] * steps[lane]).powi(2));
-        }
-        total += errors[..SCALES].iter().copied().fold(f32::INFINITY, min);
-    });
+    );
     total
 }

@@ -37,11 +37,17 @@ struct OpenLayer {
 
 pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result<Costs> {
     let network = &context.plan.network;
-    let empty = context.empty_program().with_codebooks(context.plan.config.codebooks(None)?);
+    let empty = context
+        .empty_program()
+        .with_codebooks(context.plan.config.codebooks(None)?);
     let inputs = trial_inputs(context);
     let mut float = Vec::new();
     for input in &inputs {
-        float.push(input.start(&empty, context.loader, network.first_graph(), 0).await?);
+        float.push(
+            input
+                .start(&empty, context.loader, network.first_graph(), 0)
+                .await?,
+        );
     }
 
     let mut costs = Costs::new();
@@ -49,12 +55,21 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
         let mut trials: Vec<Trial> = Vec::new();
         for &id in &graph.blocks {
             let block = &network[id];
-            if network.output_of(block) == Some(Signal::Codes) {
+            if network.output_of(block.nodes) == Some(Signal::Codes) {
                 // Codes are either right or wrong, so an error is felt in what they are made from.
-                weigh_by_distance(&**context.backend, &std::mem::take(&mut trials), &float, &mut costs).await?;
+                weigh_by_distance(
+                    &**context.backend,
+                    &std::mem::take(&mut trials),
+                    &float,
+                    &mut costs,
+                )
+                .await?;
             }
             let program = balance::load_balanced(context, &empty, block, &float).await?;
-            program.run_block_for_all(trials.iter_mut().flat_map(|trial| &mut trial.windows), block);
+            program.run_block_for_all(
+                trials.iter_mut().flat_map(|trial| &mut trial.windows),
+                block,
+            );
             let trial = try_block(context, &program, block, &mut float, &mut costs).await?;
             if context.method.follows_trials {
                 trials.extend(trial);
@@ -74,12 +89,26 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
 /// The starts of a few windows, spread over the data.
 fn trial_inputs(context: &Context) -> Vec<Input> {
     let samples = context.dataset.fitted_samples();
-    let spread = samples.iter().step_by(samples.len().div_ceil(context.method.trial_windows));
-    spread.map(|sample| sample.input.first(&context.plan.network, context.tuning.trial_len)).collect()
+    let spread = samples
+        .iter()
+        .step_by(samples.len().div_ceil(context.method.trial_windows));
+    spread
+        .map(|sample| {
+            sample
+                .input
+                .first(&context.plan.network, context.tuning.trial_len)
+        })
+        .collect()
 }
 
 /// Takes `float` through a block, and notes the error that each of its open layers would leave at the end.
-async fn try_block(context: &Context<'_>, program: &Program, block: &Block, float: &mut [Activations], costs: &mut Costs) -> Result<Option<Trial>> {
+async fn try_block(
+    context: &Context<'_>,
+    program: &Program,
+    block: &Block,
+    float: &mut [Activations],
+    costs: &mut Costs,
+) -> Result<Option<Trial>> {
     let backend = program.backend();
     let layers = open_layers(context, program, block).await?;
     let mut all_rounded = program.clone();
@@ -93,7 +122,10 @@ async fn try_block(context: &Context<'_>, program: &Program, block: &Block, floa
         let mut branches = Vec::new();
         for layer in &layers {
             program.run(&mut stream, window, layer.node, None);
-            branches.push((program.clone().with_weight(layer.id, layer.coarse.clone()), window.clone()));
+            branches.push((
+                program.clone().with_weight(layer.id, layer.coarse.clone()),
+                window.clone(),
+            ));
         }
         program.run(&mut stream, window, block.nodes.end, None);
         if !layers.is_empty() {
@@ -109,7 +141,9 @@ async fn try_block(context: &Context<'_>, program: &Program, block: &Block, floa
     }
 
     let mut errors = summed_errors(backend, &branches, float).await?;
-    let block_error = errors.pop().expect("the last branch has all layers rounded");
+    let block_error = errors
+        .pop()
+        .expect("the last branch has all layers rounded");
     let weights = layers.iter().map(|layer| layer.id).collect();
     for (mut layer, mut error) in layers.into_iter().zip(errors) {
         if program.network()[layer.node].role == NodeRole::Writer {
@@ -120,11 +154,22 @@ async fn try_block(context: &Context<'_>, program: &Program, block: &Block, floa
         }
         costs.insert(layer.id, layer.candidates);
     }
-    let windows = branches.into_iter().filter_map(|mut branches| branches.pop()).collect();
-    Ok(Some(Trial { windows, weights, block_error }))
+    let windows = branches
+        .into_iter()
+        .filter_map(|mut branches| branches.pop())
+        .collect();
+    Ok(Some(Trial {
+        windows,
+        weights,
+        block_error,
+    }))
 }
 
-async fn open_layers(context: &Context<'_>, program: &Program, block: &Block) -> Result<Vec<OpenLayer>> {
+async fn open_layers(
+    context: &Context<'_>,
+    program: &Program,
+    block: &Block,
+) -> Result<Vec<OpenLayer>> {
     let backend = program.backend();
     let plan = context.plan;
     let mut open = Vec::new();
@@ -134,22 +179,36 @@ async fn open_layers(context: &Context<'_>, program: &Program, block: &Block) ->
         let values = backend.read_each(&Vec::from_iter(slices)).await?;
         open.push((node, id, slices, values, formats(plan, id)));
     }
-    Ok(backend.side_by_side(open, |(node, id, slices, values, formats)| {
-        let coarse = coarsen(backend, slices, values, &formats);
-        OpenLayer { node, id, coarse: Arc::new(coarse.weight), candidates: coarse.candidates }
-    }))
+    Ok(
+        backend.side_by_side(open, |(node, id, slices, values, formats)| {
+            let coarse = coarsen(backend, slices, values, &formats);
+            OpenLayer {
+                node,
+                id,
+                coarse: Arc::new(coarse.weight),
+                candidates: coarse.candidates,
+            }
+        }),
+    )
 }
 
 /// The first token's outliers magnify plain rounding, but are so alike in every text that the solver keeps them. So a
 /// trial takes that row from the float model.
 fn with_first_row_of(backend: &dyn Backend, found: &Activations, expected: &Matrix) -> Activations {
     let mut output = backend.copy(found.output().view());
-    backend.copy_into(output.part_mut(0..1, 0..expected.cols), expected.view().rows(0..1));
+    backend.copy_into(
+        output.part_mut(0..1, 0..expected.cols),
+        expected.view().rows(0..1),
+    );
     found.with_output(output)
 }
 
 /// The error of each branch, summed over the windows. `branches` has a list for each window.
-async fn summed_errors(backend: &dyn Backend, branches: &[Vec<Activations>], float: &[Activations]) -> Result<Vec<f32>> {
+async fn summed_errors(
+    backend: &dyn Backend,
+    branches: &[Vec<Activations>],
+    float: &[Activations],
+) -> Result<Vec<f32>> {
     let mut pairs = Vec::new();
     for index in 0..branches[0].len() {
         for (branches, expected) in branches.iter().zip(float) {
@@ -157,7 +216,10 @@ async fn summed_errors(backend: &dyn Backend, branches: &[Vec<Activations>], flo
         }
     }
     let errors = backend.relative_errors(&pairs).await?;
-    Ok(errors.chunks(float.len()).map(|errors| errors.iter().sum()).collect())
+    Ok(errors
+        .chunks(float.len())
+        .map(|errors| errors.iter().sum())
+        .collect())
 }
 
 impl Trial {
@@ -172,11 +234,18 @@ impl Trial {
     }
 }
 
-async fn weigh_by_distance(backend: &dyn Backend, trials: &[Trial], float: &[Activations], costs: &mut Costs) -> Result<()> {
+async fn weigh_by_distance(
+    backend: &dyn Backend,
+    trials: &[Trial],
+    float: &[Activations],
+    costs: &mut Costs,
+) -> Result<()> {
     for trial in trials {
         let mut felt = 0.0;
         for (found, expected) in trial.windows.iter().zip(float) {
-            felt += backend.pooled_error(found.output(), expected.output()).await?;
+            felt += backend
+                .pooled_error(found.output(), expected.output())
+                .await?;
         }
         trial.weigh(felt, costs);
     }
@@ -184,7 +253,13 @@ async fn weigh_by_distance(backend: &dyn Backend, trials: &[Trial], float: &[Act
 }
 
 /// Weighs each trial by its KL from the float model. The head is read a slice at a time.
-async fn weigh_by_kl(context: &Context<'_>, graph: &Graph, trials: &[Trial], float: &[Activations], costs: &mut Costs) -> Result<()> {
+async fn weigh_by_kl(
+    context: &Context<'_>,
+    graph: &Graph,
+    trials: &[Trial],
+    float: &[Activations],
+    costs: &mut Costs,
+) -> Result<()> {
     if trials.is_empty() {
         return Ok(());
     }
@@ -192,11 +267,16 @@ async fn weigh_by_kl(context: &Context<'_>, graph: &Graph, trials: &[Trial], flo
     let network = &context.plan.network;
     let head = network.head_weight(graph).expect("a head makes the logits");
     // A KL does not depend on which tokens really came next.
-    let empty_tally = |window: &Activations| Tally::new(&Passage::whole(vec![0; window.positions().len()]));
+    let empty_tally =
+        |window: &Activations| Tally::new(&Passage::whole(vec![0; window.positions().len()]));
     let mut tallies = vec![Vec::from_iter(float.iter().map(empty_tally)); trials.len()];
     for tokens in network[head].slices() {
         let slice = context.loader.slice(head, tokens.clone()).await?;
-        let logits = async |window: &Activations| backend.read(&backend.product(window.output().view(), slice.view())).await;
+        let logits = async |window: &Activations| {
+            backend
+                .read(&backend.product(window.output().view(), slice.view()))
+                .await
+        };
         for (index, window) in float.iter().enumerate() {
             let expected = logits(window).await?;
             for (trial, tallies) in trials.iter().zip(&mut tallies) {

@@ -189,7 +189,13 @@ pub fn attention(
 
     let scores = scores(builder, &queries, keys, encodings.scores);
     let name = format!("mask.{:?}", encodings.mask.precision()).to_lowercase();
-    let mask = builder.indexed_input(name, Role::Mask, mask_index, &[1, 1, rows, positions], encodings.mask);
+    let mask = builder.indexed_input(
+        name,
+        Role::Mask,
+        mask_index,
+        &[1, 1, rows, positions],
+        encodings.mask,
+    );
     // The sum saturates at the bottom of the scores' own range, so the mask costs no precision.
     let masked = builder.binary("Add", &scores, &mask, encodings.scores);
     let over_positions = vec![Attribute::integer("axis", 3)];

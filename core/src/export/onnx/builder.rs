@@ -81,7 +81,7 @@ impl Builder {
             let info = ValueInfo::new(&name, element_type(encoding), shape);
             self.graph.input.push(info);
             self.inputs.push(Port {
-index: 0,
+                index: 0,
                 name: name.clone(),
                 role,
                 shape: shape.into(),
@@ -96,8 +96,19 @@ index: 0,
     }
 
     /// Declares the input for one of a network's RoPEs or masks. Only those after the first have it in their names.
-    pub fn indexed_input(&mut self, name: String, role: Role, index: usize, shape: &[usize], encoding: Encoding) -> Value {
-        let name = if index == 0 { name } else { format!("{name}.{index}") };
+    pub fn indexed_input(
+        &mut self,
+        name: String,
+        role: Role,
+        index: usize,
+        shape: &[usize],
+        encoding: Encoding,
+    ) -> Value {
+        let name = if index == 0 {
+            name
+        } else {
+            format!("{name}.{index}")
+        };
         let value = self.input(name, role, shape, encoding);
         let port = self.inputs.iter_mut().find(|port| port.name == value.name);
         port.expect("it was just declared").index = index;
@@ -110,7 +121,7 @@ index: 0,
         let info = ValueInfo::new(&name, element_type(value.encoding), &value.shape);
         self.graph.output.push(info);
         self.outputs.push(Port {
-index: 0,
+            index: 0,
             name: name.clone(),
             role,
             shape: value.shape.clone(),
@@ -142,7 +153,7 @@ index: 0,
         let shape = vec![1, frames];
         self.graph.input.push(ValueInfo::new(&name, INT32, &shape));
         self.inputs.push(Port {
-index: 0,
+            index: 0,
             name: name.clone(),
             role: Role::Codes { codebook },
             shape,
@@ -170,7 +181,7 @@ index: 0,
             .output
             .push(ValueInfo::new(&name, INT32, &[1, frames]));
         self.outputs.push(Port {
-index: 0,
+            index: 0,
             name: name.clone(),
             role: Role::Codes { codebook },
             shape: vec![1, frames],

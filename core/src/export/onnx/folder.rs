@@ -10,8 +10,17 @@ use crate::safetensors::Header;
 use crate::text::MAX_WINDOW_LEN;
 use crate::{Result, ensure};
 
-pub async fn export(artifact: &Artifact, context: usize, codebooks: Option<usize>, create: &Create<'_>) -> Result<()> {
-    ensure!((1..=MAX_WINDOW_LEN).contains(&context), Input, "the context must be from 1 to {MAX_WINDOW_LEN}");
+pub async fn export(
+    artifact: &Artifact,
+    context: usize,
+    codebooks: Option<usize>,
+    create: &Create<'_>,
+) -> Result<()> {
+    ensure!(
+        (1..=MAX_WINDOW_LEN).contains(&context),
+        Input,
+        "the context must be from 1 to {MAX_WINDOW_LEN}"
+    );
     let codebooks = artifact.plan.config.codebooks(codebooks)?;
     let network = &artifact.plan.network;
     let mut interface = positions_interface(network);
@@ -25,7 +34,9 @@ pub async fn export(artifact: &Artifact, context: usize, codebooks: Option<usize
         };
         for (name, shape) in steps {
             let lowered = lower(artifact, graph.nodes, shape).await?;
-            create(&format!("{name}.onnx"))?.append(&lowered.model).await?;
+            create(&format!("{name}.onnx"))?
+                .append(&lowered.model)
+                .await?;
             interface[name] = json!({
                 "tokens": shape.tokens,
                 "past": shape.past,
@@ -36,7 +47,9 @@ pub async fn export(artifact: &Artifact, context: usize, codebooks: Option<usize
         if let Some(table) = graph.table() {
             let tokenizer = artifact.tokenizer().await?;
             interface["chat"] = json!(tokenizer.chat);
-            create("tokenizer.json")?.append(tokenizer.definition.as_bytes()).await?;
+            create("tokenizer.json")?
+                .append(tokenizer.definition.as_bytes())
+                .await?;
             write_embeddings(artifact, table, create).await?;
         }
     }
@@ -58,11 +71,16 @@ fn positions_interface(network: &Network) -> Value {
 async fn write_embeddings(artifact: &Artifact, id: WeightId, create: &Create<'_>) -> Result<()> {
     let table = artifact.weight(id).await?;
     let mut header = Header::default();
-    header.push("embeddings".into(), "F32", &[table.outputs(), table.inputs()]);
+    header.push(
+        "embeddings".into(),
+        "F32",
+        &[table.outputs(), table.inputs()],
+    );
     let sink = create("embeddings.safetensors")?;
     sink.append(&header.to_bytes()).await?;
     for rows in artifact.plan.network[id].slices() {
-        sink.append(bytemuck::cast_slice(&table.decode(rows))).await?;
+        sink.append(bytemuck::cast_slice(&table.decode(rows)))
+            .await?;
     }
     Ok(())
 }

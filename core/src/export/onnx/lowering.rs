@@ -7,7 +7,7 @@ use super::builder::{Builder, Value};
 use super::operators::{self, Norm};
 use super::{Port, Role, Shape, codec};
 use crate::artifact::Artifact;
-use crate::graph::{self, Bounds, EdgeId, Graph, Mask, Network, Node, Op, Signal, Span};
+use crate::graph::{self, Bounds, EdgeId, Mask, Network, Node, Op, Signal, Span};
 use crate::quant::{Affine, Encoding, Precision};
 use crate::{Result, error};
 
@@ -21,18 +21,29 @@ pub struct Lowered {
 /// Lowers a whole graph, or some of its [`Network::stages`].
 pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Lowered> {
     let network = &*artifact.plan.network;
-    let graph = network.graph_of(nodes.start);
-    let mut lowering = Lowering { artifact, network, shape, builder: Builder::default(), values: HashMap::new(), caches: HashMap::new() };
+    let mut lowering = Lowering {
+        artifact,
+        network,
+        shape,
+        builder: Builder::default(),
+        values: HashMap::new(),
+        caches: HashMap::new(),
+    };
     lowering.add_hidden_input(nodes)?;
     for node in &network[nodes] {
         lowering.node(node).await?;
     }
-    lowering.add_output(graph, nodes);
+    lowering.add_output(nodes);
 
     let builder = lowering.builder;
     let inputs = builder.inputs.clone();
     let outputs = builder.outputs.clone();
-    let name = format!("nodes_{}_to_{}_for_{}", nodes.start.index(), nodes.end.index(), shape.tokens);
+    let name = format!(
+        "nodes_{}_to_{}_for_{}",
+        nodes.start.index(),
+        nodes.end.index(),
+        shape.tokens
+    );
     let model = builder.finish(&name).map_err(|len| {
         error!(
             Unsupported,
@@ -40,7 +51,11 @@ pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Low
             artifact.name()
         )
     })?;
-    Ok(Lowered { model, inputs, outputs })
+    Ok(Lowered {
+        model,
+        inputs,
+        outputs,
+    })
 }
 
 struct Lowering<'a> {
@@ -67,7 +82,12 @@ impl Lowering<'_> {
             [] => {}
             [edge] => {
                 let encoding = self.artifact.encodings.edge(edge);
-                let value = self.builder.input("hidden.in".into(), Role::Hidden, &self.shape_of(edge), encoding);
+                let value = self.builder.input(
+                    "hidden.in".into(),
+                    Role::Hidden,
+                    &self.shape_of(edge),
+                    encoding,
+                );
                 self.values.insert(edge, value);
             }
             _ => return Err(self.unsupported("a graph with several inputs")),
@@ -75,8 +95,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn add_output(&mut self, graph: &Graph, nodes: Span) {
-        let signal = if nodes.end == graph.nodes.end { graph.output.signal } else { Signal::Features };
+    fn add_output(&mut self, nodes: Span) {
+        let signal = self.network.output_of(nodes).unwrap_or(Signal::Features);
         let (name, role) = match signal {
             // The search has made an output of each codebook's codes.
             Signal::Codes => return,
@@ -89,7 +109,11 @@ impl Lowering<'_> {
     }
 
     fn unsupported(&self, what: &str) -> crate::Error {
-        error!(Unsupported, "{}: {what} can't be lowered for the HTP", self.artifact.name())
+        error!(
+            Unsupported,
+            "{}: {what} can't be lowered for the HTP",
+            self.artifact.name()
+        )
     }
 
     async fn node(&mut self, node: &Node) -> Result<()> {
@@ -97,18 +121,44 @@ impl Lowering<'_> {
         match node.op {
             Op::Search(search) => {
                 let table = self.artifact.weight(search.table).await?;
-                let latents = codec::Latents { first: self.values[&node.inputs[0]].clone(), others: self.values[&node.inputs[1]].clone() };
-                let edges = Vec::from_iter((0..self.shape.codebooks).map(|codebook| search.edges(codebook)));
-                codec::search(&mut self.builder, latents, &self.network[search.table], &table, &edges, &self.artifact.encodings);
+                let latents = codec::Latents {
+                    first: self.values[&node.inputs[0]].clone(),
+                    others: self.values[&node.inputs[1]].clone(),
+                };
+                let edges = Vec::from_iter(
+                    (0..self.shape.codebooks).map(|codebook| search.edges(codebook)),
+                );
+                codec::search(
+                    &mut self.builder,
+                    latents,
+                    &self.network[search.table],
+                    &table,
+                    &edges,
+                    &self.artifact.encodings,
+                );
             }
-            Op::Cache { head_size, holds, .. } => {
+            Op::Cache {
+                head_size, holds, ..
+            } => {
                 let input = &self.values[&node.inputs[0]];
                 let encoding = self.artifact.encodings.cache(node.output);
                 let is_keys = holds == graph::Cached::Keys;
-                let cached = attention::cache(&mut self.builder, self.shape, input, encoding, head_size, is_keys);
+                let cached = attention::cache(
+                    &mut self.builder,
+                    self.shape,
+                    input,
+                    encoding,
+                    head_size,
+                    is_keys,
+                );
                 self.caches.insert(node.output, cached);
             }
-            Op::Attention { mask, scores, probabilities, .. } => {
+            Op::Attention {
+                mask,
+                scores,
+                probabilities,
+                ..
+            } => {
                 let output = self.attention(node, mask, scores, probabilities)?;
                 self.values.insert(node.output, output);
             }
@@ -123,7 +173,13 @@ impl Lowering<'_> {
     /// Lowers a node that reads plain values and makes one.
     async fn plain_node(&mut self, node: &Node) -> Result<Value> {
         let shape = self.shape_of(node.output);
-        let Self { artifact, network, builder, values, .. } = self;
+        let Self {
+            artifact,
+            network,
+            builder,
+            values,
+            ..
+        } = self;
         let encoding = artifact.encodings.edge(node.output);
         let input = |index: usize| &values[&node.inputs[index]];
         Ok(match node.op {
@@ -138,23 +194,63 @@ impl Lowering<'_> {
             Op::Lookup { table, codebooks } => {
                 let packed = artifact.weight(table).await?;
                 let used = codebooks.among(self.shape.codebooks);
-                codec::look_up(builder, &network[table], &packed, used, self.shape.tokens, encoding)
+                codec::look_up(
+                    builder,
+                    &network[table],
+                    &packed,
+                    used,
+                    self.shape.tokens,
+                    encoding,
+                )
             }
-            Op::LayerNorm { epsilon } => operators::norm(builder, Norm::Layer, input(0), epsilon, encoding),
-            Op::RmsNorm { epsilon, size } => operators::rms_norm(builder, input(0), size, epsilon, encoding),
-            Op::Gain(weight) => operators::with_vector(builder, "Mul", input(0), &artifact.weight(weight).await?, encoding),
-            Op::Bias(weight) => operators::with_vector(builder, "Add", input(0), &artifact.weight(weight).await?, encoding),
+            Op::LayerNorm { epsilon } => {
+                operators::norm(builder, Norm::Layer, input(0), epsilon, encoding)
+            }
+            Op::RmsNorm { epsilon, size } => {
+                operators::rms_norm(builder, input(0), size, epsilon, encoding)
+            }
+            Op::Gain(weight) => operators::with_vector(
+                builder,
+                "Mul",
+                input(0),
+                &artifact.weight(weight).await?,
+                encoding,
+            ),
+            Op::Bias(weight) => operators::with_vector(
+                builder,
+                "Add",
+                input(0),
+                &artifact.weight(weight).await?,
+                encoding,
+            ),
             Op::Add => builder.binary("Add", input(0), input(1), encoding),
             Op::Mul => builder.binary("Mul", input(0), input(1), encoding),
-            Op::Activation(function) => operators::activation(builder, function, input(0), encoding),
+            Op::Activation(function) => {
+                operators::activation(builder, function, input(0), encoding)
+            }
             Op::Convert => builder.convert(input(0), encoding),
-            Op::Rotary { rope, phase } => operators::rotary(builder, input(0), rope, network[rope].head_size(), phase, encoding),
+            Op::Rotary { rope, phase } => operators::rotary(
+                builder,
+                input(0),
+                rope,
+                network[rope].head_size(),
+                phase,
+                encoding,
+            ),
             Op::Hadamard { size } => operators::hadamard(builder, input(0), size, encoding)?,
-            Op::Search(_) | Op::Cache { .. } | Op::Attention { .. } => unreachable!("these are lowered apart"),
+            Op::Search(_) | Op::Cache { .. } | Op::Attention { .. } => {
+                unreachable!("these are lowered apart")
+            }
         })
     }
 
-    fn attention(&mut self, node: &Node, mask: Mask, scores: EdgeId, probabilities: EdgeId) -> Result<Value> {
+    fn attention(
+        &mut self,
+        node: &Node,
+        mask: Mask,
+        scores: EdgeId,
+        probabilities: EdgeId,
+    ) -> Result<Value> {
         let keys = self.caches.get(&node.inputs[1]);
         let values = self.caches.get(&node.inputs[2]);
         let (Some(keys), Some(values)) = (keys, values) else {
@@ -171,9 +267,20 @@ impl Lowering<'_> {
             output: encodings.edge(node.output),
             mask: self.mask_encoding(scores.precision()),
         };
-        let mask_index = self.network.masks().iter().position(|&known| known == mask).expect("every mask is listed");
+        let mask_index = self
+            .network
+            .masks()
+            .iter()
+            .position(|&known| known == mask)
+            .expect("every mask is listed");
         let queries = &self.values[&node.inputs[0]];
-        Ok(attention::attention(&mut self.builder, queries, [keys, values], mask_index, encodings))
+        Ok(attention::attention(
+            &mut self.builder,
+            queries,
+            [keys, values],
+            mask_index,
+            encodings,
+        ))
     }
 
     /// Layers share a mask, so it must reach from the top of any layer's scores to the bottom.

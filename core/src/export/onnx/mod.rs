@@ -38,12 +38,22 @@ pub struct Shape {
 impl Shape {
     /// A step of `tokens` positions, in a context of `past`.
     pub fn in_context(tokens: usize, past: usize) -> Self {
-        Self { tokens, past, codebooks: 0 }
+        Self {
+            tokens,
+            past,
+            codebooks: 0,
+        }
     }
 
     /// A step of one position in an endless stream, with a cache that holds the attention window.
     pub fn endless(network: &Network, codebooks: Option<usize>) -> Self {
-        let window = network.attention_window().expect("endless attention has a window");
-        Self { tokens: 1, past: window.next_multiple_of(CACHE_ALIGNMENT), codebooks: codebooks.unwrap_or_default() }
+        let window = network
+            .attention_window()
+            .expect("endless attention has a window");
+        Self {
+            tokens: 1,
+            past: window.next_multiple_of(CACHE_ALIGNMENT),
+            codebooks: codebooks.unwrap_or_default(),
+        }
     }
 }

@@ -14,7 +14,13 @@ pub enum Norm {
 }
 
 /// Normalises each row. ONNX's operators need a gain, which is ones, since ours is a node of its own.
-pub fn norm(builder: &mut Builder, norm: Norm, input: &Value, epsilon: f32, encoding: Encoding) -> Value {
+pub fn norm(
+    builder: &mut Builder,
+    norm: Norm,
+    input: &Value,
+    epsilon: f32,
+    encoding: Encoding,
+) -> Value {
     let op = match norm {
         Norm::Layer => "LayerNormalization",
         Norm::Rms => "RMSNormalization",
@@ -26,12 +32,21 @@ pub fn norm(builder: &mut Builder, norm: Norm, input: &Value, epsilon: f32, enco
     };
     let gain_encoding = gain_precision.encoding(|max_code| Affine::spanning(0.0, 1.0, max_code));
     let gain = builder.constant(&vec![1.0; input.shape[2]], gain_encoding);
-    let attributes = vec![Attribute::integer("axis", 2), Attribute::float("epsilon", epsilon)];
+    let attributes = vec![
+        Attribute::integer("axis", 2),
+        Attribute::float("epsilon", epsilon),
+    ];
     builder.op(op, &[input, &gain], attributes, &input.shape, encoding)
 }
 
 /// Normalises each run of `size` channels.
-pub fn rms_norm(builder: &mut Builder, input: &Value, size: usize, epsilon: f32, encoding: Encoding) -> Value {
+pub fn rms_norm(
+    builder: &mut Builder,
+    input: &Value,
+    size: usize,
+    epsilon: f32,
+    encoding: Encoding,
+) -> Value {
     if size == input.shape[2] {
         return norm(builder, Norm::Rms, input, epsilon, encoding);
     }
@@ -41,15 +56,27 @@ pub fn rms_norm(builder: &mut Builder, input: &Value, size: usize, epsilon: f32,
 }
 
 /// Combines each row with a gain or a bias, which is repeated if it is narrower.
-pub fn with_vector(builder: &mut Builder, op: &str, input: &Value, vector: &PackedWeight, encoding: Encoding) -> Value {
+pub fn with_vector(
+    builder: &mut Builder,
+    op: &str,
+    input: &Value,
+    vector: &PackedWeight,
+    encoding: Encoding,
+) -> Value {
     // This is the grid that the vector is stored on, so it is not rounded again.
-    let grid = |max_code: u16| Affine::symmetric(vector.scales()[0] * f32::from(max_code / 2), max_code);
+    let grid =
+        |max_code: u16| Affine::symmetric(vector.scales()[0] * f32::from(max_code / 2), max_code);
     let values = vector.decode(0..1).repeat(input.shape[2] / vector.inputs());
     let constant = builder.constant(&values, encoding.precision().encoding(grid));
     builder.binary(op, input, &constant, encoding)
 }
 
-pub fn activation(builder: &mut Builder, function: Function, input: &Value, encoding: Encoding) -> Value {
+pub fn activation(
+    builder: &mut Builder,
+    function: Function,
+    input: &Value,
+    encoding: Encoding,
+) -> Value {
     let op = match function {
         Function::Sigmoid => "Sigmoid",
         Function::Elu => "Elu",
@@ -59,7 +86,14 @@ pub fn activation(builder: &mut Builder, function: Function, input: &Value, enco
 }
 
 /// One of RoPE's two products. The host supplies the table, since it depends on the step's position.
-pub fn rotary(builder: &mut Builder, input: &Value, rope: RopeId, head_size: usize, phase: Phase, encoding: Encoding) -> Value {
+pub fn rotary(
+    builder: &mut Builder,
+    input: &Value,
+    rope: RopeId,
+    head_size: usize,
+    phase: Phase,
+    encoding: Encoding,
+) -> Value {
     const HEAD_AXIS: usize = 3;
     let rows = input.shape[1];
     let mut heads = builder.reshape(input, &[1, rows, input.shape[2] / head_size, head_size]);
@@ -70,12 +104,23 @@ pub fn rotary(builder: &mut Builder, input: &Value, rope: RopeId, head_size: usi
     }
     let precision = encoding.precision();
     let name = format!("{phase:?}.{precision:?}").to_lowercase();
-    let table = builder.indexed_input(name, Role::Rotary(phase), rope.index(), &[1, rows, 1, head_size], precision.rotary_encoding());
+    let table = builder.indexed_input(
+        name,
+        Role::Rotary(phase),
+        rope.index(),
+        &[1, rows, 1, head_size],
+        precision.rotary_encoding(),
+    );
     let product = builder.binary("Mul", &heads, &table, encoding);
     builder.reshape(&product, &input.shape)
 }
 
-pub fn hadamard(builder: &mut Builder, input: &Value, size: usize, encoding: Encoding) -> Result<Value> {
+pub fn hadamard(
+    builder: &mut Builder,
+    input: &Value,
+    size: usize,
+    encoding: Encoding,
+) -> Result<Value> {
     let matrix = hadamard_weight(size, encoding.precision())?;
     let width = input.shape[2];
     if encoding == Encoding::Half && width > size {
@@ -106,10 +151,19 @@ fn hadamard_weight(size: usize, precision: Precision) -> Result<PackedWeight> {
     }
     let mut codes = Vec::new();
     for row in values.chunks(size) {
-        codes.extend(row.iter().map(|value| (LARGEST_CODE * value.signum()) as i8 as u8));
+        codes.extend(
+            row.iter()
+                .map(|value| (LARGEST_CODE * value.signum()) as i8 as u8),
+        );
         // Each row of a packed weight fills whole words.
         codes.resize(codes.len().next_multiple_of(size_of::<u32>()), 0);
     }
     let scales = vec![values[0] / LARGEST_CODE; size];
-    PackedWeight::new(WeightFormat::PerTensor(WeightBits::Eight), size, codes, Vec::new(), scales)
+    PackedWeight::new(
+        WeightFormat::PerTensor(WeightBits::Eight),
+        size,
+        codes,
+        Vec::new(),
+        scales,
+    )
 }

@@ -47,12 +47,13 @@ pub struct Port {
 }
 
 fn is_first(index: &usize) -> bool {
-*index == 0
+    *index == 0
 }
 
 impl Port {
     pub fn element_bytes(&self) -> usize {
-        self.encoding.map_or(size_of::<i32>(), Encoding::element_bytes)
+        self.encoding
+            .map_or(size_of::<i32>(), Encoding::element_bytes)
     }
 
     pub fn elements(&self) -> usize {

@@ -4,7 +4,8 @@
 
 use super::{Decoder, LayerSpec, Names, TEXT_GRAPH};
 use crate::graph::{
-    AttentionInputs, Basis, BlockRole, Bounds, Builder, EdgeId, Extent, Function, Network, Op, Port, Weight, WeightId,
+    AttentionInputs, Basis, BlockRole, Bounds, Builder, EdgeId, Extent, Function, Network, Op,
+    Port, Weight, WeightId,
 };
 use crate::models::Transforms;
 
@@ -25,7 +26,10 @@ impl Decoder {
     pub(in crate::models) fn learned_bases(&self) -> Vec<(String, Basis)> {
         let mut bases = vec![("R1".into(), self.dense_basis())];
         for layer in 0..self.num_hidden_layers {
-            bases.push((format!("model.layers.{layer}.self_attn.R2"), self.value_basis(layer)));
+            bases.push((
+                format!("model.layers.{layer}.self_attn.R2"),
+                self.value_basis(layer),
+            ));
         }
         bases
     }
@@ -42,11 +46,17 @@ impl Decoder {
     }
 
     fn dense_basis(&self) -> Basis {
-        Basis::Random { id: 0, size: self.hidden_size }
+        Basis::Random {
+            id: 0,
+            size: self.hidden_size,
+        }
     }
 
     fn value_basis(&self, layer: usize) -> Basis {
-        Basis::Random { id: 1 + layer, size: self.head_dim }
+        Basis::Random {
+            id: 1 + layer,
+            size: self.head_dim,
+        }
     }
 }
 
@@ -78,9 +88,17 @@ enum Gain {
 
 impl DecoderBuilder<'_> {
     fn build(mut self) -> Network {
-        let Decoder { vocab_size, hidden_size, num_hidden_layers, .. } = *self.config;
+        let Decoder {
+            vocab_size,
+            hidden_size,
+            num_hidden_layers,
+            ..
+        } = *self.config;
         let stored = Weight::stored(self.names.embedding, vocab_size, hidden_size);
-        let table = self.graph.add_weight(Weight { input_basis: self.stream_basis, ..stored });
+        let table = self.graph.add_weight(Weight {
+            input_basis: self.stream_basis,
+            ..stored
+        });
 
         self.start_layer(0);
         let tokens = self.graph.tokens(table);
@@ -89,7 +107,8 @@ impl DecoderBuilder<'_> {
             if layer > 0 {
                 self.start_layer(layer);
             }
-            let spec = (self.config.family.layer)(self.config, layer).expect("the configuration was validated");
+            let spec = (self.config.family.layer)(self.config, layer)
+                .expect("the configuration was validated");
             stream = self.attention(layer, &spec, stream);
             stream = self.feed_forward(stream);
         }
@@ -97,18 +116,26 @@ impl DecoderBuilder<'_> {
         self.graph.start_block(BlockRole::Other);
         self.prefix.clear();
         let logits = self.head(table, stream);
-        self.graph.end_graph(TEXT_GRAPH, &[tokens], logits, Extent::Context);
+        self.graph
+            .end_graph(TEXT_GRAPH, &[tokens], logits, Extent::Context);
         self.graph.finish()
     }
 
     fn start_layer(&mut self, number: usize) {
         let stack = self.names.layers;
-        self.graph.start_block(BlockRole::Layer { stack: stack.into(), number });
+        self.graph.start_block(BlockRole::Layer {
+            stack: stack.into(),
+            number,
+        });
         self.prefix = format!("{stack}.{number}.");
     }
 
     fn head(&mut self, table: WeightId, stream: EdgeId) -> Port {
-        let Names { final_norm, head: path, .. } = *self.names;
+        let Names {
+            final_norm,
+            head: path,
+            ..
+        } = *self.names;
         // The head may share the embedding's table, and so must share its basis.
         let reader_size = self.stream_basis.map_or(1, Basis::size);
         let normed = self.norm(final_norm, stream, reader_size);
@@ -125,8 +152,16 @@ impl DecoderBuilder<'_> {
         let mut input = normed.edge;
         if let Gain::ToFold(_) = normed.gain {
             // The gain can't be folded into a table that also embeds, so it becomes a small matrix of its own.
-            let reader = self.reader(&format!("{final_norm}_gain"), &normed, self.config.hidden_size);
-            let gain = Weight { source: None, output_basis: self.stream_basis, ..reader };
+            let reader = self.reader(
+                &format!("{final_norm}_gain"),
+                &normed,
+                self.config.hidden_size,
+            );
+            let gain = Weight {
+                source: None,
+                output_basis: self.stream_basis,
+                ..reader
+            };
             input = self.graph.linear(gain, input);
         }
         self.graph.head(path, table, input)
@@ -139,14 +174,27 @@ impl DecoderBuilder<'_> {
         let mut inputs = self.projections(spec, &normed, value_basis);
         inputs.queries = self.turn("self_attn.q_rope", spec, inputs.queries);
         inputs.keys = self.turn("self_attn.k_rope", spec, inputs.keys);
-        let mixed = self.graph.cached_attention(&self.path("self_attn"), inputs, head_size, spec.mask);
+        let mixed =
+            self.graph
+                .cached_attention(&self.path("self_attn"), inputs, head_size, spec.mask);
         let update = self.writer(self.names.attention_output, mixed, value_basis);
-        self.graph.residual(&self.path("self_attn.residual"), stream, update)
+        self.graph
+            .residual(&self.path("self_attn.residual"), stream, update)
     }
 
     /// Queries, keys and values, before RoPE.
-    fn projections(&mut self, spec: &LayerSpec, normed: &Normed, value_basis: Option<Basis>) -> AttentionInputs {
-        let Decoder { head_dim, num_attention_heads, num_key_value_heads, .. } = *self.config;
+    fn projections(
+        &mut self,
+        spec: &LayerSpec,
+        normed: &Normed,
+        value_basis: Option<Basis>,
+    ) -> AttentionInputs {
+        let Decoder {
+            head_dim,
+            num_attention_heads,
+            num_key_value_heads,
+            ..
+        } = *self.config;
         let mut query = self.reader(self.names.query, normed, num_attention_heads * head_dim);
         let key = self.reader(self.names.key, normed, num_key_value_heads * head_dim);
         let mut value = self.reader(self.names.value, normed, num_key_value_heads * head_dim);
@@ -159,7 +207,9 @@ impl DecoderBuilder<'_> {
         }
 
         let weights = [query, key, value];
-        let mut outputs = weights.clone().map(|weight| self.graph.linear(weight, normed.edge));
+        let mut outputs = weights
+            .clone()
+            .map(|weight| self.graph.linear(weight, normed.edge));
         self.allow_balancing(normed, &outputs);
         if spec.has_biases {
             for (output, weight) in outputs.iter_mut().zip(&weights) {
@@ -171,14 +221,22 @@ impl DecoderBuilder<'_> {
             queries = self.head_norm(self.names.query_norm, queries, scale);
             keys = self.head_norm(self.names.key_norm, keys, 1.0);
         }
-        AttentionInputs { queries, keys, values }
+        AttentionInputs {
+            queries,
+            keys,
+            values,
+        }
     }
 
     /// Adds a linear layer's bias to its output, in the same basis and with the same factor.
     fn bias(&mut self, linear: &Weight, output: EdgeId) -> EdgeId {
         let name = format!("{}.bias", linear.name);
         let vector = Weight::vector(&name, name.clone(), linear.outputs);
-        let bias = Weight { factor: linear.factor, input_basis: linear.output_basis, ..vector };
+        let bias = Weight {
+            factor: linear.factor,
+            input_basis: linear.output_basis,
+            ..vector
+        };
         self.graph.weighted(Op::Bias, bias, output)
     }
 
@@ -203,8 +261,12 @@ impl DecoderBuilder<'_> {
     fn feed_forward(&mut self, stream: EdgeId) -> EdgeId {
         let width = self.config.intermediate_size;
         let normed = self.layer_norm(self.names.feed_forward_norm, stream);
-        let gate = self.graph.linear(self.reader(self.names.gate, &normed, width), normed.edge);
-        let up = self.graph.linear(self.reader(self.names.up, &normed, width), normed.edge);
+        let gate = self
+            .graph
+            .linear(self.reader(self.names.gate, &normed, width), normed.edge);
+        let up = self
+            .graph
+            .linear(self.reader(self.names.up, &normed, width), normed.edge);
         self.allow_balancing(&normed, &[gate, up]);
         let sigmoid = self.node("mlp.sigmoid", Op::Activation(Function::Sigmoid), &[gate]);
         let silu = self.node("mlp.silu", Op::Mul, &[gate, sigmoid]);
@@ -219,7 +281,8 @@ impl DecoderBuilder<'_> {
         } else {
             self.writer(self.names.down, product, None)
         };
-        self.graph.residual(&self.path("mlp.residual"), stream, update)
+        self.graph
+            .residual(&self.path("mlp.residual"), stream, update)
     }
 
     fn layer_norm(&mut self, name: &str, stream: EdgeId) -> Normed {
@@ -233,10 +296,18 @@ impl DecoderBuilder<'_> {
         let normed = self.rms_norm(name, stream, width);
         let Some(Basis::Hadamard { size }) = self.stream_basis else {
             let gain = Gain::ToFold(format!("{}.weight", self.path(name)));
-            return Normed { edge: normed, basis: self.stream_basis, gain };
+            return Normed {
+                edge: normed,
+                basis: self.stream_basis,
+                gain,
+            };
         };
         // The gain belongs to the original basis, and a Hadamard is its own inverse.
-        let original = self.node(&format!("{name}.unrotate"), Op::Hadamard { size }, &[normed]);
+        let original = self.node(
+            &format!("{name}.unrotate"),
+            Op::Hadamard { size },
+            &[normed],
+        );
         let gained = self.gain(name, original, width, 1.0);
         // Here one outlier channel sets the range, and late layers cancel it so nearly that it may take either sign.
         self.graph.edge(original).bounds = Bounds::Symmetric;
@@ -258,7 +329,8 @@ impl DecoderBuilder<'_> {
         let path = self.path(norm);
         let vector = Weight::vector(&path, format!("{path}.weight"), width);
         let gain = self.graph.add_weight(Weight { factor, ..vector });
-        self.graph.node(&format!("{path}.gain"), Op::Gain(gain), &[input])
+        self.graph
+            .node(&format!("{path}.gain"), Op::Gain(gain), &[input])
     }
 
     /// Lets calibration rescale a norm's output, if its gain is a node of its own.
@@ -280,8 +352,16 @@ impl DecoderBuilder<'_> {
 
     /// A linear layer whose output is in the basis of the residual stream.
     fn writer(&mut self, name: &str, input: EdgeId, input_basis: Option<Basis>) -> EdgeId {
-        let stored = Weight::stored(&self.path(name), self.config.hidden_size, self.graph.width(input));
-        let weight = Weight { input_basis, output_basis: self.stream_basis, ..stored };
+        let stored = Weight::stored(
+            &self.path(name),
+            self.config.hidden_size,
+            self.graph.width(input),
+        );
+        let weight = Weight {
+            input_basis,
+            output_basis: self.stream_basis,
+            ..stored
+        };
         self.graph.linear(weight, input)
     }
 

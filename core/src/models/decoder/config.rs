@@ -11,14 +11,20 @@ use crate::{Result, ensure, error};
 const FIRST_CONTEXT: &str = "original_max_position_embeddings";
 
 impl Decoder {
-    pub(in crate::models) fn from_hugging_face(family: &'static Family, mut config: Value) -> Result<Self> {
+    pub(in crate::models) fn from_hugging_face(
+        family: &'static Family,
+        mut config: Value,
+    ) -> Result<Self> {
         refuse_other_layers(&config)?;
         refuse_other_classes(family, &config)?;
         (family.complete)(&mut config)?;
         fill_usual_defaults(&mut config);
         read_rope(&mut config)?;
 
-        let own_keys = family.own_keys.iter().map(|&key| (key, config[key].clone()));
+        let own_keys = family
+            .own_keys
+            .iter()
+            .map(|&key| (key, config[key].clone()));
         config["own_keys"] = own_keys.collect();
         config["architecture"] = json!(family);
         let decoder: Self = parse(config)?;
@@ -46,7 +52,11 @@ fn refuse_other_classes(family: &Family, config: &Value) -> Result<()> {
     for class in config["architectures"].as_array().into_iter().flatten() {
         let name = class.as_str().unwrap_or_default();
         let is_known = name.eq_ignore_ascii_case(&causal) || name.eq_ignore_ascii_case(&headless);
-        ensure!(is_known, Unsupported, "the {class} architecture is not supported. Bring a {causal}.");
+        ensure!(
+            is_known,
+            Unsupported,
+            "the {class} architecture is not supported. Bring a {causal}."
+        );
     }
     Ok(())
 }
@@ -55,7 +65,9 @@ fn refuse_other_classes(family: &Family, config: &Value) -> Result<()> {
 fn fill_usual_defaults(config: &mut Value) {
     let heads = config["num_attention_heads"].as_u64();
     let hidden_size = config["hidden_size"].as_u64();
-    let head_size = hidden_size.zip(heads).and_then(|(size, heads)| size.checked_div(heads));
+    let head_size = hidden_size
+        .zip(heads)
+        .and_then(|(size, heads)| size.checked_div(heads));
     fill(config, "num_key_value_heads", json!(heads));
     fill(config, "head_dim", json!(head_size.unwrap_or_default()));
     fill(config, "rms_norm_eps", json!(1e-6));
@@ -65,10 +77,18 @@ fn fill_usual_defaults(config: &mut Value) {
 
 /// Leaves the base in `rope_theta` and any scaling in `rope_scaling`, whichever of their spellings the file has.
 fn read_rope(config: &mut Value) -> Result<()> {
-    let has_old_spelling = config["rope_scaling"].as_object().is_some_and(|keys| !keys.is_empty());
-    let key = if has_old_spelling { "rope_scaling" } else { "rope_parameters" };
+    let has_old_spelling = config["rope_scaling"]
+        .as_object()
+        .is_some_and(|keys| !keys.is_empty());
+    let key = if has_old_spelling {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    };
     let mut rope = config[key].clone();
-    let is_flat = rope.as_object().is_some_and(|keys| !keys.values().any(Value::is_object));
+    let is_flat = rope
+        .as_object()
+        .is_some_and(|keys| !keys.values().any(Value::is_object));
     ensure!(
         is_flat || rope.is_null(),
         Unsupported,
@@ -82,13 +102,20 @@ fn read_rope(config: &mut Value) -> Result<()> {
         None | Some("default") => Value::Null,
         Some("llama3") => {
             // The key at the top of the file overrules the one among RoPE's own.
-            let places = [&config[FIRST_CONTEXT], &rope[FIRST_CONTEXT], &config["max_position_embeddings"]];
+            let places = [
+                &config[FIRST_CONTEXT],
+                &rope[FIRST_CONTEXT],
+                &config["max_position_embeddings"],
+            ];
             let first_context = json!(places.into_iter().find(|value| !value.is_null()));
             rope[FIRST_CONTEXT] = first_context;
             rope
         }
         Some(other) => {
-            return Err(error!(Unsupported, "{key}: {other:?} RoPE scaling is not supported, only \"llama3\"."));
+            return Err(error!(
+                Unsupported,
+                "{key}: {other:?} RoPE scaling is not supported, only \"llama3\"."
+            ));
         }
     };
     Ok(())

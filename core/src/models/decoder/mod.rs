@@ -62,7 +62,11 @@ pub struct TiedTensors {
 
 impl Decoder {
     pub(super) fn to_hugging_face(&self) -> Value {
-        let untied = Self { tie_word_embeddings: false, own_keys: Map::new(), ..self.clone() };
+        let untied = Self {
+            tie_word_embeddings: false,
+            own_keys: Map::new(),
+            ..self.clone()
+        };
         let mut config = json!(untied);
         let keys = config.as_object_mut().expect("a struct is an object");
         keys.remove("architecture");
@@ -83,19 +87,36 @@ impl Decoder {
         within("intermediate_size", self.intermediate_size, 1 << 15)?;
         within("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS)?;
         within("num_attention_heads", self.num_attention_heads, 128)?;
-        within("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads)?;
+        within(
+            "num_key_value_heads",
+            self.num_key_value_heads,
+            self.num_attention_heads,
+        )?;
         within("head_dim", self.head_dim, 256)?;
-        within("max_position_embeddings", self.max_position_embeddings, 1 << 24)?;
+        within(
+            "max_position_embeddings",
+            self.max_position_embeddings,
+            1 << 24,
+        )?;
         if let Some(window) = self.sliding_window {
             within("sliding_window", window, 1 << 24)?;
         }
-        ensure!(self.head_dim.is_multiple_of(4), Unsupported, "head_dim must be a multiple of 4");
         ensure!(
-            self.num_attention_heads.is_multiple_of(self.num_key_value_heads),
+            self.head_dim.is_multiple_of(4),
+            Unsupported,
+            "head_dim must be a multiple of 4"
+        );
+        ensure!(
+            self.num_attention_heads
+                .is_multiple_of(self.num_key_value_heads),
             Input,
             "num_attention_heads must be a multiple of num_key_value_heads"
         );
-        ensure!(self.rms_norm_eps > 0.0, Input, "rms_norm_eps must be positive");
+        ensure!(
+            self.rms_norm_eps > 0.0,
+            Input,
+            "rms_norm_eps must be positive"
+        );
         let is_sound = |frequency: &f32| frequency.is_finite() && *frequency > 0.0;
         ensure!(
             self.rope().frequencies.iter().all(is_sound),
@@ -109,7 +130,10 @@ impl Decoder {
     }
 
     pub(super) fn recipe_defaults(&self) -> RecipeDefaults {
-        RecipeDefaults { kv: self.family.default_kv, instead_of_budget: None }
+        RecipeDefaults {
+            kv: self.family.default_kv,
+            instead_of_budget: None,
+        }
     }
 
     pub fn tied_tensors(&self) -> Option<TiedTensors> {
@@ -127,7 +151,12 @@ impl Decoder {
 
     /// The layer that Llama has. A family changes what differs.
     pub(super) fn usual_layer(&self) -> LayerSpec {
-        LayerSpec { rope: Some(self.rope()), mask: Mask::Causal, has_biases: false, has_head_norms: false }
+        LayerSpec {
+            rope: Some(self.rope()),
+            mask: Mask::Causal,
+            has_biases: false,
+            has_head_norms: false,
+        }
     }
 
     fn rope(&self) -> Rope {

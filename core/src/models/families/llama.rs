@@ -8,8 +8,14 @@ use crate::models::decoder::{Decoder, LayerSpec, Names};
 use crate::models::settings::{fill, require};
 use crate::quant::KvFormat;
 
-pub static FAMILY: Family =
-    Family { name: "Llama", names: Names::LLAMA, default_kv: KvFormat::Int8, complete, own_keys: &[], layer };
+pub static FAMILY: Family = Family {
+    name: "Llama",
+    names: Names::LLAMA,
+    default_kv: KvFormat::Int8,
+    complete,
+    own_keys: &[],
+    layer,
+};
 
 fn complete(config: &mut Value) -> Result<()> {
     require(config, "attention_bias", json!(false))?;

@@ -9,8 +9,14 @@ use crate::models::decoder::{Decoder, LayerSpec, Names};
 use crate::models::settings::{fill, require};
 use crate::quant::KvFormat;
 
-pub static FAMILY: Family =
-    Family { name: "Mistral", names: Names::LLAMA, default_kv: KvFormat::Int8, complete, own_keys: &[], layer };
+pub static FAMILY: Family = Family {
+    name: "Mistral",
+    names: Names::LLAMA,
+    default_kv: KvFormat::Int8,
+    complete,
+    own_keys: &[],
+    layer,
+};
 
 fn complete(config: &mut Value) -> Result<()> {
     require(config, "attention_bias", json!(false))?;
@@ -28,5 +34,8 @@ fn complete(config: &mut Value) -> Result<()> {
 
 fn layer(config: &Decoder, _number: usize) -> Result<LayerSpec> {
     let mask = config.sliding_window.map_or(Mask::Causal, Mask::Sliding);
-    Ok(LayerSpec { mask, ..config.usual_layer() })
+    Ok(LayerSpec {
+        mask,
+        ..config.usual_layer()
+    })
 }

@@ -14,7 +14,12 @@ use super::decoder::{Decoder, LayerSpec, Names};
 use crate::quant::KvFormat;
 use crate::{Result, ensure};
 
-static ALL: &[&Family] = &[&llama::FAMILY, &mistral::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY];
+static ALL: &[&Family] = &[
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+];
 
 /// How one family differs from the others.
 pub struct Family {
@@ -33,7 +38,9 @@ pub struct Family {
 
 impl Family {
     pub fn find(model_type: &str) -> Option<&'static Self> {
-        ALL.iter().copied().find(|family| family.name.eq_ignore_ascii_case(model_type))
+        ALL.iter()
+            .copied()
+            .find(|family| family.name.eq_ignore_ascii_case(model_type))
     }
 
     pub fn names() -> Vec<&'static str> {
@@ -101,6 +108,7 @@ impl Serialize for Family {
 impl<'de> Deserialize<'de> for &'static Family {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
         let name = String::deserialize(deserializer)?;
-        Family::find(&name).ok_or_else(|| de::Error::custom(format!("the family {name:?} needs a newer hexquant")))
+        Family::find(&name)
+            .ok_or_else(|| de::Error::custom(format!("the family {name:?} needs a newer hexquant")))
     }
 }

@@ -30,12 +30,20 @@ fn complete(config: &mut Value) -> Result<()> {
 pub(super) fn complete_any_qwen(config: &mut Value) -> Result<()> {
     default_key_heads(config, 32);
     fill(config, "max_position_embeddings", json!(32_768));
-    let has_window = config["use_sliding_window"] == true && config.get("sliding_window") != Some(&Value::Null);
-    let first_sliding = config["max_window_layers"].as_u64().unwrap_or(FIRST_SLIDING_LAYER);
-    let reaches_it = config["num_hidden_layers"].as_u64().is_some_and(|layers| first_sliding < layers);
+    let has_window =
+        config["use_sliding_window"] == true && config.get("sliding_window") != Some(&Value::Null);
+    let first_sliding = config["max_window_layers"]
+        .as_u64()
+        .unwrap_or(FIRST_SLIDING_LAYER);
+    let reaches_it = config["num_hidden_layers"]
+        .as_u64()
+        .is_some_and(|layers| first_sliding < layers);
     require_full_attention(config, has_window && reaches_it)
 }
 
 fn layer(config: &Decoder, _number: usize) -> Result<LayerSpec> {
-    Ok(LayerSpec { has_biases: true, ..config.usual_layer() })
+    Ok(LayerSpec {
+        has_biases: true,
+        ..config.usual_layer()
+    })
 }

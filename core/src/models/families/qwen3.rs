@@ -25,5 +25,8 @@ fn complete(config: &mut Value) -> Result<()> {
 }
 
 fn layer(config: &Decoder, _number: usize) -> Result<LayerSpec> {
-    Ok(LayerSpec { has_head_norms: true, ..config.usual_layer() })
+    Ok(LayerSpec {
+        has_head_norms: true,
+        ..config.usual_layer()
+    })
 }

@@ -15,7 +15,10 @@ pub const ENCODER: &str = "encoder";
 /// The name of the graph from codes to audio.
 pub const DECODER: &str = "decoder";
 
-pub(super) const RECIPE_DEFAULTS: RecipeDefaults = RecipeDefaults { kv: KvFormat::Int16, instead_of_budget: Some("mimi-w4-conv8") };
+pub(super) const RECIPE_DEFAULTS: RecipeDefaults = RecipeDefaults {
+    kv: KvFormat::Int16,
+    instead_of_budget: Some("mimi-w4-conv8"),
+};
 
 /// Speech models that build on Mimi use this many of its codebooks.
 const USUAL_CODEBOOKS: usize = 8;
@@ -86,7 +89,11 @@ impl Mimi {
     pub fn codebooks(&self, wanted: Option<usize>) -> Result<usize> {
         let most = self.num_quantizers;
         let count = wanted.unwrap_or(most.min(USUAL_CODEBOOKS));
-        ensure!((1..=most).contains(&count), Input, "this codec takes from 1 to {most} codebooks, not {count}");
+        ensure!(
+            (1..=most).contains(&count),
+            Input,
+            "this codec takes from 1 to {most} codebooks, not {count}"
+        );
         Ok(count)
     }
 
@@ -98,7 +105,11 @@ impl Mimi {
         let heads = size("num_attention_heads", defaults.num_attention_heads);
         let head_size = size("hidden_size", defaults.hidden_size) / heads.max(1);
         fill(&mut config, "head_dim", json!(head_size));
-        fill(&mut config, "upsampling_ratios", json!(defaults.upsampling_ratios));
+        fill(
+            &mut config,
+            "upsampling_ratios",
+            json!(defaults.upsampling_ratios),
+        );
 
         let mut mimi: Self = parse(config.clone())?;
         if let Some(theta) = config["rope_parameters"]["rope_theta"].as_f64() {
@@ -128,7 +139,10 @@ impl Mimi {
             ("use_conv_shortcut", json!(false)),
             ("frame_rate", json!(frame_rate)),
             ("_frame_rate", json!(frame_rate)),
-            ("vector_quantization_hidden_dimension", json!(self.codebook_dim)),
+            (
+                "vector_quantization_hidden_dimension",
+                json!(self.codebook_dim),
+            ),
             ("rope_scaling", Value::Null),
             ("layer_types", Value::Null),
             ("encoder_config", Value::Null),
@@ -141,7 +155,10 @@ impl Mimi {
 
     /// The upsampler is no longer depthwise, since the solver spreads its error over all channels.
     pub(super) fn to_hugging_face(&self) -> Value {
-        let mut config = json!(Self { upsample_groups: 1, ..self.clone() });
+        let mut config = json!(Self {
+            upsample_groups: 1,
+            ..self.clone()
+        });
         config["vector_quantization_hidden_dimension"] = json!(self.codebook_dim);
         config["model_type"] = json!("mimi");
         config["architectures"] = json!(["MimiModel"]);
@@ -152,7 +169,11 @@ impl Mimi {
     pub(super) fn validate(&self) -> Result<()> {
         within("sampling_rate", self.sampling_rate, 96_000)?;
         within("num_filters", self.num_filters, 128)?;
-        within("the number of upsampling_ratios", self.upsampling_ratios.len(), 4)?;
+        within(
+            "the number of upsampling_ratios",
+            self.upsampling_ratios.len(),
+            4,
+        )?;
         within("kernel_size", self.kernel_size, 9)?;
         within("last_kernel_size", self.last_kernel_size, 7)?;
         within("residual_kernel_size", self.residual_kernel_size, 7)?;
@@ -161,7 +182,11 @@ impl Mimi {
         within("intermediate_size", self.intermediate_size, 1 << 14)?;
         within("num_hidden_layers", self.num_hidden_layers, 64)?;
         within("num_attention_heads", self.num_attention_heads, 64)?;
-        within("num_key_value_heads", self.num_key_value_heads, self.num_attention_heads)?;
+        within(
+            "num_key_value_heads",
+            self.num_key_value_heads,
+            self.num_attention_heads,
+        )?;
         within("head_dim", self.head_dim, 256)?;
         within("sliding_window", self.sliding_window, 4096)?;
         within("num_quantizers", self.num_quantizers, 64)?;
@@ -170,17 +195,42 @@ impl Mimi {
         for &ratio in &self.upsampling_ratios {
             within("an upsampling ratio", ratio, 8)?;
         }
-        ensure!(self.sampling_rate >= 8000, Unsupported, "sampling_rate must be at least 8000");
-        ensure!(self.num_quantizers > 1, Unsupported, "num_quantizers must be at least 2");
-        ensure!(self.codebook_dim != self.hidden_size, Unsupported, "codebook_dim must differ from hidden_size");
-        ensure!(self.head_dim.is_multiple_of(4), Unsupported, "head_dim must be a multiple of 4");
         ensure!(
-            self.num_attention_heads.is_multiple_of(self.num_key_value_heads),
+            self.sampling_rate >= 8000,
+            Unsupported,
+            "sampling_rate must be at least 8000"
+        );
+        ensure!(
+            self.num_quantizers > 1,
+            Unsupported,
+            "num_quantizers must be at least 2"
+        );
+        ensure!(
+            self.codebook_dim != self.hidden_size,
+            Unsupported,
+            "codebook_dim must differ from hidden_size"
+        );
+        ensure!(
+            self.head_dim.is_multiple_of(4),
+            Unsupported,
+            "head_dim must be a multiple of 4"
+        );
+        ensure!(
+            self.num_attention_heads
+                .is_multiple_of(self.num_key_value_heads),
             Unsupported,
             "num_attention_heads must be a multiple of num_key_value_heads"
         );
-        ensure!([1, self.hidden_size].contains(&self.upsample_groups), Unsupported, "upsample_groups must be 1 or hidden_size");
-        ensure!(self.norm_eps > 0.0 && self.rope_theta >= 1.0, Unsupported, "norm_eps and rope_theta must be positive");
+        ensure!(
+            [1, self.hidden_size].contains(&self.upsample_groups),
+            Unsupported,
+            "upsample_groups must be 1 or hidden_size"
+        );
+        ensure!(
+            self.norm_eps > 0.0 && self.rope_theta >= 1.0,
+            Unsupported,
+            "norm_eps and rope_theta must be positive"
+        );
         Ok(())
     }
 }

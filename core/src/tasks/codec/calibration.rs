@@ -11,7 +11,7 @@ use crate::calibrate::cost::Workload;
 use crate::calibrate::{Effort, ErrorMeasure, Headroom, Tuning};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Dataset, Sample, speech};
-use crate::graph::EdgeRole;
+use crate::graph::{EdgeRole, WeightId};
 use crate::interpreter::Input;
 use crate::recipe::Plan;
 use crate::tasks::{DataRequest, Prepared, Quantizing};
@@ -33,12 +33,21 @@ impl Quantizing for Codec<'_> {
     }
 
     async fn extras(&self, _checkpoint: &Checkpoint) -> Result<Extras> {
-        Ok(Extras { probe_bytes: probe::shape(self.0).bytes(), ..Extras::default() })
+        Ok(Extras {
+            probe_bytes: probe::shape(self.0).bytes(),
+            ..Extras::default()
+        })
     }
 
     fn workload(&self, request: &DataRequest) -> Workload {
-        let windows = request.windows.count.unwrap_or(default_windows(request.effort));
-        Workload::new(windows, request.windows.len.unwrap_or(speech::DEFAULT_WINDOW_LEN))
+        let windows = request
+            .windows
+            .count
+            .unwrap_or(default_windows(request.effort));
+        Workload::new(
+            windows,
+            request.windows.len.unwrap_or(speech::DEFAULT_WINDOW_LEN),
+        )
     }
 
     fn report_window_len(&self) -> usize {
@@ -47,11 +56,17 @@ impl Quantizing for Codec<'_> {
 
     fn report_memory(&self, plan: &Plan) -> u64 {
         // A stream needs every layer at each step, so the whole original is held beside the whole artifact.
-        let whole = |(id, ..)| size_of::<f32>() as u64 * plan.network[id].elements() + plan.weight_bytes(id);
-        plan.weights().map(whole).sum()
+        let whole = |id: WeightId| {
+            size_of::<f32>() as u64 * plan.network[id].elements() + plan.weight_bytes(id)
+        };
+        plan.weights().map(|(id, ..)| whole(id)).sum()
     }
 
-    async fn prepare(&self, checkpoint: &Checkpoint, request: &DataRequest<'_>) -> Result<Prepared> {
+    async fn prepare(
+        &self,
+        checkpoint: &Checkpoint,
+        request: &DataRequest<'_>,
+    ) -> Result<Prepared> {
         let shape = speech::Shape::new(self.0, request.windows, default_windows(request.effort))?;
         let is_own = !request.own.is_empty();
         let (recorded, held_out) = if is_own {
@@ -73,7 +88,11 @@ impl Quantizing for Codec<'_> {
             own: if is_own { fitted } else { 0 },
             distinct_rows: None,
         };
-        Ok(Prepared { dataset, extras: self.extras(checkpoint).await?, examiner: Box::new(CodecExaminer { held_out }) })
+        Ok(Prepared {
+            dataset,
+            extras: self.extras(checkpoint).await?,
+            examiner: Box::new(CodecExaminer { held_out }),
+        })
     }
 }
 

@@ -23,13 +23,27 @@ pub struct CodecEvaluation {
 
 impl CodecEvaluation {
     /// `reference` is as [`crate::tasks::confirm_reference`] gives it.
-    pub async fn new(backend: Arc<dyn Backend>, reference: &Checkpoint, codebooks: Option<usize>) -> Result<Self> {
+    pub async fn new(
+        backend: Arc<dyn Backend>,
+        reference: &Checkpoint,
+        codebooks: Option<usize>,
+    ) -> Result<Self> {
         let original = CodecSimulator::original(backend, reference, codebooks).await?;
-        Ok(Self { agreements: vec![0; original.codebooks()], original, waveform: Energies::default(), frames: 0 })
+        Ok(Self {
+            agreements: vec![0; original.codebooks()],
+            original,
+            waveform: Energies::default(),
+            frames: 0,
+        })
     }
 
     /// Scores a clip as one stream, which silence fills to a whole frame.
-    pub async fn add(&mut self, model: &mut dyn CodecStep, mut clip: AudioReader, on_progress: &dyn Fn(f32)) -> Result<()> {
+    pub async fn add(
+        &mut self,
+        model: &mut dyn CodecStep,
+        mut clip: AudioReader,
+        on_progress: &dyn Fn(f32),
+    ) -> Result<()> {
         let frame_len = model.config().frame_len();
         let step_len = CodecSimulator::FRAMES_AT_ONCE * frame_len;
         let mut pending = Vec::new();
@@ -46,7 +60,12 @@ impl CodecEvaluation {
         Ok(())
     }
 
-    pub async fn add_frames(&mut self, model: &mut dyn CodecStep, position: usize, samples: &[f32]) -> Result<()> {
+    pub async fn add_frames(
+        &mut self,
+        model: &mut dyn CodecStep,
+        position: usize,
+        samples: &[f32],
+    ) -> Result<()> {
         let codebooks = model.codebooks();
         let codes = self.original.encode(position, samples).await?;
         let found_codes = model.encode(position, samples).await?;
@@ -75,22 +94,44 @@ impl CodecEvaluation {
     }
 
     /// Finds where the error arises, on whole frames of audio. A block's error is a share of its output's size.
-    pub async fn diagnose(&mut self, model: &mut CodecSimulator, artifact: &Artifact, samples: &[f32]) -> Result<Diagnostics> {
+    pub async fn diagnose(
+        &mut self,
+        model: &mut CodecSimulator,
+        artifact: &Artifact,
+        samples: &[f32],
+    ) -> Result<Diagnostics> {
         let original = self.original.whole_program().await?;
         let simulated = model.whole_program().await?;
         let backend = simulated.backend();
         let network = simulated.network();
-        let mut expected = original.start(original.network().first_graph(), 0, vec![backend.upload(samples.into(), 1)]);
-        let mut found = simulated.start(network.first_graph(), 0, vec![backend.upload(samples.into(), 1)]);
+        let mut expected = original.start(
+            original.network().first_graph(),
+            0,
+            vec![backend.upload(samples.into(), 1)],
+        );
+        let mut found = simulated.start(
+            network.first_graph(),
+            0,
+            vec![backend.upload(samples.into(), 1)],
+        );
 
         let mut diagnostics = Diagnostics::default();
         for (float_block, block) in original.network().blocks().iter().zip(network.blocks()) {
             original.run_block(&mut Stream::default(), &mut expected, float_block, None);
-            clipping::run_and_note(artifact, simulated, block, std::slice::from_mut(&mut found), &mut diagnostics.clipping).await?;
-            if network.output_of(block) == Some(Signal::Codes) {
+            clipping::run_and_note(
+                artifact,
+                simulated,
+                block,
+                std::slice::from_mut(&mut found),
+                &mut diagnostics.clipping,
+            )
+            .await?;
+            if network.output_of(block.nodes) == Some(Signal::Codes) {
                 found = found.with_output(expected.output().clone());
             } else {
-                let squared = backend.pooled_error(found.output(), expected.output()).await?;
+                let squared = backend
+                    .pooled_error(found.output(), expected.output())
+                    .await?;
                 // JSON can hold only a finite number.
                 diagnostics.layer_errors.push(squared.sqrt().min(f32::MAX));
             }

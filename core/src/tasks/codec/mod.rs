@@ -27,7 +27,11 @@ pub(super) struct Codec<'a>(pub &'a Mimi);
 #[async_trait(?Send)]
 impl Task for Codec<'_> {
     fn data_kind(&self) -> DataKind {
-        DataKind { name: "audio", formats: "WAV, FLAC, MP3 or Ogg", has_extension: has_audio_extension }
+        DataKind {
+            name: "audio",
+            formats: "WAV, FLAC, MP3 or Ogg",
+            has_extension: has_audio_extension,
+        }
     }
 
     fn position_name(&self) -> &'static str {
@@ -53,10 +57,22 @@ impl Task for Codec<'_> {
         runner.codec(None).map(drop)
     }
 
-    async fn scorer(&self, _artifact: &Artifact, clips: Vec<Rc<dyn Source>>, options: ScoringOptions) -> Result<Box<dyn Scorer>> {
+    async fn scorer(
+        &self,
+        _artifact: &Artifact,
+        clips: Vec<Rc<dyn Source>>,
+        options: ScoringOptions,
+    ) -> Result<Box<dyn Scorer>> {
         let has_windows = options.windows.count.is_some() || options.windows.len.is_some();
-        ensure!(!has_windows, Input, "a codec is scored on all of the audio. Leave the windows out.");
-        Ok(Box::new(CodecScorer { clips, codebooks: options.codebooks }))
+        ensure!(
+            !has_windows,
+            Input,
+            "a codec is scored on all of the audio. Leave the windows out."
+        );
+        Ok(Box::new(CodecScorer {
+            clips,
+            codebooks: options.codebooks,
+        }))
     }
 
     #[cfg(feature = "quantizer")]
@@ -73,15 +89,26 @@ struct CodecScorer {
 #[async_trait(?Send)]
 impl Scorer for CodecScorer {
     async fn score(&self, scoring: Scoring<'_>) -> Result<Score> {
-        let Scoring { backend, artifact, reference, .. } = scoring;
+        let Scoring {
+            backend,
+            artifact,
+            reference,
+            ..
+        } = scoring;
         let mut model = match scoring.runner {
             Some(runner) => runner.codec(self.codebooks)?,
-            None => Box::new(CodecSimulator::new(backend.clone(), artifact, self.codebooks)?),
+            None => Box::new(CodecSimulator::new(
+                backend.clone(),
+                artifact,
+                self.codebooks,
+            )?),
         };
-        let mut evaluation = CodecEvaluation::new(backend.clone(), reference, Some(model.codebooks())).await?;
+        let mut evaluation =
+            CodecEvaluation::new(backend.clone(), reference, Some(model.codebooks())).await?;
         for (index, file) in self.clips.iter().enumerate() {
             let clip = AudioReader::from_source(&**file, model.config().sampling_rate).await?;
-            let on_progress = |share| (scoring.on_progress)((index as f32 + share) / self.clips.len() as f32);
+            let on_progress =
+                |share| (scoring.on_progress)((index as f32 + share) / self.clips.len() as f32);
             evaluation.add(&mut *model, clip, &on_progress).await?;
         }
         Ok(Score::Audio(evaluation.quality()))

@@ -13,7 +13,11 @@ const FRAMES: usize = 6;
 const LEAST_AGREEING_FRAMES: usize = 2;
 
 pub(super) fn shape(config: &Mimi) -> ProbeShape {
-    ProbeShape { symbols: FRAMES * config.num_quantizers, alphabet: config.codebook_size, outputs: config.num_quantizers }
+    ProbeShape {
+        symbols: FRAMES * config.num_quantizers,
+        alphabet: config.codebook_size,
+        outputs: config.num_quantizers,
+    }
 }
 
 /// A gliding buzz, roughly like a vowel. Files hold what it gives, so it never changes.
@@ -44,9 +48,14 @@ pub(super) async fn make(artifact: &Artifact) -> Result<Probe> {
     let config = artifact.codec()?;
     let mut model = CodecSimulator::new(Arc::new(Cpu), artifact, Some(config.num_quantizers))?;
     let codes = model.encode(0, &tone(config)).await?;
-    let mut probe = Probe { symbols: codes.into_iter().map(u32::from).collect(), expected: Vec::new() };
+    let mut probe = Probe {
+        symbols: codes.into_iter().map(u32::from).collect(),
+        expected: Vec::new(),
+    };
     for codebooks in 1..=config.num_quantizers {
-        let audio = model.decode_with(codebooks, 0, &first_codes(&probe, codebooks)).await?;
+        let audio = model
+            .decode_with(codebooks, 0, &first_codes(&probe, codebooks))
+            .await?;
         probe.expected.push(sampled(&audio));
     }
     Ok(probe)
@@ -60,13 +69,25 @@ pub async fn check_probe(artifact: &Artifact, model: &mut dyn CodecStep) -> Resu
     let expected = first_codes(&artifact.probe, codebooks);
     let found = model.encode(0, &tone(config)).await?;
     let first_of_each_frame = expected.iter().zip(&found).step_by(codebooks);
-    let agreeing = first_of_each_frame.filter(|(expected, found)| expected == found).count();
-    ensure!(agreeing >= LEAST_AGREEING_FRAMES, Device, "only {agreeing} of the probe's {FRAMES} frames got their expected code");
-    check_output(&artifact.probe.expected[codebooks - 1], &model.decode(0, &expected).await?)
+    let agreeing = first_of_each_frame
+        .filter(|(expected, found)| expected == found)
+        .count();
+    ensure!(
+        agreeing >= LEAST_AGREEING_FRAMES,
+        Device,
+        "only {agreeing} of the probe's {FRAMES} frames got their expected code"
+    );
+    check_output(
+        &artifact.probe.expected[codebooks - 1],
+        &model.decode(0, &expected).await?,
+    )
 }
 
 /// The probe's codes in its first few codebooks, frame by frame.
 fn first_codes(probe: &Probe, codebooks: usize) -> Vec<u16> {
     let frames = probe.symbols.chunks(probe.symbols.len() / FRAMES);
-    frames.flat_map(|frame| &frame[..codebooks]).map(|&code| code as u16).collect()
+    frames
+        .flat_map(|frame| &frame[..codebooks])
+        .map(|&code| code as u16)
+        .collect()
 }

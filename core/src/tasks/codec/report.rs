@@ -38,10 +38,23 @@ impl Examiner for CodecExaminer {
         let quality = score(scoring, &speech, Some(&mut diagnostics), &show).await?;
         let mut own_data = None;
         if !self.held_out.is_empty() {
-            own_data = Some(score(scoring, &self.held_out, None, &|done| show(speech.len() + done)).await?);
+            own_data = Some(
+                score(scoring, &self.held_out, None, &|done| {
+                    show(speech.len() + done)
+                })
+                .await?,
+            );
         }
-        let grades = Grades { built_in: grade(&quality), own: own_data.as_ref().map(grade) };
-        Ok(Report { figures: Figures::Audio { quality, own_data }, diagnostics, grade: grades.worse(), verdict: grades.verdict(WORDING) })
+        let grades = Grades {
+            built_in: grade(&quality),
+            own: own_data.as_ref().map(grade),
+        };
+        Ok(Report {
+            figures: Figures::Audio { quality, own_data },
+            diagnostics,
+            grade: grades.worse(),
+            verdict: grades.verdict(WORDING),
+        })
     }
 }
 
@@ -58,17 +71,31 @@ async fn built_in_speech(assessment: Assessment<'_>) -> Result<Vec<f32>> {
 }
 
 /// `on_samples` is told how many samples are done.
-async fn score(scoring: Scoring<'_>, speech: &[f32], diagnostics: Option<&mut Diagnostics>, on_samples: &dyn Fn(usize)) -> Result<AudioQuality> {
-    let Scoring { backend, artifact, reference, .. } = scoring;
+async fn score(
+    scoring: Scoring<'_>,
+    speech: &[f32],
+    diagnostics: Option<&mut Diagnostics>,
+    on_samples: &dyn Fn(usize),
+) -> Result<AudioQuality> {
+    let Scoring {
+        backend,
+        artifact,
+        reference,
+        ..
+    } = scoring;
     let mut model = CodecSimulator::new(backend.clone(), artifact, None)?;
     let mut evaluation = CodecEvaluation::new(backend.clone(), reference, None).await?;
     let step_len = CodecSimulator::FRAMES_AT_ONCE * model.config().frame_len();
     if let Some(diagnostics) = diagnostics {
         let first_step = &speech[..step_len.min(speech.len())];
-        *diagnostics = evaluation.diagnose(&mut model, artifact, first_step).await?;
+        *diagnostics = evaluation
+            .diagnose(&mut model, artifact, first_step)
+            .await?;
     }
     for (step, samples) in speech.chunks(step_len).enumerate() {
-        evaluation.add_frames(&mut model, step * CodecSimulator::FRAMES_AT_ONCE, samples).await?;
+        evaluation
+            .add_frames(&mut model, step * CodecSimulator::FRAMES_AT_ONCE, samples)
+            .await?;
         on_samples(step * step_len + samples.len());
     }
     Ok(evaluation.quality())

@@ -25,7 +25,13 @@ const MAX_BUILT_IN_LEN: usize = 4096;
 #[async_trait(?Send)]
 impl Quantizing for Text<'_> {
     fn tuning(&self) -> Tuning {
-        Tuning { accuracy: Accuracy::Rough, damping: 1.0, headroom, error_measure: ErrorMeasure::ByRow, trial_len: 128 }
+        Tuning {
+            accuracy: Accuracy::Rough,
+            damping: 1.0,
+            headroom,
+            error_measure: ErrorMeasure::ByRow,
+            trial_len: 128,
+        }
     }
 
     async fn extras(&self, checkpoint: &Checkpoint) -> Result<Extras> {
@@ -50,7 +56,11 @@ impl Quantizing for Text<'_> {
         all_weights.min(SAMPLE_MEMORY)
     }
 
-    async fn prepare(&self, checkpoint: &Checkpoint, request: &DataRequest<'_>) -> Result<Prepared> {
+    async fn prepare(
+        &self,
+        checkpoint: &Checkpoint,
+        request: &DataRequest<'_>,
+    ) -> Result<Prepared> {
         let tokenizer = Tokenizer::read(checkpoint).await?;
         let built_in = Corpus::new(&[request.built_in.open("calibration.jsonl").await?]);
         let count = default_windows(request);
@@ -60,12 +70,24 @@ impl Quantizing for Text<'_> {
         let mut held_out = Vec::new();
         if !request.own.is_empty() {
             let own = Corpus::new(request.own);
-            (fitted, held_out) = own.windows_and_held_out(&tokenizer, request.windows, count, request.held_out_windows, limit).await?;
+            (fitted, held_out) = own
+                .windows_and_held_out(
+                    &tokenizer,
+                    request.windows,
+                    count,
+                    request.held_out_windows,
+                    limit,
+                )
+                .await?;
         }
         let own = fitted.len();
         let mut range_only = Vec::new();
         match fitted.first().map(|window| built_in_windows(window.len())) {
-            None => fitted = built_in.windows(&tokenizer, request.windows, count, limit).await?,
+            None => {
+                fitted = built_in
+                    .windows(&tokenizer, request.windows, count, limit)
+                    .await?
+            }
             // However little the user brings, chat gets what it needs, unless a number of windows was asked for.
             Some(as_long) if blends(request) => {
                 let count = request.windows.count.unwrap_or(count);
@@ -77,7 +99,10 @@ impl Quantizing for Text<'_> {
         Ok(Prepared {
             dataset: dataset(fitted, range_only, own),
             extras: self.extras_with(&tokenizer.definition, tokenizer.chat.clone()),
-            examiner: Box::new(TextExaminer { tokenizer, held_out }),
+            examiner: Box::new(TextExaminer {
+                tokenizer,
+                held_out,
+            }),
         })
     }
 }
@@ -97,9 +122,17 @@ fn headroom(role: EdgeRole) -> Headroom {
     match role {
         // The residual stream is rounded again at every layer, so its step matters most. It gets the least where the
         // first token's outliers set the range. They vary little, and a norm hardly notices if they are clipped.
-        EdgeRole::Residual => Headroom { medians: 300.0, least: 1.1, most: 2.0 },
+        EdgeRole::Residual => Headroom {
+            medians: 300.0,
+            least: 1.1,
+            most: 2.0,
+        },
         // The least also covers RoPE, which at later positions may make a value larger by the square root of two.
-        _ => Headroom { medians: 1000.0, least: 1.5, most: 3.0 },
+        _ => Headroom {
+            medians: 1000.0,
+            least: 1.5,
+            most: 3.0,
+        },
     }
 }
 
@@ -121,17 +154,28 @@ fn blends(request: &DataRequest) -> bool {
 
 /// Windows of a built-in text that are as long as the user's, as far as the text allows.
 pub(super) fn built_in_windows(len: usize) -> Windows {
-    Windows { count: None, len: Some(len.min(MAX_BUILT_IN_LEN)) }
+    Windows {
+        count: None,
+        len: Some(len.min(MAX_BUILT_IN_LEN)),
+    }
 }
 
 fn dataset(fitted: Vec<Vec<u32>>, range_only: Vec<Vec<u32>>, own: usize) -> Dataset {
     /// A token tells the solver something new only if this many tokens up to it have not come together before.
     const PHRASE_LEN: usize = 3;
-    let phrases: HashSet<&[u32]> = fitted.iter().flat_map(|window| window.windows(PHRASE_LEN)).collect();
+    let phrases: HashSet<&[u32]> = fitted
+        .iter()
+        .flat_map(|window| window.windows(PHRASE_LEN))
+        .collect();
     Dataset {
         fitted: fitted.len(),
         own,
         distinct_rows: Some(phrases.len().max(1)),
-        samples: fitted.into_iter().chain(range_only).map(Input::Tokens).map(Sample::plain).collect(),
+        samples: fitted
+            .into_iter()
+            .chain(range_only)
+            .map(Input::Tokens)
+            .map(Sample::plain)
+            .collect(),
     }
 }

@@ -46,12 +46,21 @@ impl<'a> Evaluation<'a> {
 
     /// The context that a model needs for the longest window.
     pub fn context(&self) -> usize {
-        self.windows.iter().map(|window| window.tokens.len()).max().unwrap_or(0)
+        self.windows
+            .iter()
+            .map(|window| window.tokens.len())
+            .max()
+            .unwrap_or(0)
     }
 
     /// Scores the artifact in the simulator, and fills in `diagnostics` if they are given.
     pub async fn simulate(&self, mut diagnostics: Option<&mut Diagnostics>) -> Result<Quality> {
-        let Scoring { backend, artifact, on_progress, .. } = self.scoring;
+        let Scoring {
+            backend,
+            artifact,
+            on_progress,
+            ..
+        } = self.scoring;
         let network = &artifact.plan.network;
         let graph = network.graph(TEXT_GRAPH);
         let empty = artifact.program(backend.clone());
@@ -64,10 +73,19 @@ impl<'a> Evaluation<'a> {
             reference.pass_block(index).await?;
             let program = empty.loaded(artifact, block.nodes).await?;
             if let Some(diagnostics) = &mut diagnostics {
-                clipping::run_and_note(artifact, &program, block, &mut simulated, &mut diagnostics.clipping).await?;
+                clipping::run_and_note(
+                    artifact,
+                    &program,
+                    block,
+                    &mut simulated,
+                    &mut diagnostics.clipping,
+                )
+                .await?;
                 if let (BlockRole::Layer { .. }, Some(rotator)) = (&block.role, &rotator) {
                     // The first window is enough to see where error enters.
-                    let error = layer_error(&program, rotator, &reference.windows[0], &simulated[0]).await?;
+                    let error =
+                        layer_error(&program, rotator, &reference.windows[0], &simulated[0])
+                            .await?;
                     diagnostics.layer_errors.push(error);
                 }
             } else {
@@ -89,7 +107,9 @@ impl<'a> Evaluation<'a> {
             let all = model.step(0, &window.tokens, Logits::All).await?;
             let rows = Vec::from_iter(all.chunks(all.len() / window.tokens.len()));
             let logits = async |patch: Patch| {
-                let parts = rows[patch.positions].iter().map(|row| &row[patch.tokens.clone()]);
+                let parts = rows[patch.positions]
+                    .iter()
+                    .map(|row| &row[patch.tokens.clone()]);
                 Ok(Vec::from_iter(parts).concat())
             };
             tallies.extend(self.compare(&reference, index..index + 1, logits).await?);
@@ -99,7 +119,9 @@ impl<'a> Evaluation<'a> {
     }
 
     async fn start_reference(&self) -> Result<Reference> {
-        let Scoring { backend, reference, .. } = self.scoring;
+        let Scoring {
+            backend, reference, ..
+        } = self.scoring;
         let network = Arc::new(reference.config.float_network());
         let loader = Loader::new(backend.clone(), reference, network.clone(), 0);
         let empty = Program::float(backend.clone(), network.clone(), Accuracy::Float);
@@ -108,24 +130,44 @@ impl<'a> Evaluation<'a> {
         let mut windows = Vec::new();
         // Windows are embedded together, since a table on a server is slow to read for each.
         for batch in self.windows.chunks(Self::DEFAULT_WINDOWS) {
-            let tokens = Vec::from_iter(batch.iter().flat_map(|window| window.tokens.iter().copied()));
+            let tokens = Vec::from_iter(
+                batch
+                    .iter()
+                    .flat_map(|window| window.tokens.iter().copied()),
+            );
             let embeddings = loader.embed(&empty, table, &tokens).await?;
             let mut start = 0;
             for window in batch {
                 let end = start + window.tokens.len();
-                windows.push(empty.start(graph, 0, vec![backend.copy(embeddings.view().rows(start..end))]));
+                windows.push(empty.start(
+                    graph,
+                    0,
+                    vec![backend.copy(embeddings.view().rows(start..end))],
+                ));
                 start = end;
             }
         }
-        Ok(Reference { loader, empty, windows })
+        Ok(Reference {
+            loader,
+            empty,
+            windows,
+        })
     }
 
     async fn start_simulation(&self, program: &Program, graph: &Graph) -> Result<Vec<Activations>> {
         // Reading the whole table checks it against its checksum.
-        let table = self.scoring.artifact.weight(graph.table().expect("a language model reads tokens")).await?;
+        let table = self
+            .scoring
+            .artifact
+            .weight(graph.table().expect("a language model reads tokens"))
+            .await?;
         let start = |window: &Passage| {
             let rows = table.decode(window.tokens.iter().map(|&token| token as usize));
-            program.start(graph, 0, vec![program.backend().upload(rows, table.inputs())])
+            program.start(
+                graph,
+                0,
+                vec![program.backend().upload(rows, table.inputs())],
+            )
         };
         Ok(self.windows.iter().map(start).collect())
     }
@@ -133,21 +175,53 @@ impl<'a> Evaluation<'a> {
     /// A loader that knows the artifact's bases. An artifact does not hold a learned rotation, so there is none unless
     /// the reference brings the same one.
     fn rotator(&self) -> Option<Loader> {
-        let Scoring { backend, artifact, reference, .. } = self.scoring;
+        let Scoring {
+            backend,
+            artifact,
+            reference,
+            ..
+        } = self.scoring;
         let provenance = &artifact.manifest.provenance;
-        let given = reference.rotations.as_ref().map(|rotations| &rotations.checksum);
+        let given = reference
+            .rotations
+            .as_ref()
+            .map(|rotations| &rotations.checksum);
         let knows_bases = given == provenance.rotation_checksum.as_ref();
-        knows_bases.then(|| Loader::new(backend.clone(), reference, artifact.plan.network.clone(), provenance.seed))
+        knows_bases.then(|| {
+            Loader::new(
+                backend.clone(),
+                reference,
+                artifact.plan.network.clone(),
+                provenance.seed,
+            )
+        })
     }
 
     /// Tallies the simulator's logits, once its windows have reached the head.
-    async fn compare_heads(&self, reference: &Reference, program: &Program, simulated: &[Activations]) -> Result<Vec<Tally>> {
+    async fn compare_heads(
+        &self,
+        reference: &Reference,
+        program: &Program,
+        simulated: &[Activations],
+    ) -> Result<Vec<Tally>> {
         let backend = program.backend();
         let network = program.network();
         let graph = network.graph(TEXT_GRAPH);
-        let head = self.scoring.artifact.weight(network.head_weight(graph).expect("a language model has a head")).await?;
+        let head = self
+            .scoring
+            .artifact
+            .weight(
+                network
+                    .head_weight(graph)
+                    .expect("a language model has a head"),
+            )
+            .await?;
         let mut loaded: Option<(Range<usize>, Matrix)> = None;
-        let logits = async |Patch { window, positions, tokens }| {
+        let logits = async |Patch {
+                                window,
+                                positions,
+                                tokens,
+                            }| {
             loaded.take_if(|(own, _)| *own != tokens);
             let (_, slice) = loaded.get_or_insert_with(|| {
                 let share = tokens.start as f32 / head.outputs() as f32;
@@ -162,18 +236,40 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Tallies the reference's logits against those that `logits` gives. It goes through the head's slices in order.
-    async fn compare(&self, reference: &Reference, windows: Range<usize>, mut logits: impl AsyncFnMut(Patch) -> Result<Vec<f32>>) -> Result<Vec<Tally>> {
+    async fn compare(
+        &self,
+        reference: &Reference,
+        windows: Range<usize>,
+        mut logits: impl AsyncFnMut(Patch) -> Result<Vec<f32>>,
+    ) -> Result<Vec<Tally>> {
         let backend = reference.empty.backend();
         let network = reference.empty.network();
-        let head = network.head_weight(reference.graph()).expect("a language model has a head");
+        let head = network
+            .head_weight(reference.graph())
+            .expect("a language model has a head");
         let mut tallies = Vec::from_iter(self.windows[windows.clone()].iter().map(Tally::new));
         for tokens in network[head].slices() {
             let slice = reference.loader.slice(head, tokens.clone()).await?;
             for (window, tally) in windows.clone().zip(&mut tallies) {
                 for positions in scored_runs(&self.windows[window]) {
-                    let expected = logits_of(backend, &reference.windows[window], positions.clone(), &slice);
-                    let found = logits(Patch { window, positions: positions.clone(), tokens: tokens.clone() }).await?;
-                    tally.add(positions, tokens.clone(), &backend.read(&expected).await?, &found);
+                    let expected = logits_of(
+                        backend,
+                        &reference.windows[window],
+                        positions.clone(),
+                        &slice,
+                    );
+                    let found = logits(Patch {
+                        window,
+                        positions: positions.clone(),
+                        tokens: tokens.clone(),
+                    })
+                    .await?;
+                    tally.add(
+                        positions,
+                        tokens.clone(),
+                        &backend.read(&expected).await?,
+                        &found,
+                    );
                 }
             }
         }
@@ -183,7 +279,11 @@ impl<'a> Evaluation<'a> {
     fn conclude(&self, tallies: &[Tally]) -> Result<Quality> {
         let quality = Tally::quality(tallies);
         let name = self.scoring.reference.folder.name();
-        ensure!(quality.kl.is_finite(), Input, "{name}: the model's logits are not finite");
+        ensure!(
+            quality.kl.is_finite(),
+            Input,
+            "{name}: the model's logits are not finite"
+        );
         Ok(quality)
     }
 }
@@ -201,18 +301,36 @@ impl Reference {
     }
 }
 
-fn logits_of(backend: &dyn Backend, window: &Activations, positions: Range<usize>, head_slice: &Matrix) -> Matrix {
+fn logits_of(
+    backend: &dyn Backend,
+    window: &Activations,
+    positions: Range<usize>,
+    head_slice: &Matrix,
+) -> Matrix {
     backend.product(window.output().view().rows(positions), head_slice.view())
 }
 
 /// The error of the residual stream, as a share of its size. It is finite, as JSON needs.
-async fn layer_error(program: &Program, rotator: &Loader, expected: &Activations, found: &Activations) -> Result<f32> {
+async fn layer_error(
+    program: &Program,
+    rotator: &Loader,
+    expected: &Activations,
+    found: &Activations,
+) -> Result<f32> {
     let backend = program.backend();
     let network = program.network();
-    let table = network.graph(TEXT_GRAPH).table().expect("a language model reads tokens");
+    let table = network
+        .graph(TEXT_GRAPH)
+        .table()
+        .expect("a language model reads tokens");
     // The stream is in the basis of the table that starts it.
-    let expected = rotator.rotate(backend.copy(expected.output().view()), network[table].input_basis);
-    let squared = backend.relative_errors(&[[found.output(), &expected]]).await?[0];
+    let expected = rotator.rotate(
+        backend.copy(expected.output().view()),
+        network[table].input_basis,
+    );
+    let squared = backend
+        .relative_errors(&[[found.output(), &expected]])
+        .await?[0];
     Ok(squared.sqrt().min(f32::MAX))
 }
 

@@ -27,7 +27,11 @@ pub(super) struct Text<'a>(pub &'a Decoder);
 #[async_trait(?Send)]
 impl Task for Text<'_> {
     fn data_kind(&self) -> DataKind {
-        DataKind { name: "text", formats: "text, Markdown or JSON", has_extension: has_text_extension }
+        DataKind {
+            name: "text",
+            formats: "text, Markdown or JSON",
+            has_extension: has_text_extension,
+        }
     }
 
     fn position_name(&self) -> &'static str {
@@ -51,12 +55,24 @@ impl Task for Text<'_> {
         runner.language(0).map(drop)
     }
 
-    async fn scorer(&self, artifact: &Artifact, data: Vec<Rc<dyn Source>>, options: ScoringOptions) -> Result<Box<dyn Scorer>> {
+    async fn scorer(
+        &self,
+        artifact: &Artifact,
+        data: Vec<Rc<dyn Source>>,
+        options: ScoringOptions,
+    ) -> Result<Box<dyn Scorer>> {
         artifact.plan.config.codebooks(options.codebooks)?;
         let tokenizer = artifact.tokenizer().await?;
         let corpus = Corpus::new(&data);
         let limit = self.0.max_position_embeddings;
-        let windows = corpus.passages(&tokenizer, options.windows, Evaluation::DEFAULT_WINDOWS, limit).await?;
+        let windows = corpus
+            .passages(
+                &tokenizer,
+                options.windows,
+                Evaluation::DEFAULT_WINDOWS,
+                limit,
+            )
+            .await?;
         Ok(Box::new(TextScorer { windows }))
     }
 
@@ -77,10 +93,16 @@ impl Scorer for TextScorer {
         if let Some(runner) = scoring.runner {
             let mut model = runner.language(evaluation.context())?;
             let quality = evaluation.run_on(&mut *model).await?;
-            return Ok(Score::Text { quality, diagnostics: None });
+            return Ok(Score::Text {
+                quality,
+                diagnostics: None,
+            });
         }
         let mut diagnostics = scoring.diagnoses.then(Diagnostics::default);
         let quality = evaluation.simulate(diagnostics.as_mut()).await?;
-        Ok(Score::Text { quality, diagnostics })
+        Ok(Score::Text {
+            quality,
+            diagnostics,
+        })
     }
 }

@@ -10,11 +10,18 @@ const TOKENS: usize = 9;
 const OUTPUTS: usize = 2;
 
 pub(super) fn shape(config: &Decoder) -> ProbeShape {
-    ProbeShape { symbols: TOKENS, alphabet: config.vocab_size, outputs: OUTPUTS }
+    ProbeShape {
+        symbols: TOKENS,
+        alphabet: config.vocab_size,
+        outputs: OUTPUTS,
+    }
 }
 
 #[cfg(feature = "quantizer")]
-pub(super) async fn make(artifact: &Artifact, tokenizer: &crate::text::Tokenizer) -> Result<crate::artifact::Probe> {
+pub(super) async fn make(
+    artifact: &Artifact,
+    tokenizer: &crate::text::Tokenizer,
+) -> Result<crate::artifact::Probe> {
     use std::sync::Arc;
 
     use crate::artifact::Probe;
@@ -30,7 +37,10 @@ pub(super) async fn make(artifact: &Artifact, tokenizer: &crate::text::Tokenizer
     let mut model = Simulator::within(0, Arc::new(Cpu), artifact, TOKENS).await?;
     let logits = model.step(0, &symbols, Logits::All).await?;
     let by_position = logits.chunks(logits.len() / TOKENS);
-    Ok(Probe { symbols, expected: by_position.skip(TOKENS - OUTPUTS).map(sampled).collect() })
+    Ok(Probe {
+        symbols,
+        expected: by_position.skip(TOKENS - OUTPUTS).map(sampled).collect(),
+    })
 }
 
 /// Runs the artifact's probe on `model`, through both the prefill and the decode graph. It overwrites the start of the

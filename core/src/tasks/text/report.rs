@@ -47,47 +47,105 @@ impl Examiner for TextExaminer {
 
         let mut diagnostics = Diagnostics::default();
         let on_progress = &|share: f32| (scoring.on_progress)(share / parts);
-        let evaluation = Evaluation::new(Scoring { on_progress, ..scoring }, &built_in);
+        let evaluation = Evaluation::new(
+            Scoring {
+                on_progress,
+                ..scoring
+            },
+            &built_in,
+        );
         let quality = evaluation.simulate(Some(&mut diagnostics)).await?;
 
         let mut own_data = None;
         if !self.held_out.is_empty() {
             let on_progress = &|share: f32| (scoring.on_progress)((1.0 + share) / parts);
-            let evaluation = Evaluation::new(Scoring { on_progress, ..scoring }, &self.held_out);
+            let evaluation = Evaluation::new(
+                Scoring {
+                    on_progress,
+                    ..scoring
+                },
+                &self.held_out,
+            );
             own_data = Some(Box::new(evaluation.simulate(None).await?));
         }
 
-        let grades = Grades { built_in: grade(&quality), own: own_data.as_deref().map(grade) };
+        let grades = Grades {
+            built_in: grade(&quality),
+            own: own_data.as_deref().map(grade),
+        };
         let verdict = verdict(scoring.artifact, &grades, &quality, &diagnostics);
         let sample = self.sample_answer(scoring).await?;
-        Ok(Report { figures: Figures::Text { quality, own_data, sample }, diagnostics, grade: grades.worse(), verdict })
+        Ok(Report {
+            figures: Figures::Text {
+                quality,
+                own_data,
+                sample,
+            },
+            diagnostics,
+            grade: grades.worse(),
+            verdict,
+        })
     }
 }
 
 impl TextExaminer {
     async fn built_in_passages(&self, assessment: Assessment<'_>) -> Result<Vec<Passage>> {
-        let len = assessment.scoring.artifact.manifest.provenance.calibration_window_len;
+        let len = assessment
+            .scoring
+            .artifact
+            .manifest
+            .provenance
+            .calibration_window_len;
         let text = Corpus::new(&[assessment.built_in.open("held-out.jsonl").await?]);
-        let windows = text.windows(&self.tokenizer, built_in_windows(len), assessment.windows, len).await?;
+        let windows = text
+            .windows(
+                &self.tokenizer,
+                built_in_windows(len),
+                assessment.windows,
+                len,
+            )
+            .await?;
         Ok(windows.into_iter().map(Passage::whole).collect())
     }
 
-    async fn sample_answer(&self, Scoring { backend, artifact, .. }: Scoring<'_>) -> Result<Sample> {
-        let chat = ChatOptions { opens_reply: true, no_think: true, ..ChatOptions::transcript() };
-        let prompt = self.tokenizer.encode_chat(&[Message::new("user", SAMPLE_PROMPT)], &chat)?;
+    async fn sample_answer(
+        &self,
+        Scoring {
+            backend, artifact, ..
+        }: Scoring<'_>,
+    ) -> Result<Sample> {
+        let chat = ChatOptions {
+            opens_reply: true,
+            no_think: true,
+            ..ChatOptions::transcript()
+        };
+        let prompt = self
+            .tokenizer
+            .encode_chat(&[Message::new("user", SAMPLE_PROMPT)], &chat)?;
         // The likeliest answer shows what quantization did, and a drawn one would show luck too.
-        let options = GenerationOptions { max_tokens: SAMPLE_TOKENS, temperature: Some(0.0), ..Default::default() };
+        let options = GenerationOptions {
+            max_tokens: SAMPLE_TOKENS,
+            temperature: Some(0.0),
+            ..Default::default()
+        };
         let mut generation = Generation::new(&self.tokenizer, prompt, options)?;
         let context = generation.context_needed(artifact.language()?.max_position_embeddings)?;
         // A software adapter would spend a whole tile's work on each token.
-        let backend = if backend.info().software { Arc::new(Cpu) } else { backend.clone() };
+        let backend = if backend.info().software {
+            Arc::new(Cpu)
+        } else {
+            backend.clone()
+        };
         let mut model = Simulator::within(SAMPLE_MEMORY, backend, artifact, context).await?;
         let mut answer = String::new();
         while let Some(text) = generation.next(&mut model).await? {
             answer += &text;
         }
         answer.truncate(answer.floor_char_boundary(SAMPLE_BYTES));
-        Ok(Sample { prompt: SAMPLE_PROMPT.into(), answer })
+        Ok(Sample {
+            prompt: SAMPLE_PROMPT.into(),
+            answer,
+        })
     }
 }
 
@@ -100,11 +158,23 @@ fn grade(quality: &Quality) -> Grade {
     }
 }
 
-fn verdict(artifact: &Artifact, grades: &Grades, quality: &Quality, diagnostics: &Diagnostics) -> String {
+fn verdict(
+    artifact: &Artifact,
+    grades: &Grades,
+    quality: &Quality,
+    diagnostics: &Diagnostics,
+) -> String {
     let advice = advice(artifact, grades, diagnostics);
-    let mut verdict = grades.verdict(Wording { data: "text", good: "it answers", ruined: "nonsense", advice });
+    let mut verdict = grades.verdict(Wording {
+        data: "text",
+        good: "it answers",
+        ruined: "nonsense",
+        advice,
+    });
     if let Some(source) = &artifact.manifest.provenance.imported_from {
-        verdict += &format!(" The original here is the {source} model, so this is the cost of moving it to the HTP's grid.");
+        verdict += &format!(
+            " The original here is the {source} model, so this is the cost of moving it to the HTP's grid."
+        );
     }
     if quality.ref_ppl > SENSELESS_PERPLEXITY {
         verdict += " But the original itself predicts text no better than chance: check that the tokenizer is its own.";
@@ -116,11 +186,15 @@ fn verdict(artifact: &Artifact, grades: &Grades, quality: &Quality, diagnostics:
 fn advice(artifact: &Artifact, grades: &Grades, diagnostics: &Diagnostics) -> &'static str {
     let plan = &artifact.plan;
     let provenance = &artifact.manifest.provenance;
-    let has_few_tokens = provenance.calibration_windows * provenance.calibration_window_len < FEW_TOKENS;
+    let has_few_tokens =
+        provenance.calibration_windows * provenance.calibration_window_len < FEW_TOKENS;
     let is_own_alone = provenance.own_windows == Some(provenance.calibration_windows);
     let suits_own_better = grades.own.is_some_and(|own| own < grades.built_in);
     let clips_far = diagnostics.clipping.worst_ratio > FAR_BEYOND_RANGE;
-    if plan.activation_precisions().any(|precision| precision == Precision::Uint8) {
+    if plan
+        .activation_precisions()
+        .any(|precision| precision == Precision::Uint8)
+    {
         "The likely cause is 8-bit activations, which can't hold a language model's outliers. Try the recipe \
          16a4w-block."
     } else if plan.recipe.rotation.residual == Some(false) {
