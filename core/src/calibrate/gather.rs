@@ -60,7 +60,7 @@ pub async fn gather(
     };
     let mut statistics = Statistics::new(backend, weight.inputs);
     let add = |batch: Vec<Vec<Rows>>| {
-        statistics.add(backend, &Vec::from_iter(batch.into_iter().flatten()))
+        statistics.add(backend, &Vec::from_iter(batch.into_iter().flatten()));
     };
     lanes.each(windows, visit, add).await?;
     statistics.finish(backend).await?;

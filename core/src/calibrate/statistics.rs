@@ -83,7 +83,7 @@ impl Statistics {
                 match (&mut part, drift) {
                     (Part::Hessian(panel), _) => panel.add_upper_square(backend, *emphasis, inputs),
                     (Part::Drift(panel), Some((_, drift))) => {
-                        panel.add_product(backend, *emphasis, inputs, drift)
+                        panel.add_product(backend, *emphasis, inputs, drift);
                     }
                     (Part::Drift(_), None) => {}
                 }

@@ -57,7 +57,7 @@ impl<'a> Reporter<'a> {
                 fraction,
                 resumed,
                 block: None,
-            })
+            });
         }
     }
 

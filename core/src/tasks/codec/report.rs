@@ -40,7 +40,7 @@ impl Examiner for CodecExaminer {
         if !self.held_out.is_empty() {
             own_data = Some(
                 score(scoring, &self.held_out, None, &|done| {
-                    show(speech.len() + done)
+                    show(speech.len() + done);
                 })
                 .await?,
             );

@@ -86,7 +86,7 @@ impl Quantizing for Text<'_> {
             None => {
                 fitted = built_in
                     .windows(&tokenizer, request.windows, count, limit)
-                    .await?
+                    .await?;
             }
             // However little the user brings, chat gets what it needs, unless a number of windows was asked for.
             Some(as_long) if blends(request) => {
