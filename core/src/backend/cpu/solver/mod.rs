@@ -5,6 +5,8 @@ mod pack;
 mod search;
 mod sweep;
 
+use fearless_simd::{f32x16, prelude::*};
+
 pub use self::pack::pack;
 pub use self::search::search_scales;
 pub use self::sweep::sweep_panel;
@@ -34,6 +36,16 @@ impl CodeRange {
         min(max(steps.round_ties_even(), self.lowest), self.highest)
     }
 
+    /// Does what [`Self::nearest`] does, to each lane.
+    #[inline(always)]
+    fn nearest_each<S: Simd>(self, simd: S, steps: f32x16<S>) -> f32x16<S> {
+        let lowest = f32x16::splat(simd, self.lowest);
+        let highest = f32x16::splat(simd, self.highest);
+        let code = steps.round_ties_even();
+        let code = code.simd_gt(lowest).select(code, lowest);
+        code.simd_lt(highest).select(code, highest)
+    }
+
     /// The smallest scale at which none of `rows` is clipped.
     #[inline(always)]
     fn covering_scale(self, rows: &[Lanes]) -> Lanes {
@@ -47,11 +59,43 @@ impl CodeRange {
     }
 }
 
-/// The lanes of one row that belong to a task. The last task's spare lanes get `padding`.
-#[inline(always)]
-fn row_lanes(matrix: &Matrix, row: usize, task: usize, padding: f32) -> Lanes {
-    let row = &matrix.host()[row * matrix.cols..];
-    load(&row[task * LANES..matrix.cols], padding)
+/// The columns of a matrix that belong to one task.
+#[derive(Clone, Copy)]
+struct Strip<'a> {
+    values: &'a [f32],
+    /// The rows are this far apart.
+    stride: usize,
+    /// Only the last task may have fewer columns than lanes.
+    cols: usize,
+}
+
+impl<'a> Strip<'a> {
+    #[inline(always)]
+    fn new(matrix: &'a Matrix, task: usize) -> Self {
+        let first = task * LANES;
+        Self {
+            values: &matrix.host()[first..],
+            stride: matrix.cols,
+            cols: LANES.min(matrix.cols - first),
+        }
+    }
+
+    /// Spare lanes get `padding`.
+    #[inline(always)]
+    fn row(self, row: usize, padding: f32) -> Lanes {
+        let values = &self.values[row * self.stride..][..self.cols];
+        match values.first_chunk() {
+            Some(whole) => *whole,
+            None => padded(values, padding),
+        }
+    }
+}
+
+/// This stays out of line, or the compiler loads even a whole vector one lane at a time.
+#[cold]
+#[inline(never)]
+fn padded(values: &[f32], padding: f32) -> Lanes {
+    load(values, padding)
 }
 
 /// Writes each task's lanes into a row, and drops the padding.

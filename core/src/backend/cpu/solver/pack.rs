@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::row_lanes;
+use super::Strip;
 use crate::backend::Matrix;
 use crate::quant::words_for;
 use crate::simd::{LANES, low_bits, vectorized};
@@ -13,9 +13,10 @@ pub fn pack(codes: &Matrix, order: &[u32], bits: usize) -> Vec<f32> {
     let mut packed = vec![0.0; codes.cols * row_words];
     let tasks = packed.par_chunks_mut(LANES * row_words).enumerate();
     tasks.for_each(|(task, packed)| {
+        let codes = Strip::new(codes, task);
         vectorized!({
             for (index, rows) in order.chunks(fields).enumerate() {
-                let words = pack_words(codes, rows, task, bits);
+                let words = pack_words(codes, rows, bits);
                 for (channel, word) in packed.chunks_mut(row_words).zip(words) {
                     channel[index] = f32::from_bits(word);
                 }
@@ -27,11 +28,11 @@ pub fn pack(codes: &Matrix, order: &[u32], bits: usize) -> Vec<f32> {
 
 /// Makes one word for each of a task's channels, with a field from each of `rows`.
 #[inline(always)]
-fn pack_words(codes: &Matrix, rows: &[u32], task: usize, bits: usize) -> [u32; LANES] {
+fn pack_words(codes: Strip, rows: &[u32], bits: usize) -> [u32; LANES] {
     let mask = (1 << bits) - 1;
     let mut words = [0; LANES];
     for (field, &row) in rows.iter().enumerate() {
-        let codes = row_lanes(codes, row as usize, task, 0.0);
+        let codes = codes.row(row as usize, 0.0);
         for (word, code) in words.iter_mut().zip(codes) {
             *word |= (u32::from(low_bits(code)) & mask) << (field * bits);
         }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Cheapest, CodeRange, MAX_MULTIPLIER, row_lanes, row_mut, scatter};
+use super::{Cheapest, CodeRange, MAX_MULTIPLIER, Strip, row_mut, scatter};
 use crate::backend::{Matrix, SCALE_CANDIDATES, Sweep, scale_search_range};
 use crate::quant::WeightFormat;
 use crate::simd::{LANES, Lanes, lanes, max, vectorized};
@@ -59,9 +59,11 @@ pub fn search_scales(weights: &Matrix, pivots: &[f32], format: WeightFormat) -> 
 impl Search<'_> {
     #[inline(always)]
     fn run(&self, weights: &Matrix, task: usize) -> Found {
-        let rows: Vec<Lanes> = (0..weights.rows)
-            .map(|row| row_lanes(weights, row, task, 0.0))
-            .collect();
+        let strip = Strip::new(weights, task);
+        let mut rows = Vec::with_capacity(weights.rows);
+        for row in 0..weights.rows {
+            rows.push(strip.row(row, 0.0));
+        }
 
         // A block's cover is the smallest step that clips none of it.
         let mut covers = Vec::new();

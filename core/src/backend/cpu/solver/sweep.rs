@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use fearless_simd::{Level, dispatch, f32x16, prelude::*};
 use rayon::prelude::*;
 
-use super::{Cheapest, CodeRange, MAX_MULTIPLIER, row_lanes, row_mut, scatter};
+use super::{Cheapest, CodeRange, MAX_MULTIPLIER, Strip, row_mut, scatter};
 use crate::backend::cpu::operand::Operand;
 use crate::backend::{MULTIPLIER_CANDIDATES, Sweep};
-use crate::simd::{LANES, Lanes, lanes, max, min, vectorized};
+use crate::simd::{LANES, Lanes, lanes, max, min};
 
 /// No block is pinned once one has taken the largest multiplier.
 const NONE_PINNED: f32 = -1.0;
@@ -19,7 +20,7 @@ pub fn sweep_panel(sweep: &mut Sweep, tile: Operand, span: Range<usize>) {
     let block = span.start / span.len();
     let rounded: Vec<Rounded> = (0..sweep.weights.cols.div_ceil(LANES))
         .into_par_iter()
-        .map(|task| vectorized!(round_task(sweep, &factor, &span, block, task)))
+        .map(|task| dispatch!(Level::new(), simd => round_task(simd, sweep, &factor, &span, block, task)))
         .collect();
     write_back(sweep, &rounded, span, block);
 }
@@ -66,7 +67,8 @@ struct Rounded {
 }
 
 #[inline(always)]
-fn round_task(
+fn round_task<S: Simd>(
+    simd: S,
     sweep: &Sweep,
     factor: &Factor,
     span: &Range<usize>,
@@ -74,15 +76,16 @@ fn round_task(
     task: usize,
 ) -> Rounded {
     let panel = Panel::new(sweep, factor, span, task);
-    let scale = row_lanes(&sweep.scales, Sweep::SCALE_ROW, task, 1.0);
-    let mut pinned = row_lanes(&sweep.scales, Sweep::PINNED_ROW, task, NONE_PINNED);
-    let earlier_cost = row_lanes(&sweep.scales, Sweep::COST_ROW, task, 0.0);
+    let scales = Strip::new(&sweep.scales, task);
+    let scale = scales.row(Sweep::SCALE_ROW, 1.0);
+    let mut pinned = scales.row(Sweep::PINNED_ROW, NONE_PINNED);
+    let earlier_cost = scales.row(Sweep::COST_ROW, 0.0);
     let mut codes = vec![[0.0; LANES]; span.len()];
     let mut errors = vec![[0.0; LANES]; span.len()];
 
     let mut multiplier = [1.0; LANES];
     if sweep.format.block().is_some() {
-        let cheapest = panel.cheapest_multiplier(scale, &mut codes, &mut errors);
+        let cheapest = panel.cheapest_multiplier(simd, scale, &mut codes, &mut errors);
         multiplier = lanes(|lane| {
             if pinned[lane] == block as f32 {
                 MAX_MULTIPLIER
@@ -99,7 +102,7 @@ fn round_task(
         });
     }
     let step = lanes(|lane| scale[lane] * multiplier[lane]);
-    let cost = panel.round(step, &mut codes, &mut errors);
+    let cost = panel.round(simd, step, &mut codes, &mut errors);
     Rounded {
         codes,
         errors,
@@ -112,15 +115,15 @@ fn round_task(
 impl<'a> Panel<'a> {
     #[inline(always)]
     fn new(sweep: &Sweep, factor: &'a Factor, span: &Range<usize>, task: usize) -> Self {
-        let weights: Vec<Lanes> = span
-            .clone()
-            .map(|row| row_lanes(&sweep.weights, row, task, 0.0))
-            .collect();
-        let mut targets = weights.clone();
-        for (row, target) in targets.iter_mut().enumerate() {
-            let carry = row_lanes(&sweep.carry, span.start + row, task, 0.0);
-            let pivot = factor.pivots[row];
-            *target = lanes(|lane| target[lane] + carry[lane] / pivot);
+        let weight_strip = Strip::new(&sweep.weights, task);
+        let carry_strip = Strip::new(&sweep.carry, task);
+        let mut weights = Vec::with_capacity(span.len());
+        let mut targets = Vec::with_capacity(span.len());
+        for (row, pivot) in span.clone().zip(&factor.pivots) {
+            let weight = weight_strip.row(row, 0.0);
+            let carry = carry_strip.row(row, 0.0);
+            weights.push(weight);
+            targets.push(lanes(|lane| weight[lane] + carry[lane] / pivot));
         }
         Self {
             pivots: &factor.pivots,
@@ -132,32 +135,44 @@ impl<'a> Panel<'a> {
     }
 
     /// Rounds every row to multiples of `step`, and returns the cost in the Hessian's norm.
+    ///
+    /// The vectors are explicit, because from plain loops the compiler may make ragged ones that take twice as long.
     #[inline(always)]
-    fn round(&self, step: Lanes, codes: &mut [Lanes], errors: &mut [Lanes]) -> Lanes {
+    fn round<S: Simd>(
+        &self,
+        simd: S,
+        step: Lanes,
+        codes: &mut [Lanes],
+        errors: &mut [Lanes],
+    ) -> Lanes {
         let size = self.pivots.len();
-        let inverse = lanes(|lane| step[lane].recip());
-        let mut cost = [0.0; LANES];
+        let step = f32x16::load_array(simd, step);
+        let inverse = f32x16::splat(simd, 1.0) / step;
+        let mut cost = f32x16::splat(simd, 0.0);
         for row in (0..size).rev() {
-            let mut target = self.targets[row];
+            let mut target = f32x16::load_array(simd, self.targets[row]);
             let feedback = &self.feedback[row * size..][row + 1..size];
             let later = feedback.iter().zip(&errors[row + 1..size]);
             // The newest error comes last, so that the rest of the sum need not wait for it.
-            for (feedback, error) in later.rev() {
-                target = lanes(|lane| target[lane] + feedback * error[lane]);
+            for (&feedback, &error) in later.rev() {
+                target += f32x16::load_array(simd, error) * feedback;
             }
-            let code = lanes(|lane| self.codes.nearest(target[lane] * inverse[lane]));
-            let miss = lanes(|lane| (target[lane] - code[lane] * step[lane]) * self.pivots[row]);
-            cost = lanes(|lane| cost[lane] + miss[lane] * miss[lane]);
-            errors[row] = lanes(|lane| self.weights[row][lane] - code[lane] * step[lane]);
-            codes[row] = code;
+            let code = self.codes.nearest_each(simd, target * inverse);
+            let rounded = code * step;
+            let miss = (target - rounded) * self.pivots[row];
+            cost += miss * miss;
+            let weight = f32x16::load_array(simd, self.weights[row]);
+            errors[row] = (weight - rounded).to_array();
+            codes[row] = code.to_array();
         }
-        cost
+        cost.to_array()
     }
 
     /// Tries multipliers downwards, from just above the one that clips nothing. `codes` and `errors` are scratch.
     #[inline(always)]
-    fn cheapest_multiplier(
+    fn cheapest_multiplier<S: Simd>(
         &self,
+        simd: S,
         scale: Lanes,
         codes: &mut [Lanes],
         errors: &mut [Lanes],
@@ -168,7 +183,7 @@ impl<'a> Panel<'a> {
         for candidate in 0..MULTIPLIER_CANDIDATES {
             let multiplier = lanes(|lane| max(first[lane] - candidate as f32, 1.0));
             let step = lanes(|lane| scale[lane] * multiplier[lane]);
-            cheapest.offer(multiplier, self.round(step, codes, errors));
+            cheapest.offer(multiplier, self.round(simd, step, codes, errors));
         }
         cheapest.choice
     }
