@@ -149,6 +149,11 @@ impl Decoder {
         is_tied_head || name.ends_with(".rotary_emb.inv_freq")
     }
 
+    /// One of the family's own keys, or null if a damaged file lacks it.
+    pub(super) fn own_key(&self, key: &str) -> &Value {
+        self.own_keys.get(key).unwrap_or(&Value::Null)
+    }
+
     /// The layer that Llama has. A family changes what differs.
     pub(super) fn usual_layer(&self) -> LayerSpec {
         LayerSpec {
