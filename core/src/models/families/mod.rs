@@ -4,6 +4,7 @@ mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod smollm3;
 
 use std::fmt;
 
@@ -19,6 +20,7 @@ static ALL: &[&Family] = &[
     &mistral::FAMILY,
     &qwen2::FAMILY,
     &qwen3::FAMILY,
+    &smollm3::FAMILY,
 ];
 
 /// How one family differs from the others.
