@@ -5,8 +5,6 @@ mod pack;
 mod search;
 mod sweep;
 
-use fearless_simd::{f32x16, prelude::*};
-
 pub use self::pack::pack;
 pub use self::search::search_scales;
 pub use self::sweep::sweep_panel;
@@ -34,16 +32,6 @@ impl CodeRange {
     #[inline(always)]
     fn nearest(self, steps: f32) -> f32 {
         min(max(steps.round_ties_even(), self.lowest), self.highest)
-    }
-
-    /// Does what [`Self::nearest`] does, to each lane.
-    #[inline(always)]
-    fn nearest_each<S: Simd>(self, simd: S, steps: f32x16<S>) -> f32x16<S> {
-        let lowest = f32x16::splat(simd, self.lowest);
-        let highest = f32x16::splat(simd, self.highest);
-        let code = steps.round_ties_even();
-        let code = code.simd_gt(lowest).select(code, lowest);
-        code.simd_lt(highest).select(code, highest)
     }
 
     /// The smallest scale at which none of `rows` is clipped.

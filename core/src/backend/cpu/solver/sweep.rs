@@ -136,7 +136,7 @@ impl<'a> Panel<'a> {
 
     /// Rounds every row to multiples of `step`, and returns the cost in the Hessian's norm.
     ///
-    /// The vectors are explicit, because from plain loops the compiler may make ragged ones that take twice as long.
+    /// The sums are explicit vectors, because from plain loops the compiler may make slow, ragged ones.
     #[inline(always)]
     fn round<S: Simd>(
         &self,
@@ -157,7 +157,8 @@ impl<'a> Panel<'a> {
             for (&feedback, &error) in later.rev() {
                 target += f32x16::load_array(simd, error) * feedback;
             }
-            let code = self.codes.nearest_each(simd, target * inverse);
+            let steps = (target * inverse).to_array();
+            let code = f32x16::load_array(simd, lanes(|lane| self.codes.nearest(steps[lane])));
             let rounded = code * step;
             let miss = (target - rounded) * self.pivots[row];
             cost += miss * miss;
