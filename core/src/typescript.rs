@@ -27,7 +27,7 @@ fn module() -> String {
     let declarations = [
         declaration::<backend::DeviceChoice>(),
         declaration::<backend::DeviceInfo>(),
-        declaration::<job::Block>(),
+        declaration::<job::BlockProgress>(),
         declaration::<job::DeviceCheck>(),
         declaration::<calibrate::Effort>(),
         declaration::<job::Forecast>(),

@@ -160,7 +160,7 @@ fn total_bytes(parts: &[Part]) -> u64 {
 fn blocks(artifact: &Artifact) -> Vec<Part> {
     let plan = &artifact.plan;
     let mut blocks = Vec::new();
-    for nodes in plan.network.all_stages() {
+    for nodes in plan.network.all_segments() {
         // An embedding table stays on the host, and so no node reads it.
         let weights = plan.network[nodes].iter().filter_map(Node::reads);
         let bytes = weights.map(|weight| plan.weight_bytes(weight)).sum();

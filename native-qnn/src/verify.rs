@@ -120,7 +120,7 @@ impl Pieces<'_> {
                 let shards = compiled.manifest.shards.iter();
                 shards.map(|shard| shard.nodes).collect()
             }
-            Self::Blocks(..) => artifact.plan.network.all_stages(),
+            Self::Blocks(..) => artifact.plan.network.all_segments(),
         }
     }
 }

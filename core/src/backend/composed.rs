@@ -21,7 +21,9 @@ impl dyn Backend + '_ {
         #[cfg(not(target_arch = "wasm32"))]
         if self.threads() > 1 && jobs.len() > 1 {
             use rayon::prelude::*;
-            return jobs.into_par_iter().with_max_len(1).map(&work).collect();
+            let streams = jobs.len();
+            let work = |job| super::cpu::share_threads(streams, || work(job));
+            return jobs.into_par_iter().with_max_len(1).map(work).collect();
         }
         jobs.into_iter().map(work).collect()
     }

@@ -16,7 +16,7 @@ pub async fn advance(
     lanes: &mut Lanes<'_>,
 ) -> Result<()> {
     let network = &context.plan.network;
-    let samples = &context.dataset.samples;
+    let inputs = &context.dataset.windows;
     let ends_in_codes = network.output_of(block.nodes) == Some(Signal::Codes);
     let is_last = network
         .blocks()
@@ -34,7 +34,7 @@ pub async fn advance(
             hand_over_codes(
                 programs.quantized.backend(),
                 window,
-                samples[index].codebooks,
+                inputs[index].codebooks,
             );
         } else if is_last {
             // A head gets no drift correction, which would spoil a table that also embeds.

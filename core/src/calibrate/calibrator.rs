@@ -45,23 +45,23 @@ impl Context<'_> {
 
 /// A piece of the work, after which a run can stop and later go on.
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum Milestone {
     Block(BlockId),
     Head(NodeId),
 }
 
-impl Step {
+impl Milestone {
     pub fn all(network: &Network) -> Vec<Self> {
-        let mut steps = Vec::new();
+        let mut milestones = Vec::new();
         for graph in &network.graphs {
-            steps.extend(graph.blocks.iter().copied().map(Self::Block));
-            steps.extend(graph.head.map(Self::Head));
+            milestones.extend(graph.blocks.iter().copied().map(Self::Block));
+            milestones.extend(graph.head.map(Self::Head));
         }
-        steps
+        milestones
     }
 }
 
-/// What a step adds to the artifact.
+/// What a milestone adds to the artifact.
 #[derive(Default)]
 pub struct Solved {
     /// The weights are in the file's order.
@@ -84,7 +84,7 @@ pub struct Calibrator<'a> {
 }
 
 impl<'a> Calibrator<'a> {
-    /// `windows` is empty, or holds what an earlier run had after its last step.
+    /// `windows` is empty, or holds what an earlier run had after its last milestone.
     pub fn new(context: Context<'a>, windows: WindowSet<'a>) -> Self {
         Self {
             context,
@@ -97,7 +97,7 @@ impl<'a> Calibrator<'a> {
         &self.windows
     }
 
-    /// Starts every window. It comes before the first step.
+    /// Starts every window. It comes before the first milestone.
     pub async fn start(&mut self) -> Result<Solved> {
         let Context {
             backend,
@@ -110,9 +110,9 @@ impl<'a> Calibrator<'a> {
         let network = &plan.network;
         let graph = network.first_graph();
         let entries = Span::new(graph.nodes.start, network.start_of(graph));
-        let mut monitor = ranges::monitor(&self.context, entries, dataset.samples.len());
-        for (index, sample) in dataset.samples.iter().enumerate() {
-            let quantized = sample.input.start(&self.empty, loader, graph, 0).await?;
+        let mut monitor = ranges::monitor(&self.context, entries, dataset.windows.len());
+        for (index, window) in dataset.windows.iter().enumerate() {
+            let quantized = window.input.start(&self.empty, loader, graph, 0).await?;
             monitor.turn_to(index);
             monitor.watch(&**backend, graph.input().edge, quantized.output());
             let needs_float = index < dataset.fitted && method.corrects_drift();
@@ -133,11 +133,11 @@ impl<'a> Calibrator<'a> {
         Ok(solved)
     }
 
-    pub async fn solve(&mut self, step: Step) -> Result<Solved> {
+    pub async fn solve(&mut self, milestone: Milestone) -> Result<Solved> {
         let network = &self.context.plan.network;
-        match step {
-            Step::Block(block) => self.solve_block(&network[block]).await,
-            Step::Head(node) => {
+        match milestone {
+            Milestone::Block(block) => self.solve_block(&network[block]).await,
+            Milestone::Head(node) => {
                 head::solve(&self.context, &self.empty, node, &mut self.windows).await
             }
         }

@@ -41,7 +41,7 @@ pub async fn gather(
         let gathering = Gathering {
             programs,
             group,
-            emphasis: dataset.samples[index].emphasis.on(&weight.form),
+            emphasis: dataset.windows[index].emphasis.on(&weight.form),
         };
         if piece_len.is_none() {
             let monitor = Some(&mut lane.monitor);

@@ -29,7 +29,7 @@ pub async fn solve(
 
     let mut statistics = Statistics::new(backend, weight.inputs);
     let mut samples = Vec::new();
-    let samples_a_window = SAMPLED_POSITIONS.div_ceil(context.dataset.samples.len());
+    let samples_a_window = SAMPLED_POSITIONS.div_ceil(context.dataset.windows.len());
     let mut gather = |index: usize, batch: &mut [Window]| {
         let inputs = batch[0].quantized.output().clone();
         samples.push(spread_rows(backend, &inputs, samples_a_window));

@@ -23,7 +23,7 @@ pub struct Lanes<'a> {
 impl<'a> Lanes<'a> {
     pub fn new(context: &Context<'a>, block: &Block) -> Self {
         let backend = &**context.backend;
-        let windows = context.dataset.samples.len();
+        let windows = context.dataset.windows.len();
         let lane = |_| Lane {
             quantized: Stream::default(),
             float: Stream::default(),

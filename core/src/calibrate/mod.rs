@@ -9,6 +9,7 @@
 //! 4. `advance` takes the windows to the end of the block.
 //! 5. `ranges` turns what each edge held into its encoding.
 //!
+//! Stages 2 and 3 take turns, once for each group, so that every layer sees the earlier ones as they were rounded.
 //! Before all that, [`budget`] may choose a format for each layer.
 
 mod advance;
@@ -28,7 +29,7 @@ mod solve;
 mod statistics;
 mod windows;
 
-pub use calibrator::{Calibrator, Context, Solved, Step};
+pub use calibrator::{Calibrator, Context, Milestone, Solved};
 pub use gptq::{Factor, Scaling};
 pub use method::{Effort, ErrorMeasure, Headroom, Method, Tuning};
 pub use windows::{Parked, WindowSet};

@@ -10,17 +10,17 @@ use crate::graph::Form;
 use crate::interpreter::Input;
 
 pub struct Dataset {
-    pub samples: Vec<Sample>,
-    /// Weights are fitted to this many samples, from the first on. The rest only widen the ranges of activations.
+    pub windows: Vec<InputWindow>,
+    /// Weights are fitted to this many windows, from the first on. The rest only widen the ranges of activations.
     pub fitted: usize,
-    /// This many samples, from the first on, are the user's.
+    /// This many windows, from the first on, are the user's.
     pub own: usize,
     /// How many rows tell the solver something new, if the data repeats itself.
     pub distinct_rows: Option<usize>,
 }
 
 /// One window of calibration data.
-pub struct Sample {
+pub struct InputWindow {
     pub input: Input,
     pub emphasis: Emphasis,
     /// If the model makes codes of it, this many of their codebooks are decoded.
@@ -35,12 +35,12 @@ pub struct Emphasis {
 }
 
 impl Dataset {
-    pub fn fitted_samples(&self) -> &[Sample] {
-        &self.samples[..self.fitted]
+    pub fn fitted_windows(&self) -> &[InputWindow] {
+        &self.windows[..self.fitted]
     }
 }
 
-impl Sample {
+impl InputWindow {
     /// A window that counts as much as any other.
     pub fn plain(input: Input) -> Self {
         Self {
@@ -53,10 +53,10 @@ impl Sample {
         }
     }
 
-    pub fn checksum(samples: &[Self]) -> String {
-        let each: String = samples
+    pub fn checksum(windows: &[Self]) -> String {
+        let each: String = windows
             .iter()
-            .map(|sample| checksum(sample.input.bytes()))
+            .map(|window| checksum(window.input.bytes()))
             .collect();
         checksum(each.as_bytes())
     }

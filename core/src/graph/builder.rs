@@ -1,7 +1,7 @@
 //! Builds a [`Network`], a node at a time. The builder's calls are also how a model declares the role of each part.
 
 use super::{
-    Balance, Block, BlockId, BlockRole, Bounds, Cached, Edge, EdgeId, EdgeRole, Extent, Form,
+    Balance, Block, BlockId, BlockRole, Bounds, CacheKind, Edge, EdgeId, EdgeRole, Extent, Form,
     Function, Graph, Mask, Network, Node, NodeId, NodeRole, Op, OpKind, Phase, Port, Rope, RopeId,
     Search, Signal, Span, Weight, WeightId,
 };
@@ -159,12 +159,12 @@ impl Builder {
         };
         let keys = self.node(
             &format!("{path}.k_cache"),
-            cache(Cached::Keys),
+            cache(CacheKind::Keys),
             &[inputs.keys],
         );
         let values = self.node(
             &format!("{path}.v_cache"),
-            cache(Cached::Values),
+            cache(CacheKind::Values),
             &[inputs.values],
         );
         self.attention(

@@ -22,7 +22,7 @@ pub use edge::{Bounds, Edge, EdgeRole};
 pub use ids::{BlockId, EdgeId, NodeId, RopeId, Span, WeightId};
 pub use mask::Mask;
 pub use node::{
-    Cached, Codebooks, Function, Node, NodeRole, Op, OpKind, Padding, Search, SearchEdges,
+    CacheKind, Codebooks, Function, Node, NodeRole, Op, OpKind, Padding, Search, SearchEdges,
 };
 pub use rope::{Phase, Rope};
 pub use weight::{CodebookTensors, Form, Strides, Weight};
@@ -251,25 +251,25 @@ impl Network {
 
     /// The smallest parts that a runner may cut a graph into. Each is a block, with any entries in the first and any
     /// head in the last. A runner passes one edge from part to part, so blocks that share more stay together.
-    pub fn stages(&self, graph: &Graph) -> Vec<Span> {
-        let mut stages = Vec::new();
+    pub fn segments(&self, graph: &Graph) -> Vec<Span> {
+        let mut segments = Vec::new();
         let mut start = graph.nodes.start;
         for &block in &graph.blocks[1..] {
             let cut = self[block].nodes.start;
             if self.live_before(cut).len() == 1 {
-                stages.push(Span::new(start, cut));
+                segments.push(Span::new(start, cut));
                 start = cut;
             }
         }
-        stages.push(Span::new(start, graph.nodes.end));
-        stages
+        segments.push(Span::new(start, graph.nodes.end));
+        segments
     }
 
-    /// The stages of every graph, in order.
-    pub fn all_stages(&self) -> Vec<Span> {
+    /// The segments of every graph, in order.
+    pub fn all_segments(&self) -> Vec<Span> {
         self.graphs
             .iter()
-            .flat_map(|graph| self.stages(graph))
+            .flat_map(|graph| self.segments(graph))
             .collect()
     }
 

@@ -70,7 +70,7 @@ pub enum Op {
     /// Appends keys or values to a cache, and yields those of the positions that `mask` may still see.
     Cache {
         head_size: usize,
-        holds: Cached,
+        holds: CacheKind,
         mask: Mask,
     },
     /// Attends with its three inputs: queries, which arrive already scaled, keys and values.
@@ -100,7 +100,7 @@ pub enum Padding {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cached {
+pub enum CacheKind {
     Keys,
     Values,
 }

@@ -18,7 +18,7 @@ pub const DRAFT: &str = "draft";
 pub(super) struct Draft {
     writer: Writer,
     journal: Journal,
-    steps_done: usize,
+    milestones_passed: usize,
     /// The encodings of the edges so far. They go into the file at its end.
     encodings: StoredEncodings,
 }
@@ -38,11 +38,11 @@ impl Draft {
             if let Some(writer) =
                 Writer::resume(file.clone(), &plan, job.extras.clone(), &entry.checksums).await?
             {
-                windows.restore(journal.file(entry.steps_done), &entry.windows);
+                windows.restore(journal.file(entry.milestones_passed), &entry.windows);
                 return Ok(Some(Self {
                     writer,
                     journal,
-                    steps_done: entry.steps_done,
+                    milestones_passed: entry.milestones_passed,
                     encodings: entry.encodings,
                 }));
             }
@@ -57,7 +57,7 @@ impl Draft {
         let draft = Self {
             writer: Writer::start(workspace.open(DRAFT).await?, plan, job.extras.clone()).await?,
             journal: Journal::open(workspace, job.fingerprint()).await?,
-            steps_done: 0,
+            milestones_passed: 0,
             encodings: StoredEncodings::new(),
         };
         // A budget is slow to measure, so its result is worth keeping at once.
@@ -69,8 +69,8 @@ impl Draft {
         self.writer.plan()
     }
 
-    pub fn steps_done(&self) -> usize {
-        self.steps_done
+    pub fn milestones_passed(&self) -> usize {
+        self.milestones_passed
     }
 
     pub async fn add(&mut self, solved: Solved) -> Result<()> {
@@ -81,9 +81,9 @@ impl Draft {
         Ok(())
     }
 
-    /// Notes in the journal that one more step is in the draft.
-    pub async fn end_step(&mut self, windows: &WindowSet<'_>) -> Result<()> {
-        self.steps_done += 1;
+    /// Notes in the journal that one more milestone is in the draft.
+    pub async fn pass_milestone(&mut self, windows: &WindowSet<'_>) -> Result<()> {
+        self.milestones_passed += 1;
         self.record(Some(windows)).await
     }
 
@@ -100,7 +100,7 @@ impl Draft {
 
     async fn record(&self, windows: Option<&WindowSet<'_>>) -> Result<()> {
         let entry = Entry {
-            steps_done: self.steps_done,
+            milestones_passed: self.milestones_passed,
             recipe: json!(self.plan().recipe),
             checksums: self.writer.checksums().clone(),
             encodings: self.encodings.clone(),

@@ -21,7 +21,7 @@ const FOOTER_BYTES: usize = size_of::<u64>() + CHECKSUM_LEN;
 pub struct Entry {
     /// The journal fills in this hash of everything that decides the artifact's bytes.
     pub fingerprint: String,
-    pub steps_done: usize,
+    pub milestones_passed: usize,
     /// The recipe is as it was after any budget was spent.
     pub recipe: serde_json::Value,
     /// The checksum of each tensor in the draft.
@@ -46,9 +46,9 @@ impl Journal {
         })
     }
 
-    /// The file that holds, or will hold, the entry after this many steps.
-    pub fn file(&self, steps_done: usize) -> &Rc<dyn Store> {
-        &self.files[steps_done % 2]
+    /// The file that holds, or will hold, the entry after this many milestones.
+    pub fn file(&self, milestones_passed: usize) -> &Rc<dyn Store> {
+        &self.files[milestones_passed % 2]
     }
 
     /// This job's whole entries, the furthest first.
@@ -57,7 +57,7 @@ impl Journal {
         for file in &self.files {
             entries.extend(self.read(&**file).await);
         }
-        entries.sort_by_key(|entry| Reverse(entry.steps_done));
+        entries.sort_by_key(|entry| Reverse(entry.milestones_passed));
         entries
     }
 
@@ -69,7 +69,7 @@ impl Journal {
     }
 
     pub async fn record(&self, mut entry: Entry, windows: Option<&WindowSet<'_>>) -> Result<()> {
-        let file = &**self.file(entry.steps_done);
+        let file = &**self.file(entry.milestones_passed);
         file.truncate(0).await?;
         entry.fingerprint.clone_from(&self.fingerprint);
         if let Some(windows) = windows {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use self::draft::DRAFT;
 pub use self::forecast::{Forecast, forecast};
 pub use self::options::Options;
-pub use self::progress::{Block, Progress, Stage};
+pub use self::progress::{BlockProgress, Progress, Stage};
 pub use self::self_check::{DeviceCheck, check_device};
 
 use self::draft::Draft;
@@ -21,7 +21,7 @@ use self::progress::Reporter;
 use self::self_check::require_sound_kernels;
 use self::setup::Job;
 use crate::backend::Backend;
-use crate::calibrate::{Calibrator, Context, Step, WindowSet, budget};
+use crate::calibrate::{Calibrator, Context, Milestone, WindowSet, budget};
 use crate::checkpoint::Checkpoint;
 use crate::interpreter::Loader;
 use crate::io::Workspace;
@@ -123,7 +123,7 @@ pub async fn quantize(
     Ok(outcome)
 }
 
-/// Solves each step that the draft lacks, and adds it to the draft.
+/// Solves each milestone that the draft lacks, and adds it to the draft.
 async fn calibrate(
     context: Context<'_>,
     windows: WindowSet<'_>,
@@ -131,25 +131,25 @@ async fn calibrate(
     progress: &Reporter<'_>,
 ) -> Result<()> {
     let network = &context.plan.network;
-    let steps = Step::all(network);
+    let milestones = Milestone::all(network);
     let mut calibrator = Calibrator::new(context, windows);
-    progress.quantized(draft.steps_done(), steps.len(), None);
-    if draft.steps_done() == 0 {
+    progress.quantized(draft.milestones_passed(), milestones.len(), None);
+    if draft.milestones_passed() == 0 {
         draft.add(calibrator.start().await?).await?;
     }
-    for &step in &steps[draft.steps_done()..] {
-        let solved = calibrator.solve(step).await?;
-        let block = match step {
-            Step::Block(id) => Some(Block {
+    for &milestone in &milestones[draft.milestones_passed()..] {
+        let solved = calibrator.solve(milestone).await?;
+        let block = match milestone {
+            Milestone::Block(id) => Some(BlockProgress {
                 index: id.index(),
                 count: network.blocks().len(),
                 error: solved.error,
             }),
-            Step::Head(_) => None,
+            Milestone::Head(_) => None,
         };
         draft.add(solved).await?;
-        draft.end_step(calibrator.windows()).await?;
-        progress.quantized(draft.steps_done(), steps.len(), block);
+        draft.pass_milestone(calibrator.windows()).await?;
+        progress.quantized(draft.milestones_passed(), milestones.len(), block);
     }
     Ok(())
 }

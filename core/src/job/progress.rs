@@ -23,12 +23,12 @@ pub struct Progress {
     /// Whether this goes on from where an earlier run stopped.
     pub resumed: bool,
     /// While quantizing, this is the block that has just been finished, if one has.
-    pub block: Option<Block>,
+    pub block: Option<BlockProgress>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-#[cfg_attr(test, derive(ts_rs::TS))]
-pub struct Block {
+#[cfg_attr(test, derive(ts_rs::TS), ts(rename = "Block"))]
+pub struct BlockProgress {
     pub index: usize,
     pub count: usize,
     /// The error that it adds to a few positions, as a share of their size. Codes have none.
@@ -61,8 +61,8 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    pub fn quantized(&self, done: usize, steps: usize, block: Option<Block>) {
-        let fraction = done as f32 / steps as f32;
+    pub fn quantized(&self, done: usize, milestones: usize, block: Option<BlockProgress>) {
+        let fraction = done as f32 / milestones as f32;
         (self.listener)(Progress {
             stage: Stage::Quantize,
             fraction,

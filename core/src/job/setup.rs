@@ -11,7 +11,7 @@ use crate::calibrate::cost::Workload;
 use crate::calibrate::{Context, Method, Tuning};
 use crate::checkpoint::Checkpoint;
 use crate::checksum::checksum;
-use crate::data::{Dataset, Sample};
+use crate::data::{Dataset, InputWindow};
 use crate::interpreter::Loader;
 use crate::recipe::Plan;
 use crate::tasks::{self, Examiner, Prepared};
@@ -55,8 +55,8 @@ impl Job {
             effort: format!("{:?}", options.effort).to_lowercase(),
             calibration_windows: dataset.fitted,
             own_windows: Some(dataset.own),
-            calibration_window_len: dataset.samples[0].input.positions(&plan.network),
-            calibration_checksum: Sample::checksum(dataset.fitted_samples()),
+            calibration_window_len: dataset.windows[0].input.positions(&plan.network),
+            calibration_checksum: InputWindow::checksum(dataset.fitted_windows()),
             weights_checksum: None,
             rotation_checksum: checkpoint
                 .rotations
@@ -83,12 +83,12 @@ impl Job {
 
     /// The forecast for the data that has really been read.
     pub fn forecast(&self, checkpoint: &Checkpoint, options: &Options) -> Result<Forecast> {
-        let samples = &self.dataset.samples;
-        let positions = samples
+        let windows = &self.dataset.windows;
+        let positions = windows
             .iter()
-            .map(|sample| sample.input.positions(&self.plan.network) as u64);
+            .map(|window| window.input.positions(&self.plan.network) as u64);
         let workload = Workload {
-            windows: samples.len(),
+            windows: windows.len(),
             positions: positions.sum(),
         };
         Forecast::new(checkpoint, &self.plan, &self.extras, options, workload)
@@ -122,7 +122,7 @@ impl Job {
             self.plan.config,
             self.plan.recipe,
             format!("{:?}", self.method),
-            Sample::checksum(&self.dataset.samples),
+            InputWindow::checksum(&self.dataset.windows),
             checksum(&self.extras.compressed_tokenizer),
             self.extras.chat,
             self.extras.licence,

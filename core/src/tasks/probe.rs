@@ -76,10 +76,10 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// The values that flow into a node at which one of [`crate::graph::Network::stages`] starts or ends.
+    /// The values that flow into a node at which one of [`crate::graph::Network::segments`] starts or ends.
     pub fn before(&self, node: NodeId) -> &[f32] {
         let signal = self.signals.iter().find(|(cut, _)| *cut == node);
-        &signal.expect("a stage starts or ends there").1
+        &signal.expect("a segment starts or ends there").1
     }
 }
 
@@ -102,10 +102,13 @@ pub async fn trace(artifact: &Artifact, codebooks: usize) -> Result<Trace> {
         .program(Arc::new(Cpu))
         .with_codebooks(Some(codebooks));
     let mut activations = input.start(&empty, artifact, first, 0).await?;
-    for stage in network.all_stages() {
-        let program = empty.loaded(artifact, stage).await?;
-        program.run(&mut Stream::default(), &mut activations, stage.end, None);
-        signals.push((stage.end, empty.backend().read(activations.output()).await?));
+    for segment in network.all_segments() {
+        let program = empty.loaded(artifact, segment).await?;
+        program.run(&mut Stream::default(), &mut activations, segment.end, None);
+        signals.push((
+            segment.end,
+            empty.backend().read(activations.output()).await?,
+        ));
     }
     Ok(Trace {
         positions: input.positions(network),

@@ -88,13 +88,13 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
 
 /// The starts of a few windows, spread over the data.
 fn trial_inputs(context: &Context) -> Vec<Input> {
-    let samples = context.dataset.fitted_samples();
-    let spread = samples
+    let windows = context.dataset.fitted_windows();
+    let spread = windows
         .iter()
-        .step_by(samples.len().div_ceil(context.method.trial_windows));
+        .step_by(windows.len().div_ceil(context.method.trial_windows));
     spread
-        .map(|sample| {
-            sample
+        .map(|window| {
+            window
                 .input
                 .first(&context.plan.network, context.tuning.trial_len)
         })

@@ -7,7 +7,7 @@ use super::builder::{Builder, Value};
 use super::operators::{self, Norm};
 use super::{Port, Role, Shape, codec};
 use crate::artifact::Artifact;
-use crate::graph::{self, Bounds, EdgeId, Mask, Network, Node, Op, Signal, Span};
+use crate::graph::{Bounds, CacheKind, EdgeId, Mask, Network, Node, Op, Signal, Span};
 use crate::quant::{Affine, Encoding, Precision};
 use crate::{Result, error};
 
@@ -18,7 +18,7 @@ pub struct Lowered {
     pub outputs: Vec<Port>,
 }
 
-/// Lowers a whole graph, or some of its [`Network::stages`].
+/// Lowers a whole graph, or some of its [`Network::segments`].
 pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Lowered> {
     let network = &*artifact.plan.network;
     let mut lowering = Lowering {
@@ -142,7 +142,7 @@ impl Lowering<'_> {
             } => {
                 let input = &self.values[&node.inputs[0]];
                 let encoding = self.artifact.encodings.cache(node.output);
-                let is_keys = holds == graph::Cached::Keys;
+                let is_keys = holds == CacheKind::Keys;
                 let cached = attention::cache(
                     &mut self.builder,
                     self.shape,

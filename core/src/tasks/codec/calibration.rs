@@ -10,7 +10,7 @@ use crate::backend::Accuracy;
 use crate::calibrate::cost::Workload;
 use crate::calibrate::{Effort, ErrorMeasure, Headroom, Tuning};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Dataset, Sample, speech};
+use crate::data::{Dataset, InputWindow, speech};
 use crate::graph::{EdgeRole, WeightId};
 use crate::interpreter::Input;
 use crate::recipe::Plan;
@@ -77,13 +77,13 @@ impl Quantizing for Codec<'_> {
         let mut windows = speech::windows(&recorded, shape, request.seed)?;
         let fitted = windows.len();
         windows.extend([speech::extremes(&windows[0]), speech::faults(&windows[0])]);
-        let sample = |(index, samples)| Sample {
+        let input_window = |(index, samples)| InputWindow {
             input: Input::Samples(samples),
             emphasis: speech::emphasis(index),
             codebooks: Some(CODEBOOKS[index % CODEBOOKS.len()]),
         };
         let dataset = Dataset {
-            samples: windows.into_iter().enumerate().map(sample).collect(),
+            windows: windows.into_iter().enumerate().map(input_window).collect(),
             fitted,
             own: if is_own { fitted } else { 0 },
             distinct_rows: None,

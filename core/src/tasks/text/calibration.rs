@@ -12,7 +12,7 @@ use crate::backend::Accuracy;
 use crate::calibrate::cost::Workload;
 use crate::calibrate::{Effort, ErrorMeasure, Headroom, Tuning};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Dataset, Sample};
+use crate::data::{Dataset, InputWindow};
 use crate::graph::EdgeRole;
 use crate::interpreter::Input;
 use crate::recipe::Plan;
@@ -171,11 +171,11 @@ fn dataset(fitted: Vec<Vec<u32>>, range_only: Vec<Vec<u32>>, own: usize) -> Data
         fitted: fitted.len(),
         own,
         distinct_rows: Some(phrases.len().max(1)),
-        samples: fitted
+        windows: fitted
             .into_iter()
             .chain(range_only)
             .map(Input::Tokens)
-            .map(Sample::plain)
+            .map(InputWindow::plain)
             .collect(),
     }
 }
