@@ -41,8 +41,7 @@ pub trait Backend: Send + Sync {
         0
     }
 
-    /// How many independent streams of kernels are worth running at once. Each should run inside
-    /// [`cpu::share_threads`].
+    /// How many independent streams of kernels are worth running at once. `side_by_side` runs them.
     fn threads(&self) -> usize;
 
     /// The size of matrix that one stream works on best: small enough for a cache, or large enough to fill a GPU.

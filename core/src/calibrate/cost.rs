@@ -2,6 +2,7 @@
 
 use super::group::{Group, GroupKind, groups};
 use super::{Method, balance};
+use crate::data::Dataset;
 use crate::graph::{Network, Node, NodeRole};
 use crate::recipe::Plan;
 
@@ -16,6 +17,17 @@ pub struct Workload {
 }
 
 impl Workload {
+    pub fn of(dataset: &Dataset, network: &Network) -> Self {
+        let positions = dataset
+            .windows
+            .iter()
+            .map(|window| window.input.positions(network) as u64);
+        Self {
+            windows: dataset.windows.len(),
+            positions: positions.sum(),
+        }
+    }
+
     pub fn new(windows: usize, window_len: usize) -> Self {
         /// No run takes this many positions. The limit keeps a forecast of an absurd one from overflowing.
         const MOST_POSITIONS: u64 = 1 << 32;

@@ -31,14 +31,15 @@ impl Draft {
         job: &Job,
         windows: &mut WindowSet<'_>,
     ) -> Result<Option<Self>> {
-        let journal = Journal::open(workspace, job.fingerprint()).await?;
+        let mut journal = Journal::open(workspace, job.fingerprint()).await?;
         let file = workspace.open(DRAFT).await?;
-        for entry in journal.entries().await {
+        for (entry, journal_file) in journal.entries().await {
             let plan = Plan::new(&job.plan.config, &Recipe::from_stored(entry.recipe)?)?;
             if let Some(writer) =
                 Writer::resume(file.clone(), &plan, job.extras.clone(), &entry.checksums).await?
             {
-                windows.restore(journal.file(entry.milestones_passed), &entry.windows);
+                windows.restore(&journal_file, &entry.windows);
+                journal.go_on_from(&journal_file);
                 return Ok(Some(Self {
                     writer,
                     journal,
@@ -54,7 +55,7 @@ impl Draft {
 
     /// `plan` is the job's, once any budget has been spent.
     pub async fn start(workspace: &dyn Workspace, job: &Job, plan: &Plan) -> Result<Self> {
-        let draft = Self {
+        let mut draft = Self {
             writer: Writer::start(workspace.open(DRAFT).await?, plan, job.extras.clone()).await?,
             journal: Journal::open(workspace, job.fingerprint()).await?,
             milestones_passed: 0,
@@ -81,10 +82,8 @@ impl Draft {
         Ok(())
     }
 
-    /// Notes in the journal that one more milestone is in the draft.
-    pub async fn pass_milestone(&mut self, windows: &WindowSet<'_>) -> Result<()> {
+    pub fn pass_milestone(&mut self) {
         self.milestones_passed += 1;
-        self.record(Some(windows)).await
     }
 
     /// Returns the artifact as it stands, which is enough to run it.
@@ -98,7 +97,8 @@ impl Draft {
         self.writer.finish(probe, report).await
     }
 
-    async fn record(&self, windows: Option<&WindowSet<'_>>) -> Result<()> {
+    /// Notes in the journal how far the draft has come. The windows must be those of that point.
+    pub async fn record(&mut self, windows: Option<&WindowSet<'_>>) -> Result<()> {
         let entry = Entry {
             milestones_passed: self.milestones_passed,
             recipe: json!(self.plan().recipe),

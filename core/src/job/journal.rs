@@ -10,12 +10,38 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::calibrate::{Parked, WindowSet};
+use crate::calibrate::cost::{self, Workload};
+use crate::calibrate::{Context, Parked, WindowSet};
 use crate::checksum::{CHECKSUM_LEN, checksum};
 use crate::io::{MAX_TEXT_BYTES, Store, Workspace};
 use crate::quant::StoredEncodings;
 
 const FOOTER_BYTES: usize = size_of::<u64>() + CHECKSUM_LEN;
+
+/// How many milestones to pass between two entries.
+///
+/// An entry holds every window, and one thread writes it while the others wait. A small model passes a block in
+/// seconds, so an entry for each would cost more than it could save.
+pub fn spacing(context: &Context) -> usize {
+    /// An entry of this size is written in no time that anyone would notice.
+    const SMALL_BYTES: u64 = 32 << 20;
+    /// With this much arithmetic for each of its bytes, an entry takes under 1% of the time on a CPU.
+    const FLOPS_A_BYTE: f64 = 20_000.0;
+
+    let Context {
+        plan,
+        method,
+        dataset,
+        ..
+    } = context;
+    let workload = Workload::of(dataset, &plan.network);
+    let bytes = cost::memory(plan, method, workload).between_blocks;
+    if bytes <= SMALL_BYTES {
+        return 1;
+    }
+    let block_flops = cost::flops(plan, method, workload) / plan.network.blocks().len() as f64;
+    (FLOPS_A_BYTE * bytes as f64 / block_flops).ceil() as usize
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Entry {
@@ -33,6 +59,7 @@ pub struct Entry {
 
 pub struct Journal {
     fingerprint: String,
+    /// The first of these takes the next entry.
     files: [Rc<dyn Store>; 2],
 }
 
@@ -46,19 +73,23 @@ impl Journal {
         })
     }
 
-    /// The file that holds, or will hold, the entry after this many milestones.
-    pub fn file(&self, milestones_passed: usize) -> &Rc<dyn Store> {
-        &self.files[milestones_passed % 2]
-    }
-
-    /// This job's whole entries, the furthest first.
-    pub async fn entries(&self) -> Vec<Entry> {
+    /// This job's whole entries, the furthest first, each with its file.
+    pub async fn entries(&self) -> Vec<(Entry, Rc<dyn Store>)> {
         let mut entries = Vec::new();
         for file in &self.files {
-            entries.extend(self.read(&**file).await);
+            if let Some(entry) = self.read(&**file).await {
+                entries.push((entry, file.clone()));
+            }
         }
-        entries.sort_by_key(|entry| Reverse(entry.milestones_passed));
+        entries.sort_by_key(|(entry, _)| Reverse(entry.milestones_passed));
         entries
+    }
+
+    /// Makes sure that the next entry does not replace the one in `file`.
+    pub fn go_on_from(&mut self, file: &Rc<dyn Store>) {
+        if Rc::ptr_eq(file, &self.files[0]) {
+            self.files.reverse();
+        }
     }
 
     pub async fn clear(&self) -> Result<()> {
@@ -68,8 +99,13 @@ impl Journal {
         Ok(())
     }
 
-    pub async fn record(&self, mut entry: Entry, windows: Option<&WindowSet<'_>>) -> Result<()> {
-        let file = &**self.file(entry.milestones_passed);
+    pub async fn record(
+        &mut self,
+        mut entry: Entry,
+        windows: Option<&WindowSet<'_>>,
+    ) -> Result<()> {
+        self.files.reverse();
+        let file = &*self.files[1];
         file.truncate(0).await?;
         entry.fingerprint.clone_from(&self.fingerprint);
         if let Some(windows) = windows {

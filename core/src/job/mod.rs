@@ -34,7 +34,7 @@ pub struct Outcome {
     pub report_failure: Option<Error>,
 }
 
-/// Quantizes a checkpoint into the workspace's [`DRAFT`], going on from the last block that the same job left there.
+/// Quantizes a checkpoint into the workspace's [`DRAFT`], going on from the last point that the same job saved there.
 pub async fn quantize(
     backend: Arc<dyn Backend>,
     checkpoint: &Checkpoint,
@@ -132,6 +132,7 @@ async fn calibrate(
 ) -> Result<()> {
     let network = &context.plan.network;
     let milestones = Milestone::all(network);
+    let spacing = journal::spacing(&context);
     let mut calibrator = Calibrator::new(context, windows);
     progress.quantized(draft.milestones_passed(), milestones.len(), None);
     if draft.milestones_passed() == 0 {
@@ -148,7 +149,11 @@ async fn calibrate(
             Milestone::Head(_) => None,
         };
         draft.add(solved).await?;
-        draft.pass_milestone(calibrator.windows()).await?;
+        draft.pass_milestone();
+        let passed = draft.milestones_passed();
+        if passed.is_multiple_of(spacing) || passed == milestones.len() {
+            draft.record(Some(calibrator.windows())).await?;
+        }
         progress.quantized(draft.milestones_passed(), milestones.len(), block);
     }
     Ok(())

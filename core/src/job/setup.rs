@@ -83,14 +83,7 @@ impl Job {
 
     /// The forecast for the data that has really been read.
     pub fn forecast(&self, checkpoint: &Checkpoint, options: &Options) -> Result<Forecast> {
-        let windows = &self.dataset.windows;
-        let positions = windows
-            .iter()
-            .map(|window| window.input.positions(&self.plan.network) as u64);
-        let workload = Workload {
-            windows: windows.len(),
-            positions: positions.sum(),
-        };
+        let workload = Workload::of(&self.dataset, &self.plan.network);
         Forecast::new(checkpoint, &self.plan, &self.extras, options, workload)
     }
 

@@ -43,16 +43,16 @@ impl Pairs {
     pub fn new(source: Operand) -> Self {
         let rows = source.layout.rows;
         let pairs = source.layout.cols.div_ceil(2);
-        let mut words = memory::zeros(rows * pairs);
         let mut scales = vec![0.0; rows.next_multiple_of(STRIP)];
-        let layout = if source.layout.col_stride == 1 {
-            encode_rows(source, &mut words, &mut scales);
-            Layout::dense(rows, pairs)
+        let (words, layout) = if source.layout.col_stride == 1 {
+            (encode_rows(source, &mut scales), Layout::dense(rows, pairs))
         } else {
             assert_eq!(source.layout.row_stride, 1);
             measure_by_columns(source, &mut scales[..rows]);
-            encode_by_columns(source, &mut words, &scales);
-            Layout::dense(pairs, rows).transposed()
+            (
+                encode_by_columns(source, &scales),
+                Layout::dense(pairs, rows).transposed(),
+            )
         };
         Self {
             words,
@@ -75,8 +75,9 @@ fn scale_for(sum_of_squares: f32) -> f32 {
 }
 
 /// Finds the scales and the codes of a source whose rows are contiguous.
-fn encode_rows(source: Operand, words: &mut [f32], scales: &mut [f32]) {
+fn encode_rows(source: Operand, scales: &mut [f32]) -> Vec<f32> {
     let depth = source.layout.cols;
+    let mut words = memory::zeros(source.layout.rows * depth.div_ceil(2));
     let rows = words.par_chunks_mut(depth.div_ceil(2)).zip(scales);
     let tasks = rows.enumerate().with_min_len(TASK.div_ceil(depth));
     tasks.for_each(|(row, (words, scale))| {
@@ -90,6 +91,7 @@ fn encode_rows(source: Operand, words: &mut [f32], scales: &mut [f32]) {
             }
         });
     });
+    words
 }
 
 /// One column of a source whose columns are contiguous.
@@ -117,25 +119,27 @@ fn measure_by_columns(source: Operand, scales: &mut [f32]) {
 }
 
 /// Finds the codes of a source whose columns are contiguous. Two of its columns make one column of words.
-fn encode_by_columns(source: Operand, words: &mut [f32], scales: &[f32]) {
+fn encode_by_columns(source: Operand, scales: &[f32]) -> Vec<f32> {
     let rows = source.layout.rows;
     let depth = source.layout.cols;
     let inverses = Vec::from_iter(scales.iter().map(|scale| scale.recip()));
-    let columns = words.par_chunks_mut(rows).enumerate();
-    let tasks = columns.with_min_len(TASK.div_ceil(rows));
-    tasks.for_each(|(pair, words)| {
-        // A last column with no partner is read twice, and its second copy is masked to zero.
-        let has_partner = 2 * pair + 1 < depth;
-        let first = column(source, 2 * pair);
-        let second = column(source, 2 * pair + usize::from(has_partner));
-        let mask = if has_partner { u32::MAX } else { LOW_HALF };
-        vectorized!({
-            let inputs = words.iter_mut().zip(first).zip(second).zip(&inverses);
-            for (((word, first), second), inverse) in inputs {
-                let low = u32::from(low_bits(first * inverse));
-                let high = u32::from(low_bits(second * inverse));
-                *word = f32::from_bits((low | (high << u16::BITS)) & mask);
-            }
-        });
-    });
+    let pairs_a_task = TASK.div_ceil(rows);
+    let encode_task = |task: usize, words: &mut [f32]| {
+        for (pair, words) in (task * pairs_a_task..).zip(words.chunks_mut(rows)) {
+            // A last column with no partner is read twice, and its second copy is masked to zero.
+            let has_partner = 2 * pair + 1 < depth;
+            let first = column(source, 2 * pair);
+            let second = column(source, 2 * pair + usize::from(has_partner));
+            let mask = if has_partner { u32::MAX } else { LOW_HALF };
+            vectorized!({
+                let inputs = words.iter_mut().zip(first).zip(second).zip(&inverses);
+                for (((word, first), second), inverse) in inputs {
+                    let low = u32::from(low_bits(first * inverse));
+                    let high = u32::from(low_bits(second * inverse));
+                    *word = f32::from_bits((low | (high << u16::BITS)) & mask);
+                }
+            });
+        }
+    };
+    memory::in_parts(rows * depth.div_ceil(2), pairs_a_task * rows, &encode_task)
 }
