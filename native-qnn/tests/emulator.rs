@@ -7,15 +7,17 @@ mod support;
 mod on_emulator;
 
 use hexquant_core::artifact::Artifact;
-use hexquant_core::calibrate::Options;
 use hexquant_core::export::onnx::{Shape, lower};
+use hexquant_core::job::Options;
 use hexquant_core::quant::{
     Affine, BlockSize, CacheEncoding, KvFormat, PackedWeight, WeightFormat,
 };
 use hexquant_core::recipe::{Recipe, preset_names};
 use hexquant_core::runtime::{
-    CodecSimulator, CodecStep, Evaluation, Generation, GenerationOptions, Logits, Step, StopReason,
+    CodecSimulator, CodecStep, Generation, GenerationOptions, Logits, Step, StopReason,
 };
+use hexquant_core::tasks::text::Evaluation;
+use hexquant_core::tasks::{codec, text};
 use hexquant_qnn::{
     CompileOptions, Compiled, GraphAudit, Htp, HtpCodec, SOCS, Soc, provider_options,
 };
@@ -56,13 +58,12 @@ fn every_family_and_layout_agrees_with_the_simulator() {
     }
 }
 
-/// Sets one element of a bias in the first layer's attention. The tensor is bf16, which is the high half of an f32.
+/// Sets one element of a bias in the first layer's attention.
 fn set_bias(files: &mut Files, projection: &str, value: f32) {
     const ELEMENT: usize = 7;
     let name = format!("model.layers.0.self_attn.{projection}.bias");
-    let bytes = tensor_bytes(files.get_mut("model.safetensors").unwrap(), &name);
-    let [_, _, low, high] = value.to_le_bytes();
-    bytes.as_chunks_mut().0[ELEMENT] = [low, high];
+    let bytes = weight_bytes(files, &name);
+    bytes.as_chunks_mut().0[ELEMENT] = bf16_bytes(value);
 }
 
 /// Real Qwen2 models have such biases in their first layer. They leave few of a 16-bit range's steps for the rest.
@@ -75,13 +76,8 @@ fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
         let reference = &open_files(files).unwrap();
         let artifact = &quantized(reference, &quick("16a8w"));
         let windows = &held_out(artifact, 2, CONTEXT);
-        let evaluation = Evaluation {
-            backend: cpu(),
-            artifact,
-            reference,
-            windows,
-            on_progress: &|_| (),
-        };
+        let backend = &cpu();
+        let evaluation = Evaluation::new(scoring(backend, artifact, reference), windows);
         let simulated = block_on(evaluation.simulate(None)).unwrap().kl;
         let mut model = on_htp(artifact, SOC, CompileOptions::default());
         let found = block_on(evaluation.run_on(&mut model)).unwrap().kl;
@@ -104,9 +100,9 @@ fn binaries_that_a_device_compiles_for_itself_share_nothing_and_agree() {
     let compiled = compiled_as_given(&artifact, SOC, options, folder.path());
     // The emulator can't load binaries that share weights.
     let mut model = Htp::load(emulator(), &artifact, &compiled).unwrap();
-    block_on(artifact.probe.check_language(&mut model)).unwrap();
+    block_on(text::check_probe(&artifact, &mut model)).unwrap();
     model.rest();
-    block_on(artifact.probe.check_language(&mut model)).unwrap();
+    block_on(text::check_probe(&artifact, &mut model)).unwrap();
 }
 
 #[test]
@@ -223,7 +219,7 @@ fn a_codec_streams_and_resets_as_the_simulator_does() {
         };
         let compiled = compiled(&artifact, SOC, options, folder.path());
         let mut htp = HtpCodec::load(emulator(), &artifact, &compiled).unwrap();
-        block_on(artifact.probe.check_codec(&mut htp)).unwrap();
+        block_on(codec::check_probe(&artifact, &mut htp)).unwrap();
         let mut simulator = CodecSimulator::new(cpu(), &artifact, Some(codebooks)).unwrap();
 
         let codes = block_on(simulator.encode(0, &speech)).unwrap();
@@ -267,8 +263,8 @@ fn lpbq_needs_a_block_at_16_in_every_channel() {
 /// The small Llama's step of one token, as an ONNX model.
 fn decode_graph(recipe: &str) -> Vec<u8> {
     let artifact = small_llama(recipe);
-    let nodes = 0..artifact.plan.graph.nodes.len();
-    let program = block_on(lower(&artifact, nodes, Shape::language(1, 32)));
+    let nodes = artifact.plan.network.all_nodes();
+    let program = block_on(lower(&artifact, nodes, Shape::in_context(1, 32)));
     program.unwrap().model
 }
 

@@ -76,7 +76,7 @@ fraction: number,
  */
 resumed: boolean,
 /**
- * While quantizing: the block that has just been finished, if one has.
+ * While quantizing, this is the block that has just been finished, if one has.
  */
 block: Block | null, };
 

@@ -123,7 +123,7 @@ fn transplant_second_shard(workspace: &Workspace) {
     // The release of QNN is an older one too, whose binaries must load.
     manifest["qnn_version"] = "2.9.0".into();
     manifest["checksum"] = "".into();
-    let checksum = hexquant_core::artifact::checksum(manifest.to_string().as_bytes());
+    let checksum = hexquant_core::checksum::checksum(manifest.to_string().as_bytes());
     manifest["checksum"] = checksum.into();
     fs::write(target.join("manifest.json"), manifest.to_string()).unwrap();
 }

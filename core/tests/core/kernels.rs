@@ -7,8 +7,7 @@ use hexquant_core::backend::gpu::{Gpu, Tiling};
 use hexquant_core::backend::{
     Accuracy, Attention, Backend, Combine, HISTOGRAM_BINS, Matrix, Sweep, TILE, Update, View,
 };
-use hexquant_core::graph::{Basis, Function, Mask};
-use hexquant_core::interpreter::rotation::{basis_matrix, sylvester_size};
+use hexquant_core::graph::{Basis, Function, Mask, sylvester_size};
 use hexquant_core::quant::{
     Affine, BlockSize, CacheEncoding, Encoding, KvFormat, PackedWeight, WeightBits, WeightFormat,
 };
@@ -240,7 +239,7 @@ fn a_hadamard_by_its_factors_is_the_dense_one() {
     const SIZES: [usize; 11] = [2, 4, 12, 24, 48, 64, 112, 144, 192, 240, 256];
     assert_close(1e-5, |backend| {
         let mix = |size| {
-            let dense = backend.upload(basis_matrix(Basis::Hadamard { size }, 0).0, size);
+            let dense = backend.upload(Basis::hadamard_matrix(size), size);
             let runs = matrix(backend, 1, 51, 3 * size);
             backend.hadamard(runs, &dense, sylvester_size(size))
         };

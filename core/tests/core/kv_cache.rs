@@ -2,7 +2,7 @@
 
 use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::backend::{Backend, Matrix};
-use hexquant_core::calibrate::Options;
+use hexquant_core::job::Options;
 use hexquant_core::quant::{Affine, CacheEncoding, KvFormat};
 use hexquant_core::runtime::{Logits, Simulator, Step};
 use pollster::block_on;

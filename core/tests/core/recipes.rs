@@ -1,8 +1,10 @@
+//! Recipes: how rules are chosen and refused, and the plans and budgets that follow from them.
+
 use hexquant_core::Result;
-use hexquant_core::calibrate::{Options, forecast};
 use hexquant_core::graph::OpKind;
+use hexquant_core::job::{Options, forecast};
 use hexquant_core::quant::{BlockSize, KvFormat};
-use hexquant_core::recipe::{Budget, Plan, QuantType, Recipe, Rule, preset_names};
+use hexquant_core::recipe::{Budget, Plan, QuantType, Recipe, Rule, TensorSummary, preset_names};
 use pollster::block_on;
 use rand::RngExt;
 use serde_json::json;
@@ -13,15 +15,10 @@ fn plan(text: &str) -> Result<Plan> {
     Plan::new(&tiny("tied").config, &Recipe::from_toml(text, "mine.toml")?)
 }
 
-/// The format of the first tensor whose name holds `name`, and the rule that chose it.
-fn format_of(plan: &Plan, name: &str) -> (String, String) {
-    let tensor = plan
-        .summary(0)
-        .tensors
-        .into_iter()
-        .find(|tensor| tensor.name.contains(name))
-        .unwrap();
-    (tensor.format, tensor.rule)
+/// The first tensor whose name holds `name`.
+fn tensor_named(plan: &Plan, name: &str) -> TensorSummary {
+    let mut tensors = plan.summary(0).tensors.into_iter();
+    tensors.find(|tensor| tensor.name.contains(name)).unwrap()
 }
 
 #[test]
@@ -52,30 +49,44 @@ fn higher_priority_wins_and_then_the_later_rule() {
         ("q_proj", "int4 block 32", "16a4w-block:2"),
         ("embed_tokens", "int8 per channel", "16a4w-block:7"),
     ] {
-        assert_eq!(
-            format_of(&plan, name),
-            (format.into(), rule.into()),
-            "{name}"
-        );
+        let tensor = tensor_named(&plan, name);
+        assert_eq!(tensor.format, format, "{name}");
+        assert_eq!(tensor.rule, rule, "{name}");
     }
 }
 
 #[test]
 fn a_file_an_object_and_the_builder_say_the_same() {
     let file = recipe(
-        "extends = '16a4w'\nrule = [{ op = 'Linear', path = 'mlp', type = '16A4W', granularity = 'Block', block = 16, priority = 2 }]",
+        "extends = '16a4w'
+         [[rule]]
+         op = 'Linear'
+         path = 'mlp'
+         type = '16A4W'
+         granularity = 'Block'
+         block = 16
+         priority = 2",
     );
-    let rule = json!({ "op": "linear", "path": "mlp", "type": "16a4w", "granularity": "block", "block": 16, "priority": 2 });
-    let object = Recipe::from_json(json!({ "extends": "16a4w", "rule": [rule] })).unwrap();
-    let rule = Rule::default()
+    let object = json!({
+        "extends": "16a4w",
+        "rule": [{
+            "op": "linear",
+            "path": "mlp",
+            "type": "16a4w",
+            "granularity": "block",
+            "block": 16,
+            "priority": 2,
+        }],
+    });
+    let built = Rule::default()
         .op(OpKind::Linear)
         .path("mlp")
         .unwrap()
         .quant_type(QuantType::A16W4)
         .block(BlockSize::B16)
         .priority(2);
-    assert_eq!(object.to_toml(), file.to_toml());
-    assert_eq!(recipe("16a4w").with_rule(rule).to_toml(), file.to_toml());
+    assert_eq!(Recipe::from_json(object).unwrap().to_toml(), file.to_toml());
+    assert_eq!(recipe("16a4w").with_rule(built).to_toml(), file.to_toml());
 }
 
 #[test]
@@ -142,10 +153,8 @@ fn errors_point_at_the_line() {
         ("type = '16a8w'", &["mine.toml:2", "needs `op` or `path`"]),
         ("path = 'mlp'", &["mine.toml:2", "sets nothing"]),
     ] {
-        assert_refused(
-            plan(&format!("extends = '16a4w-block'\n[[rule]]\n{rule}")),
-            phrases,
-        );
+        let text = format!("extends = '16a4w-block'\n[[rule]]\n{rule}");
+        assert_refused(plan(&text), phrases);
     }
     assert_refused(
         plan("\nextends = 'best'"),
@@ -157,38 +166,23 @@ fn errors_point_at_the_line() {
 
 #[test]
 fn every_preset_plans_for_a_real_model() {
-    let checkpoint = real_model("SmolLM2-135M-Instruct");
-    let plans: Vec<_> = preset_names()
-        .map(|name| (name, Plan::new(&checkpoint.config, &recipe(name)).unwrap()))
-        .collect();
-    let format = |preset, tensor| {
-        format_of(
-            &plans.iter().find(|(name, _)| *name == preset).unwrap().1,
-            tensor,
-        )
-        .0
-    };
-    assert_eq!(
-        format("executorch-llama3.2-1b", "layers.3.mlp.down"),
-        "int8 per channel"
-    );
-    assert_eq!(
-        format("executorch-llama3.2-1b", "layers.4.mlp.down"),
-        "int4 block 32"
-    );
-    assert_eq!(
-        format("executorch-llama3.2-3b", "layers.27.mlp.down"),
-        "int8 per channel"
-    );
-    // Its head and embedding differ in format, so the tied table is stored twice.
-    assert_eq!(
-        format("executorch-qwen2.5-0.5b", "lm_head"),
-        "int4 block 16"
-    );
-    assert_eq!(
-        format("executorch-qwen2.5-0.5b", "embed_tokens"),
-        "int8 per channel"
-    );
+    let config = real_model(SMOLLM2).config;
+    let plan_of = |preset: &str| Plan::new(&config, &recipe(preset)).unwrap();
+    for preset in preset_names() {
+        plan_of(preset);
+    }
+    for (model, tensor, format) in [
+        ("llama3.2-1b", "layers.3.mlp.down", "int8 per channel"),
+        ("llama3.2-1b", "layers.4.mlp.down", "int4 block 32"),
+        ("llama3.2-3b", "layers.27.mlp.down", "int8 per channel"),
+        // This one's head and embedding differ in format, so the tied table is stored twice.
+        ("qwen2.5-0.5b", "lm_head", "int4 block 16"),
+        ("qwen2.5-0.5b", "embed_tokens", "int8 per channel"),
+    ] {
+        let plan = plan_of(&format!("executorch-{model}"));
+        let found = tensor_named(&plan, tensor).format;
+        assert_eq!(found, format, "{model}, {tensor}");
+    }
 }
 
 #[test]
@@ -200,24 +194,18 @@ fn the_plan_predicts_the_size_and_the_stored_recipe_reproduces_the_file() {
             ..quick(name)
         };
         let bytes = quantized_bytes(cpu(), &checkpoint, &options).unwrap();
-        let predicted = block_on(forecast(&checkpoint, &options))
-            .unwrap()
-            .summary
-            .file_bytes as f64
-            / bytes.len() as f64;
-        assert!(
-            if name == "auto" {
-                predicted >= 1.0
-            } else {
-                (predicted - 1.0).abs() < 0.01
-            },
-            "{name}: {predicted}"
-        );
+        let predicted = block_on(forecast(&checkpoint, &options)).unwrap();
+        let ratio = predicted.summary.file_bytes as f64 / bytes.len() as f64;
+        if options.recipe.budget.is_some() {
+            // With a budget, the forecast is the most that the file will take.
+            assert!(ratio >= 1.0, "{name}: {ratio}");
+        } else {
+            assert!((ratio - 1.0).abs() < 0.01, "{name}: {ratio}");
+        }
+
         let stored = open_artifact(bytes.clone()).unwrap().plan.recipe.to_toml();
-        assert!(
-            quantized_bytes(cpu(), &checkpoint, &quick(&stored)).unwrap() == bytes,
-            "{name}"
-        );
+        let again = quantized_bytes(cpu(), &checkpoint, &quick(&stored)).unwrap();
+        assert!(again == bytes, "{name}");
     }
 }
 
@@ -225,65 +213,66 @@ fn the_plan_predicts_the_size_and_the_stored_recipe_reproduces_the_file() {
 fn a_budget_is_kept_and_well_spent() {
     let checkpoint = tiny("tied");
     let with_budget = |text: &str, bytes| {
-        quantized_bytes(
-            cpu(),
-            &checkpoint,
-            &Options {
-                recipe: recipe(text).with_budget(Budget::Bytes(bytes)),
-                ..quick("auto")
-            },
-        )
+        let options = Options {
+            recipe: recipe(text).with_budget(Budget::Bytes(bytes)),
+            ..quick("auto")
+        };
+        quantized_bytes(cpu(), &checkpoint, &options)
     };
-    let kl = |bytes| score(cpu(), &open_artifact(bytes).unwrap(), &checkpoint).kl;
+    let kl = |file| score(cpu(), &open_artifact(file).unwrap(), &checkpoint).kl;
+
     let smallest = quantized_bytes(cpu(), &checkpoint, &quick("16a4w")).unwrap();
-    let (floor, mut error) = (smallest.len() as u64, kl(smallest));
+    let least_bytes = smallest.len() as u64;
+    let mut previous_kl = kl(smallest);
     for extra in [10_000, 25_000, 200_000] {
-        let bytes = with_budget("auto", floor + extra).unwrap();
-        assert!(bytes.len() as u64 <= floor + extra);
-        let previous = std::mem::replace(&mut error, kl(bytes));
+        let file = with_budget("auto", least_bytes + extra).unwrap();
+        assert!(file.len() as u64 <= least_bytes + extra);
+        let found = kl(file);
         assert!(
-            error < 0.9 * previous,
-            "{extra} more bytes: {error} against {previous}"
+            found < 0.9 * previous_kl,
+            "{extra} more bytes: {found} against {previous_kl}"
         );
+        previous_kl = found;
     }
-    assert_refused(with_budget("auto", floor / 2), &["budget", "smallest"]);
-    let pinned = with_budget(
-        "extends = 'auto'\nrule = [{ path = 'q_proj', type = '16a4w' }]",
-        floor + 200_000,
-    )
-    .unwrap();
-    assert_eq!(
-        format_of(&open_artifact(pinned).unwrap().plan, "q_proj").0,
-        "int4 per channel"
-    );
+    let too_small = with_budget("auto", least_bytes / 2);
+    assert_refused(too_small, &["budget", "smallest"]);
+
+    // A layer that a rule names keeps its format, however much there is to spend.
+    let pinning = "extends = 'auto'\nrule = [{ path = 'q_proj', type = '16a4w' }]";
+    let file = with_budget(pinning, least_bytes + 200_000).unwrap();
+    let pinned = tensor_named(&open_artifact(file).unwrap().plan, "q_proj");
+    assert_eq!(pinned.format, "int4 per channel");
 }
 
 #[test]
 fn the_examples_in_the_docs_work() {
-    let (docs, checkpoint) = (include_str!("../../../docs/recipes.md"), tiny("tied"));
-    let examples: Vec<_> = docs
-        .split("```toml\n")
-        .skip(1)
-        .map(|rest| rest.split_once("```").unwrap().0)
-        .collect();
+    let docs = include_str!("../../../docs/recipes.md");
+    let mut examples = Vec::new();
+    for after_fence in docs.split("```toml\n").skip(1) {
+        let (example, _) = after_fence.split_once("```").unwrap();
+        examples.push(example);
+    }
     assert!(examples.len() >= 5);
+    let checkpoint = tiny("tied");
     for example in examples {
-        assert!(
-            score(cpu(), &quantized(&checkpoint, &quick(example)), &checkpoint).kl < 0.03,
-            "{example}"
-        );
+        assert!(kl_of(&checkpoint, &quick(example)) < 0.03, "{example}");
     }
 }
 
 #[test]
 fn mutated_recipes_never_panic() {
-    let (config, clean, mut random) = (tiny("tied").config, recipe("8a4w").to_toml(), random(1));
-    let refused = (0..1000).filter(|_| {
+    let config = tiny("tied").config;
+    let clean = recipe("8a4w").to_toml();
+    let mut random = random(1);
+    let mut refused = 0;
+    for _ in 0..1000 {
         let mut bytes = clean.clone().into_bytes();
         bytes[random.random_range(0..clean.len())] = random.random_range(b'\n'..=b'~');
-        Recipe::from_toml(&String::from_utf8(bytes).unwrap(), "a")
-            .and_then(|recipe| Plan::new(&config, &recipe))
-            .is_err()
-    });
-    assert!(refused.count() > 300);
+        let text = String::from_utf8(bytes).unwrap();
+        let planned = Recipe::from_toml(&text, "a").and_then(|recipe| Plan::new(&config, &recipe));
+        if planned.is_err() {
+            refused += 1;
+        }
+    }
+    assert!(refused > 300, "only {refused} mutations were noticed");
 }

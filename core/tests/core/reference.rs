@@ -1,12 +1,14 @@
-//! Our float model, tokenizer and template against `transformers`. The scripts in `fixtures` made the golden files.
+//! Compares our float model, tokenizer and template with `transformers`. The scripts in `fixtures` made the golden
+//! files.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Tiling;
+use hexquant_core::backend::{Accuracy, Backend};
 use hexquant_core::checkpoint::Checkpoint;
-use hexquant_core::interpreter::{Interpreter, Loader};
-use hexquant_core::models::Transforms;
+use hexquant_core::graph::Span;
+use hexquant_core::interpreter::{Input, Loader, Program, Stream};
+use hexquant_core::models::{TEXT_GRAPH, Transforms};
 use hexquant_core::text::{ChatOptions, Message, Tokenizer};
 use pollster::block_on;
 use safetensors::SafeTensors;
@@ -14,6 +16,7 @@ use serde::Deserialize;
 
 use crate::support::*;
 
+/// Every rotation is on, and the norms keep their gains.
 pub fn rotated() -> Transforms {
     Transforms {
         separate_gains: true,
@@ -25,13 +28,12 @@ pub fn rotated() -> Transforms {
     }
 }
 
-#[derive(Deserialize)]
-struct Details {
-    text: String,
-    tokens: Vec<u32>,
-    chat: Vec<Message>,
-    chat_tokens: Vec<u32>,
-    stride: usize,
+/// Every rotation is on, and the gains are folded into the weights that follow them.
+pub fn rotated_and_folded() -> Transforms {
+    Transforms {
+        separate_gains: false,
+        ..rotated()
+    }
 }
 
 pub fn float_logits(
@@ -40,83 +42,76 @@ pub fn float_logits(
     transforms: Transforms,
     tokens: &[u32],
 ) -> Vec<f32> {
-    let (graph, loader) = (
-        Rc::new(checkpoint.config.graph(&transforms)),
-        Loader::new(&*backend, checkpoint, 7),
-    );
-    let mut interpreter = Interpreter::float(backend.clone(), graph.clone());
-    let mut frame = interpreter.start(
-        0,
-        block_on(loader.embed(&graph.weights[graph.embedding_weight()], tokens)).unwrap(),
-    );
-    for node in 1..graph.nodes.len() {
-        block_on(interpreter.load_float(&loader, node..node + 1)).unwrap();
-        interpreter.run(&mut frame, node + 1, None);
-        interpreter.unload();
+    const ROTATION_SEED: u64 = 7;
+    let network = Arc::new(checkpoint.config.network(&transforms));
+    let loader = Loader::new(backend.clone(), checkpoint, network.clone(), ROTATION_SEED);
+    let empty = Program::float(backend.clone(), network.clone(), Accuracy::Float);
+    let graph = network.graph(TEXT_GRAPH);
+    let input = Input::Tokens(tokens.into());
+    let mut activations = block_on(input.start(&empty, &loader, graph, 0)).unwrap();
+    let mut stream = Stream::default();
+    // One node's weight is loaded at a time, so that a real model takes little memory.
+    for node in Span::new(network.start_of(graph), graph.nodes.end).ids() {
+        let program = block_on(empty.loaded(&loader, Span::single(node))).unwrap();
+        program.run(&mut stream, &mut activations, node.next(), None);
     }
-    block_on(backend.read(frame.output(&graph))).unwrap()
+    block_on(backend.read(activations.output())).unwrap()
 }
 
-fn check(name: &str, checkpoint: &Checkpoint, backends: &[Arc<dyn Backend>]) {
-    let mut file = std::fs::read(fixture(&format!("{name}.golden.safetensors"))).unwrap();
-    let metadata = SafeTensors::read_metadata(&file)
-        .unwrap()
-        .1
-        .metadata()
-        .clone()
-        .unwrap();
-    let golden: Details = serde_json::from_str(&metadata["details"]).unwrap();
-    let expected: Vec<f32> = bytemuck::pod_collect_to_vec(tensor_bytes(&mut file, "logits"));
+/// What `transformers` made of a text and of a conversation.
+#[derive(Deserialize)]
+struct Golden {
+    text: String,
+    tokens: Vec<u32>,
+    chat: Vec<Message>,
+    chat_tokens: Vec<u32>,
+    /// The file keeps one logit in this many.
+    stride: usize,
+    #[serde(skip)]
+    logits: Vec<f32>,
+}
 
+impl Golden {
+    fn read(name: &str) -> Self {
+        let mut file = std::fs::read(fixture(&format!("{name}.golden.safetensors"))).unwrap();
+        let (_, header) = SafeTensors::read_metadata(&file).unwrap();
+        let details = &header.metadata().as_ref().unwrap()["details"];
+        Self {
+            logits: bytemuck::pod_collect_to_vec(tensor_bytes(&mut file, "logits")),
+            ..serde_json::from_str(details).unwrap()
+        }
+    }
+}
+
+fn assert_tokenizer_matches(name: &str, checkpoint: &Checkpoint, golden: &Golden) {
+    const PROMPT_LEN: usize = 8;
     let tokenizer = block_on(Tokenizer::read(checkpoint)).unwrap();
-    assert_eq!(
-        tokenizer.encode_document(&golden.text).unwrap(),
-        golden.tokens,
-        "{name}"
-    );
-    assert_eq!(
-        tokenizer
-            .encode_chat(&golden.chat, &ChatOptions::prompt())
-            .unwrap(),
-        golden.chat_tokens,
-        "{name}"
-    );
-    let mut decoder = tokenizer.decoder(&golden.tokens[..8]);
-    let decoded: String = golden.tokens[8..]
+    let tokens = tokenizer.encode_document(&golden.text).unwrap();
+    assert_eq!(tokens, golden.tokens, "{name}");
+    let chat_tokens = tokenizer.encode_chat(&golden.chat, &ChatOptions::prompt());
+    assert_eq!(chat_tokens.unwrap(), golden.chat_tokens, "{name}");
+
+    let (prompt, reply) = golden.tokens.split_at(PROMPT_LEN);
+    let mut decoder = tokenizer.decoder(prompt);
+    let decoded: String = reply
         .iter()
         .filter_map(|&token| decoder.step(&[token]).unwrap())
         .collect();
-    assert!(
-        decoded.len() > 100 && golden.text.ends_with(&decoded),
-        "{name}: {decoded:?}"
-    );
+    assert!(decoded.len() > 100, "{name}: {decoded:?}");
+    assert!(golden.text.ends_with(&decoded), "{name}: {decoded:?}");
+}
+
+fn assert_matches_golden(name: &str, checkpoint: &Checkpoint, backends: &[Arc<dyn Backend>]) {
+    let golden = Golden::read(name);
+    assert_tokenizer_matches(name, checkpoint, &golden);
     for backend in backends {
-        for transforms in [
-            Transforms::default(),
-            rotated(),
-            Transforms {
-                separate_gains: false,
-                ..rotated()
-            },
-        ] {
-            let logits = float_logits(
-                backend.clone(),
-                checkpoint,
-                transforms.clone(),
-                &golden.tokens,
-            );
-            let difference = largest_difference(
-                &expected,
-                &Vec::from_iter(logits.into_iter().step_by(golden.stride)),
-            );
-            println!(
-                "{name} on {}, {transforms:?}: {difference:e}",
-                backend.info().backend
-            );
-            assert!(
-                difference < 1e-3,
-                "{name}, {transforms:?}: logits differ by {difference}"
-            );
+        for transforms in [Transforms::default(), rotated(), rotated_and_folded()] {
+            let case = format!("{name} on {}, {transforms:?}", backend.info().backend);
+            let logits = float_logits(backend.clone(), checkpoint, transforms, &golden.tokens);
+            let kept = Vec::from_iter(logits.into_iter().step_by(golden.stride));
+            let difference = largest_difference(&golden.logits, &kept);
+            println!("{case}: {difference:e}");
+            assert!(difference < 1e-3, "{case}: logits differ by {difference}");
         }
     }
 }
@@ -124,23 +119,20 @@ fn check(name: &str, checkpoint: &Checkpoint, backends: &[Arc<dyn Backend>]) {
 #[test]
 fn tiny_models_match_transformers_before_and_after_rotation() {
     let backends = [cpu(), gpu(Tiling::Registers), gpu(Tiling::Workgroup)];
-    check("tied", &tiny("tied"), &backends);
-    check("untied", &tiny("untied"), &backends);
+    for name in ["tied", "untied"] {
+        assert_matches_golden(name, &tiny(name), &backends);
+    }
 }
 
 #[test]
 fn every_family_and_layout_matches_pytorch() {
     let backends = [cpu(), gpu(Tiling::Registers)];
-    FAMILIES
-        .iter()
-        .for_each(|name| check(name, &tiny(name), &backends));
+    for name in FAMILIES {
+        assert_matches_golden(name, &tiny(name), &backends);
+    }
 }
 
 #[test]
 fn smollm2_matches_transformers_before_and_after_rotation() {
-    check(
-        "smollm2-135m",
-        &real_model("SmolLM2-135M-Instruct"),
-        &[cpu()],
-    );
+    assert_matches_golden("smollm2-135m", &real_model(SMOLLM2), &[cpu()]);
 }

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::recipe::Plan;
-use hexquant_core::runtime::{
-    CodecSimulator, CodecStep, Logits, Simulator, Step, confirm_reference,
-};
+use hexquant_core::runtime::{CodecSimulator, CodecStep, Logits, Simulator, Step};
+use hexquant_core::tasks::{codec, confirm_reference, text};
 use pollster::block_on;
 
 use crate::support::*;
@@ -14,20 +13,32 @@ use crate::support::*;
 /// Another processor sums in another order, which tips a few roundings. A change to the graph leaves about 0 dB.
 const LEAST_DECIBELS: f64 = 45.0;
 const VALUES_KEPT: usize = 192;
-const TOKENS: [u32; 12] = [5, 9, 1, 20, 7, 7, 13, 2, 28, 11, 3, 17];
-const CODEC_FRAMES: u16 = 12;
 
-/// A language model's logits, or the waveform that a codec makes of fixed codes.
-fn outputs(artifact: &Artifact) -> Vec<f32> {
-    let all = if artifact.language().is_ok() {
-        let mut model = block_on(Simulator::new(cpu(), artifact, 16)).unwrap();
-        block_on(artifact.probe.check_language(&mut model)).unwrap();
-        block_on(model.step(0, &TOKENS, Logits::All)).unwrap()
-    } else {
-        let mut model = CodecSimulator::new(cpu(), artifact, None).unwrap();
-        block_on(artifact.probe.check_codec(&mut model)).unwrap();
-        let codes = Vec::from_iter((0..8 * CODEC_FRAMES).map(|index| index * 7 % 64));
-        block_on(model.decode(0, &codes)).unwrap()
+/// A sample of each file's outputs, by the file's name.
+type Outputs = BTreeMap<String, Vec<f32>>;
+
+fn logits_of_fixed_tokens(artifact: &Artifact) -> Vec<f32> {
+    const TOKENS: [u32; 12] = [5, 9, 1, 20, 7, 7, 13, 2, 28, 11, 3, 17];
+    const CONTEXT: usize = 16;
+    let mut model = block_on(Simulator::new(cpu(), artifact, CONTEXT)).unwrap();
+    block_on(text::check_probe(artifact, &mut model)).unwrap();
+    block_on(model.step(0, &TOKENS, Logits::All)).unwrap()
+}
+
+fn waveform_of_fixed_codes(artifact: &Artifact) -> Vec<f32> {
+    const FRAMES: u16 = 12;
+    const CODEBOOKS: u16 = 8;
+    const ENTRIES: u16 = 64;
+    let mut model = CodecSimulator::new(cpu(), artifact, None).unwrap();
+    block_on(codec::check_probe(artifact, &mut model)).unwrap();
+    let codes = Vec::from_iter((0..FRAMES * CODEBOOKS).map(|index| index * 7 % ENTRIES));
+    block_on(model.decode(0, &codes)).unwrap()
+}
+
+fn sample_of_outputs(artifact: &Artifact) -> Vec<f32> {
+    let all = match artifact.language() {
+        Ok(_) => logits_of_fixed_tokens(artifact),
+        Err(_) => waveform_of_fixed_codes(artifact),
     };
     // An odd step does not keep landing on the same few tokens.
     let step = all.len().div_ceil(VALUES_KEPT) | 1;
@@ -35,25 +46,23 @@ fn outputs(artifact: &Artifact) -> Vec<f32> {
 }
 
 /// Holds each file of a folder to `outputs.json`. A new version's folder gets that file from its first, failing run.
-fn assert_computes_what_it_did(version: &str, count: usize) {
+fn assert_computes_what_it_did(version: &str, file_count: usize) {
     let files = read_files(&fixture(version));
-    let mut found = BTreeMap::new();
+    let mut found = Outputs::new();
     for (name, bytes) in files.iter().filter(|(name, _)| name.ends_with(".hexq")) {
         let artifact = open_artifact(bytes.clone()).unwrap();
         block_on(artifact.verify()).unwrap();
         assert!(artifact.report.is_some(), "{name}");
-        found.insert(name.clone(), outputs(&artifact));
+        found.insert(name.clone(), sample_of_outputs(&artifact));
     }
     let Some(recorded) = files.get("outputs.json") else {
-        std::fs::write(
-            fixture(version).join("outputs.json"),
-            serde_json::to_vec(&found).unwrap(),
-        )
-        .unwrap();
+        let record = serde_json::to_vec(&found).unwrap();
+        std::fs::write(fixture(version).join("outputs.json"), record).unwrap();
         panic!("{version} had no recorded outputs, and has them now");
     };
-    let recorded: BTreeMap<String, Vec<f32>> = serde_json::from_slice(recorded).unwrap();
-    assert_eq!((recorded.len(), found.len()), (count, count));
+    let recorded: Outputs = serde_json::from_slice(recorded).unwrap();
+    assert_eq!(recorded.len(), file_count);
+    assert_eq!(found.len(), file_count);
     for (name, expected) in recorded {
         let agreement = sqnr(&expected, &found[&name]);
         assert!(
@@ -71,11 +80,11 @@ fn files_of_version_1_compute_what_they_did() {
 #[test]
 fn a_recipe_and_a_file_of_version_1_still_suit_their_model() {
     let files = read_files(&fixture("version-1"));
-    let language = open_artifact(files["language.hexq"].clone()).unwrap();
+    let artifact = open_artifact(files["language.hexq"].clone()).unwrap();
     let saved = recipe(str::from_utf8(&files["recipe.toml"]).unwrap());
-    let planned = Plan::new(&language.plan.config, &saved).unwrap();
-    assert_eq!(planned.recipe.to_toml(), language.plan.recipe.to_toml());
-    let kl = score(cpu(), &language, &tiny("tied")).kl;
+    let planned = Plan::new(&artifact.plan.config, &saved).unwrap();
+    assert_eq!(planned.recipe.to_toml(), artifact.plan.recipe.to_toml());
+    let kl = score(cpu(), &artifact, &tiny("tied")).kl;
     assert!(kl < 0.1, "{kl}");
 }
 

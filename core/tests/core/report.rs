@@ -1,143 +1,127 @@
 //! What the report and `eval` say, and what they say it of.
 
-use hexquant_core::calibrate::Options;
 use hexquant_core::io::MemoryFile;
-use hexquant_core::report::{Figures, Grade, Quality, WindowError};
-use hexquant_core::runtime::confirm_reference;
-use hexquant_core::text::Windows;
+use hexquant_core::job::Options;
+use hexquant_core::report::{Figures, Grade, WindowError};
+use hexquant_core::tasks::confirm_reference;
 use pollster::block_on;
 
 use crate::support::*;
 
-fn on_numbers(options: Options) -> Options {
-    let text = String::from_iter((0..4000).map(|number| format!("{} ", number * 37 % 1000)));
+/// Adds a user's text that is nothing like chat: a list of numbers.
+fn with_numbers(options: Options) -> Options {
+    let numbers = (0..4000).map(|index| index * 37 % 1000);
+    let text = String::from_iter(numbers.map(|number| format!("{number} ")));
     Options {
         calibration: vec![MemoryFile::new("a.txt", text)],
         ..options
     }
 }
 
+fn with_numbers_alone(options: Options) -> Options {
+    Options {
+        calibration_only: true,
+        ..with_numbers(options)
+    }
+}
+
 #[test]
 fn the_users_plain_text_does_not_spoil_chat_unless_it_is_used_alone() {
     let checkpoint = tiny("tied");
-    let usual = quick("16a4w");
-    let alone = Options {
-        calibration_only: true,
-        ..on_numbers(quick("16a4w"))
-    };
-    let artifacts =
-        [usual, on_numbers(quick("16a4w")), alone].map(|options| quantized(&checkpoint, &options));
-    let counts = artifacts.each_ref().map(|artifact| {
+    let usual = quantized(&checkpoint, &quick("16a4w"));
+    let blended = quantized(&checkpoint, &with_numbers(quick("16a4w")));
+    let alone = quantized(&checkpoint, &with_numbers_alone(quick("16a4w")));
+    for (artifact, own_windows, all_windows) in [(&usual, 0, 8), (&blended, 8, 16), (&alone, 8, 8)]
+    {
         let provenance = &artifact.manifest.provenance;
-        (
-            provenance.own_windows.unwrap(),
-            provenance.calibration_windows,
-        )
-    });
-    assert_eq!(counts, [(0, 8), (8, 16), (8, 8)]);
-    let [usual, blended, alone] = artifacts.map(|artifact| score(cpu(), &artifact, &checkpoint).kl);
-    assert!(
-        blended < 1.15 * usual && alone > 1.5 * blended,
-        "{usual} {blended} {alone}"
-    );
+        assert_eq!(provenance.own_windows, Some(own_windows));
+        assert_eq!(provenance.calibration_windows, all_windows);
+    }
+
+    let kl = |artifact| score(cpu(), artifact, &checkpoint).kl;
+    let usual = kl(&usual);
+    let blended = kl(&blended);
+    let alone = kl(&alone);
+    assert!(blended < 1.15 * usual, "{blended} against {usual}");
+    assert!(alone > 1.5 * blended, "{alone} against {blended}");
 }
 
 #[test]
 fn the_report_scores_the_users_own_text_too() {
-    let own_data = |options| {
-        let report = quantized(
-            &tiny("tied"),
-            &Options {
-                report: true,
-                ..options
-            },
-        )
-        .report
-        .unwrap();
-        let Figures::Text {
-            quality, own_data, ..
-        } = report.figures
-        else {
-            panic!("it is a language model")
-        };
-        own_data.map(|own| (own.tokens, (own.ref_ppl / quality.ref_ppl).ln().abs()))
+    let checkpoint = tiny("tied");
+    let usual = report_of(&checkpoint, quick("16a8w"));
+    assert!(matches!(
+        usual.figures,
+        Figures::Text { own_data: None, .. }
+    ));
+
+    let report = report_of(&checkpoint, with_numbers(quick("16a8w")));
+    let Figures::Text {
+        quality: built_in,
+        own_data: Some(own),
+        ..
+    } = report.figures
+    else {
+        panic!("the user's text has no figures")
     };
-    assert_eq!(own_data(quick("16a8w")), None);
-    let (tokens, gap) = own_data(on_numbers(quick("16a8w"))).unwrap();
-    assert!(tokens == 4 * 128 && gap > 0.1, "{tokens} {gap}");
+    assert_eq!(own.tokens, 4 * 128);
+    // The original finds the two texts unlike, so they are not the same text scored twice.
+    let gap = (own.ref_ppl / built_in.ref_ppl).ln().abs();
+    assert!(gap > 0.1, "{gap}");
 }
 
 #[test]
 fn a_poor_grade_never_blames_text_that_the_user_did_not_give() {
-    // One huge embedding leaves no steps for the others.
-    let mut files = read_files(&fixture("tied"));
-    let table = tensor_bytes(
-        files.get_mut("model.safetensors").unwrap(),
-        "model.embed_tokens.weight",
-    );
-    table[..2].copy_from_slice(&half::bf16::from_f32(3000.0).to_le_bytes());
-    let checkpoint = open_files(files).unwrap();
-    let scant = || {
-        let windows = Windows {
-            count: Some(1),
-            len: Some(64),
-        };
-        Options {
-            report: true,
-            windows,
-            ..quick("default = { type = '16a4w', granularity = 'tensor' }")
-        }
+    let checkpoint = tied_with_an_outlier();
+    let scant = || Options {
+        windows: windows_of(1, 64),
+        ..quick("default = { type = '16a4w', granularity = 'tensor' }")
     };
-    let alone = Options {
-        calibration_only: true,
-        ..on_numbers(scant())
-    };
-    let [built_in, alone] =
-        [scant(), alone].map(|options| quantized(&checkpoint, &options).report.unwrap());
+    let built_in = report_of(&checkpoint, scant());
+    assert!(built_in.grade >= Grade::Degraded, "{}", built_in.verdict);
     assert!(
-        built_in.grade >= Grade::Degraded && !built_in.verdict.contains("your text"),
+        !built_in.verdict.contains("your text"),
         "{}",
         built_in.verdict
     );
-    assert!(
-        alone.verdict.contains("your text alone"),
-        "{}",
-        alone.verdict
-    );
+    let verdict = report_of(&checkpoint, with_numbers_alone(scant())).verdict;
+    assert!(verdict.contains("your text alone"), "{verdict}");
 }
 
 #[test]
 fn a_reference_that_the_file_was_not_made_from_is_refused() {
     let artifact = quantized(&tiny("tied"), &quick("16a8w"));
-    assert!(block_on(confirm_reference(&artifact, &tiny("tied"))).is_ok());
+    let confirm = |reference| block_on(confirm_reference(&artifact, &reference));
+    assert!(confirm(tiny("tied")).is_ok());
     assert_refused(
-        block_on(confirm_reference(&artifact, &tiny("untied"))),
+        confirm(tiny("untied")),
         &["is not the model", "configurations"],
     );
+
     let mut files = read_files(&fixture("tied"));
-    tensor_bytes(
-        files.get_mut("model.safetensors").unwrap(),
-        "model.layers.1.mlp.up_proj.weight",
-    )[700] ^= 1;
+    weight_bytes(&mut files, "model.layers.1.mlp.up_proj.weight")[700] ^= 1;
     let tuned = open_files(files).unwrap();
-    assert_refused(
-        block_on(confirm_reference(&artifact, &tuned)),
-        &["is not the model", "weights"],
-    );
+    assert_refused(confirm(tuned), &["is not the model", "weights"]);
 }
 
 #[test]
 fn two_files_are_compared_window_by_window() {
     let checkpoint = tiny("tied");
-    let [coarse, fine]: [Quality; 2] = ["16a4w", "16a4w-block"]
-        .map(|recipe| score(cpu(), &quantized(&checkpoint, &quick(recipe)), &checkpoint));
+    let quality_of = |recipe| score(cpu(), &quantized(&checkpoint, &quick(recipe)), &checkpoint);
+    let coarse = quality_of("16a4w");
+    let fine = quality_of("16a4w-block");
     let difference = coarse.minus(&fine);
     assert!((difference.kl - (coarse.kl - fine.kl)).abs() < 1e-9);
     assert_eq!(coarse.minus(&coarse).kl_se, Some(0.0));
+}
+
+#[test]
+fn windows_are_pooled_by_their_tokens() {
     // Each token counts the same, so the mean is 2.5 and each window is 0.375 from it once it is weighed.
-    let pooled = WindowError::pooled(&[
+    let (mean, standard_error) = WindowError::pooled(&[
         WindowError { kl: 1.0, tokens: 1 },
         WindowError { kl: 3.0, tokens: 3 },
     ]);
-    assert_eq!(pooled, (2.5, Some(0.75)));
+    assert_eq!(mean, 2.5);
+    assert_eq!(standard_error, Some(0.75));
 }

@@ -1,266 +1,220 @@
 //! Runs that stop and go on, and activations that wait on disk.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::cell::OnceCell;
+use std::sync::Arc;
 
-use async_trait::async_trait;
+use hexquant_core::Result;
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::gpu::Tiling;
-use hexquant_core::calibrate::{DRAFT, Options, Progress, Stage, quantize};
 use hexquant_core::checkpoint::Checkpoint;
-use hexquant_core::io::{MemoryFile, MemoryWorkspace, Sink, Source, Store, Workspace};
-use hexquant_core::text::Windows;
-use hexquant_core::{Result, ensure};
+use hexquant_core::io::Source;
+use hexquant_core::job::{DRAFT, Options, Progress, Stage, quantize};
 use pollster::block_on;
 
+use crate::disk::Disk;
 use crate::support::*;
 
-/// Fills up after some writes. The write that fails leaves half of its bytes, as a killed process may.
-struct Disk {
-    files: MemoryWorkspace,
-    writes_left: Rc<Cell<usize>>,
-    room: u64,
+/// This is far more than a tiny model's activations take.
+const AMPLE_MEMORY: u64 = 1 << 30;
+
+/// A run that can be made several times, on any disk.
+#[derive(Clone)]
+struct Run<'a> {
+    backend: Arc<dyn Backend>,
+    checkpoint: &'a Checkpoint,
+    options: &'a Options,
 }
 
-struct FailingFile(Rc<MemoryFile>, Rc<Cell<usize>>);
-
-#[async_trait(?Send)]
-impl Workspace for Disk {
-    fn name(&self) -> &str {
-        "the disk"
-    }
-
-    async fn open(&self, file: &str) -> Result<Rc<dyn Store>> {
-        Ok(Rc::new(FailingFile(
-            self.files.file(file),
-            self.writes_left.clone(),
-        )))
-    }
-
-    async fn has_room(&self, bytes: u64) -> bool {
-        bytes <= self.room
-    }
+struct Finished {
+    bytes: Vec<u8>,
+    /// If the run resumed, this is the share of the quantizing that an earlier one had done.
+    resumed_at: Option<f32>,
 }
 
-#[async_trait(?Send)]
-impl Source for FailingFile {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn size(&self) -> u64 {
-        self.0.size()
-    }
-
-    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        self.0.read(offset, len).await
-    }
-}
-
-#[async_trait(?Send)]
-impl Sink for FailingFile {
-    async fn append(&self, bytes: &[u8]) -> Result<()> {
-        let full = self.1.replace(self.1.get().saturating_sub(1)) == 0;
-        self.0
-            .append(&bytes[..if full { bytes.len() / 2 } else { bytes.len() }])
-            .await?;
-        ensure!(!full, Io, "the disk is full");
-        Ok(())
-    }
-}
-
-#[async_trait(?Send)]
-impl Store for FailingFile {
-    async fn truncate(&self, len: u64) -> Result<()> {
-        self.0.truncate(len).await
-    }
-}
-
-impl Disk {
-    fn new() -> Self {
+impl<'a> Run<'a> {
+    fn on_cpu(checkpoint: &'a Checkpoint, options: &'a Options) -> Self {
         Self {
-            files: MemoryWorkspace::default(),
-            writes_left: Rc::default(),
-            room: u64::MAX,
+            backend: cpu(),
+            checkpoint,
+            options,
         }
     }
 
-    /// The artifact, and the share of the quantizing that an earlier run had done, if this one resumed.
-    fn run(
-        &self,
-        writes: usize,
-        backend: Arc<dyn Backend>,
-        checkpoint: &Checkpoint,
-        options: &Options,
-    ) -> Result<(Vec<u8>, Option<f32>)> {
-        self.writes_left.set(writes);
-        let first = RefCell::new(None::<Progress>);
-        let note = |progress: Progress| _ = first.borrow_mut().get_or_insert(progress);
-        block_on(quantize(backend, checkpoint, options, self, &note))?;
-        let resumed = first.take().filter(|progress| progress.resumed);
-        assert!(resumed.is_none_or(|progress| progress.stage == Stage::Quantize));
-        Ok((
-            self.files.file(DRAFT).bytes.borrow().clone(),
-            resumed.map(|progress| progress.fraction),
-        ))
+    fn attempt(&self, disk: &Disk) -> Result<Finished> {
+        let first_progress = OnceCell::new();
+        let note = |progress: Progress| {
+            first_progress.get_or_init(|| progress);
+        };
+        let backend = self.backend.clone();
+        block_on(quantize(
+            backend,
+            self.checkpoint,
+            self.options,
+            disk,
+            &note,
+        ))?;
+
+        let first = first_progress.into_inner().unwrap();
+        let mut resumed_at = None;
+        if first.resumed {
+            assert_eq!(first.stage, Stage::Quantize);
+            resumed_at = Some(first.fraction);
+        }
+        let bytes = disk.files.file(DRAFT).bytes.borrow().clone();
+        Ok(Finished { bytes, resumed_at })
+    }
+
+    /// The disk as a failure after this many writes leaves it, unless the run needs no more than that.
+    fn stopped_after(&self, writes: usize) -> Option<Disk> {
+        let disk = Disk::default();
+        disk.allow_writes(Some(writes));
+        match self.attempt(&disk) {
+            Ok(_) => None,
+            Err(_) => Some(disk),
+        }
+    }
+
+    fn finish_on(&self, disk: &Disk) -> Finished {
+        disk.allow_writes(None);
+        self.attempt(disk).unwrap()
+    }
+
+    /// The artifact of a run that never stops.
+    fn uninterrupted(&self) -> Vec<u8> {
+        quantized_bytes(self.backend.clone(), self.checkpoint, self.options).unwrap()
     }
 }
 
 fn short(recipe: &str) -> Options {
     Options {
-        windows: Windows {
-            count: Some(3),
-            len: Some(32),
-        },
+        windows: windows_of(3, 32),
         ..quick(recipe)
     }
 }
 
 #[test]
 fn a_run_that_stops_at_any_write_goes_on_to_the_same_bytes() {
-    for (model, activation_memory) in [("qwen3", u64::MAX), ("mistral", 30_000)] {
-        let (checkpoint, options) = (
-            tiny(model),
-            Options {
-                activation_memory,
-                report: true,
-                ..short("auto")
-            },
-        );
-        let (whole, mut points) = (
-            quantized_bytes(cpu(), &checkpoint, &options).unwrap(),
-            Vec::new(),
-        );
+    for (model, activation_memory) in [("qwen3", AMPLE_MEMORY), ("mistral", 30_000)] {
+        let checkpoint = tiny(model);
+        let options = Options {
+            activation_memory,
+            report: true,
+            ..short("auto")
+        };
+        let run = Run::on_cpu(&checkpoint, &options);
+        let whole = run.uninterrupted();
+        let mut resumed_at = Vec::new();
         for writes in 0.. {
-            let disk = Disk::new();
-            if disk.run(writes, cpu(), &checkpoint, &options).is_ok() {
+            let Some(disk) = run.stopped_after(writes) else {
                 break;
-            }
-            let (bytes, resumed) = disk.run(usize::MAX, cpu(), &checkpoint, &options).unwrap();
-            assert!(bytes == whole, "{model}, stopped after {writes} writes");
-            points.push(resumed);
+            };
+            let finished = run.finish_on(&disk);
+            assert!(
+                finished.bytes == whole,
+                "{model}, stopped after {writes} writes"
+            );
+            resumed_at.push(finished.resumed_at);
         }
-        points.dedup();
-        // Two layers, the last norm and the head.
-        assert_eq!(
-            points,
-            [
-                None,
-                Some(0.0),
-                Some(0.25),
-                Some(0.5),
-                Some(0.75),
-                Some(1.0)
-            ],
-            "{model}"
-        );
+        resumed_at.dedup();
+        // The earliest stops leave nothing to go on from. The four steps are two layers, the last norm and the head.
+        let mut expected = vec![None];
+        expected.extend([0.0, 0.25, 0.5, 0.75, 1.0].map(Some));
+        assert_eq!(resumed_at, expected, "{model}");
     }
 }
 
 #[test]
 fn a_run_on_the_gpu_goes_on_to_the_same_bytes() {
-    let (checkpoint, options, disk) = (tiny("qwen2"), short("16a4w-block"), Disk::new());
-    disk.run(45, gpu(Tiling::Registers), &checkpoint, &options)
-        .unwrap_err();
-    let (bytes, resumed) = disk
-        .run(usize::MAX, gpu(Tiling::Registers), &checkpoint, &options)
-        .unwrap();
-    assert!(
-        resumed == Some(0.25)
-            && bytes == quantized_bytes(gpu(Tiling::Registers), &checkpoint, &options).unwrap()
-    );
+    const WRITES_INTO_SECOND_LAYER: usize = 45;
+    let run = Run {
+        backend: gpu(Tiling::Registers),
+        checkpoint: &tiny("qwen2"),
+        options: &short("16a4w-block"),
+    };
+    let disk = run.stopped_after(WRITES_INTO_SECOND_LAYER).unwrap();
+    // A new process would open the device again.
+    let on_new_device = || Run {
+        backend: gpu(Tiling::Registers),
+        ..run.clone()
+    };
+    let finished = on_new_device().finish_on(&disk);
+    assert_eq!(finished.resumed_at, Some(0.25));
+    assert!(finished.bytes == on_new_device().uninterrupted());
 }
 
 #[test]
 fn only_the_same_job_is_resumed() {
+    const WRITES: usize = 60;
+    let checkpoint = tiny("qwen2");
+    let options = short("16a4w");
+    let first = Run::on_cpu(&checkpoint, &options);
+    let same = first.finish_on(&first.stopped_after(WRITES).unwrap());
+    assert!(same.resumed_at.is_some());
+
     let mut files = read_files(&fixture("qwen2"));
-    tensor_bytes(
-        files.get_mut("model.safetensors").unwrap(),
-        "model.layers.1.mlp.up_proj.weight",
-    )[6] ^= 1;
-    let (checkpoint, other_weights) = (tiny("qwen2"), open_files(files).unwrap());
-    for (checkpoint_again, options_again) in [
-        (&other_weights, short("16a4w")),
-        (&checkpoint, short("16a8w")),
-        (&checkpoint, quick("16a4w")),
-        (
-            &checkpoint,
-            Options {
-                seed: 1,
-                ..short("16a4w")
-            },
-        ),
+    weight_bytes(&mut files, "model.layers.1.mlp.up_proj.weight")[6] ^= 1;
+    let other_weights = open_files(files).unwrap();
+    let other_recipe = short("16a8w");
+    let other_windows = quick("16a4w");
+    let other_seed = Options {
+        seed: 1,
+        ..short("16a4w")
+    };
+    for second in [
+        Run::on_cpu(&other_weights, &options),
+        Run::on_cpu(&checkpoint, &other_recipe),
+        Run::on_cpu(&checkpoint, &other_windows),
+        Run::on_cpu(&checkpoint, &other_seed),
     ] {
-        let disk = Disk::new();
-        disk.run(60, cpu(), &checkpoint, &short("16a4w"))
-            .unwrap_err();
-        let (bytes, resumed) = disk
-            .run(usize::MAX, cpu(), checkpoint_again, &options_again)
-            .unwrap();
-        assert!(
-            resumed.is_none()
-                && bytes == quantized_bytes(cpu(), checkpoint_again, &options_again).unwrap()
-        );
+        let finished = second.finish_on(&first.stopped_after(WRITES).unwrap());
+        assert_eq!(finished.resumed_at, None);
+        assert!(finished.bytes == second.uninterrupted());
     }
 }
 
 #[test]
 fn damaged_progress_is_done_again() {
-    let (checkpoint, options) = (tiny("qwen2"), short("16a4w"));
-    let whole = quantized_bytes(cpu(), &checkpoint, &options).unwrap();
-    for (file, share) in [DRAFT, "progress-0", "progress-1"]
-        .into_iter()
-        .flat_map(|file| [2, 50, 99].map(|share| (file, share)))
-    {
-        let disk = Disk::new();
-        disk.run(62, cpu(), &checkpoint, &options).unwrap_err();
-        let file = disk.files.file(file);
-        let place = file.size() as usize * share / 100;
-        file.bytes.borrow_mut()[place] ^= 4;
-        assert!(
-            disk.run(usize::MAX, cpu(), &checkpoint, &options)
-                .unwrap()
-                .0
-                == whole,
-            "{} at {share}%",
-            file.name()
-        );
+    const WRITES: usize = 62;
+    let checkpoint = tiny("qwen2");
+    let options = short("16a4w");
+    let run = Run::on_cpu(&checkpoint, &options);
+    let whole = run.uninterrupted();
+    for name in [DRAFT, "progress-0", "progress-1"] {
+        for percent in [2, 50, 99] {
+            let disk = run.stopped_after(WRITES).unwrap();
+            let file = disk.files.file(name);
+            let place = file.size() as usize * percent / 100;
+            file.bytes.borrow_mut()[place] ^= 4;
+            assert!(run.finish_on(&disk).bytes == whole, "{name} at {percent}%");
+        }
     }
 }
 
 #[test]
 fn activations_on_disk_change_no_bit() {
     let checkpoint = tiny("tied");
-    let [held, spilled @ ..] = [u64::MAX, 500_000, 0].map(|activation_memory| {
-        let disk = Disk::new();
-        let (bytes, _) = disk
-            .run(
-                1 << 20,
-                cpu(),
-                &checkpoint,
-                &Options {
-                    activation_memory,
-                    ..quick("auto")
-                },
-            )
-            .unwrap();
-        (bytes, disk.writes_left.get())
-    });
-    assert!(
-        spilled
-            .iter()
-            .all(|(bytes, writes_left)| *bytes == held.0 && *writes_left < held.1)
-    );
+    let run_within = |activation_memory, disk: &Disk| {
+        let options = Options {
+            activation_memory,
+            ..quick("auto")
+        };
+        Run::on_cpu(&checkpoint, &options).finish_on(disk).bytes
+    };
+    let idle_disk = Disk::default();
+    let held = run_within(AMPLE_MEMORY, &idle_disk);
+    for memory in [500_000, 0] {
+        let busy_disk = Disk::default();
+        assert!(run_within(memory, &busy_disk) == held, "{memory} bytes");
+        assert!(busy_disk.writes_made() > idle_disk.writes_made());
+    }
 }
 
 #[test]
 fn disk_space_is_checked_before_anything_is_written() {
-    let disk = Disk {
-        room: 100_000,
-        ..Disk::new()
-    };
+    let disk = Disk::with_room(100_000);
+    disk.allow_writes(Some(0));
     assert_refused(
-        disk.run(0, cpu(), &tiny("tied"), &quick("auto")),
+        Run::on_cpu(&tiny("tied"), &quick("auto")).attempt(&disk),
         &["the disk has no room", "MB"],
     );
 }

@@ -1,7 +1,6 @@
 //! A folder means what `transformers` takes it to mean. `fixtures/spellings.py` recorded what that is.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::models::Transforms;
@@ -67,7 +66,7 @@ impl Case {
     fn generate(&self, options: GenerationOptions) -> String {
         let checkpoint = self.open();
         let tokenizer = block_on(Tokenizer::read(&checkpoint)).unwrap();
-        let mut model = block_on(Original::new(cpu(), Rc::new(checkpoint))).unwrap();
+        let mut model = block_on(Original::new(cpu(), &checkpoint)).unwrap();
         let mut generation = Generation::new(&tokenizer, self.tokens.clone(), options).unwrap();
         let mut reply = String::new();
         while let Some(piece) = block_on(generation.next(&mut model)).unwrap() {
@@ -97,7 +96,7 @@ fn a_config_gives_the_logits_that_transformers_gives() {
     for case in cases("models", 8) {
         let checkpoint = case.open();
         let logits = float_logits(cpu(), &checkpoint, Transforms::default(), &case.tokens);
-        let last_row = logits.len() - checkpoint.config.vocabulary_size();
+        let last_row = logits.len() - checkpoint.config.language().unwrap().vocab_size;
         let last = &logits[last_row..][..case.logits.len()];
         let difference = largest_difference(last, &case.logits);
         assert!(difference < 1e-3, "{}: {last:?}", case.name);
@@ -195,7 +194,8 @@ fn the_same_weights_are_found_under_other_names_and_beside_stale_files() {
 fn a_head_that_differs_from_its_tied_table_in_one_row_is_used() {
     let is_tied = |files| {
         let artifact = quantized(&open_files(files).unwrap(), &quick("16a8w"));
-        artifact.plan.graph.is_tied()
+        let network = &artifact.plan.network;
+        network.is_tied(network.first_graph())
     };
     assert!(is_tied(with_both_tables()));
 

@@ -1,8 +1,10 @@
 //! Fixtures and shortcuts. The HTP tests use them too.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
@@ -10,17 +12,40 @@ use hexquant_core::audio::AudioReader;
 use hexquant_core::backend::Backend;
 use hexquant_core::backend::cpu::Cpu;
 use hexquant_core::backend::gpu::{Gpu, Tiling};
-use hexquant_core::calibrate::{BuiltIn, DRAFT, Options, quantize};
 use hexquant_core::checkpoint::Checkpoint;
-use hexquant_core::io::{FileList, MemoryFile, MemoryWorkspace, Source};
+use hexquant_core::data::BuiltIn;
+use hexquant_core::export::Create;
+use hexquant_core::io::{FileList, MemoryFile, MemoryWorkspace, Sink, Source};
+use hexquant_core::job::{DRAFT, Options, quantize};
 use hexquant_core::recipe::Recipe;
-use hexquant_core::report::Quality;
-use hexquant_core::runtime::Evaluation;
+use hexquant_core::report::{Quality, Report, decibels};
+use hexquant_core::runtime::{Logits, Simulator, Step};
+use hexquant_core::tasks::Scoring;
+use hexquant_core::tasks::text::Evaluation;
 use hexquant_core::text::{Corpus, Passage, Windows};
 use pollster::block_on;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
+use safetensors::SafeTensors;
 
+/// Each of these fixtures is a random model of a family or a layout other than that of `tied`.
+pub const FAMILIES: [&str; 8] = [
+    "llama2",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "meta",
+    "spinquant",
+    "qlora",
+];
+
+/// This is the real language model that `npm test` downloads.
+pub const SMOLLM2: &str = "SmolLM2-135M-Instruct";
+/// Mimi takes this many samples a second.
+pub const SAMPLING_RATE: usize = 24_000;
+
+/// The contents of a folder's files, by name.
 pub type Files = BTreeMap<String, Vec<u8>>;
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -29,84 +54,127 @@ pub fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
-/// A model that `npm test` downloads: SmolLM2-135M-Instruct, or mimi.
-pub fn real_model(name: &str) -> Checkpoint {
-    let default = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/models");
-    let path = std::env::var_os("HEXQUANT_TEST_MODELS")
-        .map_or(default, PathBuf::from)
-        .join(name);
+pub fn read_files(folder: &Path) -> Files {
+    let mut files = Files::new();
+    for entry in folder.read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_file() {
+            let name = path.file_name().unwrap().to_str().unwrap();
+            files.insert(name.into(), std::fs::read(&path).unwrap());
+        }
+    }
+    files
+}
+
+pub fn open_files(files: Files) -> Result<Checkpoint> {
+    let sources = files.into_iter().map(|(name, bytes)| {
+        let source: Rc<dyn Source> = MemoryFile::new(&name, bytes);
+        (name, source)
+    });
+    let folder = FileList {
+        name: "model".into(),
+        files: sources.collect(),
+    };
+    block_on(Checkpoint::open(Rc::new(folder)))
+}
+
+/// `tied` is a small trained Llama. `untied` is random, sharded, and has awkward widths. See also [`FAMILIES`].
+pub fn tiny(name: &str) -> Checkpoint {
+    open_files(read_files(&fixture(name))).unwrap()
+}
+
+/// The fixtures are in bf16, which is the high half of an f32.
+pub fn bf16_bytes(value: f32) -> [u8; 2] {
+    let [_, _, low, high] = value.to_le_bytes();
+    [low, high]
+}
+
+/// The small trained Llama with one huge embedding, which leaves a shared grid no steps for the others.
+pub fn tied_with_an_outlier() -> Checkpoint {
+    let outlier = bf16_bytes(3008.0);
+    let mut files = read_files(&fixture("tied"));
+    let table = weight_bytes(&mut files, "model.embed_tokens.weight");
+    table[..outlier.len()].copy_from_slice(&outlier);
+    open_files(files).unwrap()
+}
+
+/// The files of a model that `npm test` downloads: [`SMOLLM2`], or `mimi`.
+pub fn real_model_files(name: &str) -> Files {
+    let models = match std::env::var_os("HEXQUANT_TEST_MODELS") {
+        Some(folder) => PathBuf::from(folder),
+        None => Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/models"),
+    };
+    let path = models.join(name);
     assert!(
         path.is_dir(),
         "{} is missing: `npm test` downloads it",
         path.display()
     );
-    open_files(read_files(&path)).unwrap()
+    read_files(&path)
+}
+
+pub fn real_model(name: &str) -> Checkpoint {
+    open_files(real_model_files(name)).unwrap()
+}
+
+/// Edits one of a model's JSON files.
+pub fn edit_json(files: &mut Files, name: &str, edit: impl FnOnce(&mut serde_json::Value)) {
+    let mut value = serde_json::from_slice(&files[name]).unwrap();
+    edit(&mut value);
+    files.insert(name.into(), value.to_string().into_bytes());
+}
+
+/// Overwrites the first `old` in a binary file with `new`, which is as long.
+pub fn replace_bytes(bytes: &mut [u8], old: &str, new: &str) {
+    let mut runs = bytes.windows(old.len());
+    let start = runs.position(|run| run == old.as_bytes()).unwrap();
+    bytes[start..start + old.len()].copy_from_slice(new.as_bytes());
+}
+
+/// The bytes of one tensor inside a safetensors file.
+pub fn tensor_bytes<'a>(file: &'a mut [u8], name: &str) -> &'a mut [u8] {
+    let (header_len, metadata) = SafeTensors::read_metadata(file).unwrap();
+    let (start, end) = metadata.info(name).unwrap().data_offsets;
+    // The header follows its own length.
+    let data = &mut file[size_of::<u64>() + header_len..];
+    &mut data[start..end]
+}
+
+/// The bytes of one tensor of a model that is not sharded.
+pub fn weight_bytes<'a>(files: &'a mut Files, name: &str) -> &'a mut [u8] {
+    tensor_bytes(files.get_mut("model.safetensors").unwrap(), name)
 }
 
 pub fn corpus(name: &str, bytes: impl Into<Vec<u8>>) -> Corpus {
     Corpus::new(&[MemoryFile::new(name, bytes)])
 }
 
+pub fn built_in_file(name: &str) -> Rc<dyn Source> {
+    block_on(BuiltIn::default().open(name)).unwrap()
+}
+
 pub fn built_in_text() -> Corpus {
-    Corpus::new(&[block_on(BuiltIn::default().calibration(false)).unwrap()])
+    Corpus::new(&[built_in_file("calibration.jsonl")])
 }
 
 pub fn held_out_text() -> Corpus {
-    Corpus::new(&[block_on(BuiltIn::default().held_out(false)).unwrap()])
+    Corpus::new(&[built_in_file("held-out.jsonl")])
 }
 
 pub fn held_out_speech(samples: usize) -> Vec<f32> {
-    let file = block_on(BuiltIn::default().held_out(true)).unwrap();
-    block_on(AudioReader::from_source(&*file, 24_000))
-        .unwrap()
-        .read(2000 + samples)
-        .unwrap()[2000..][..samples]
-        .to_vec()
+    const SKIPPED_SAMPLES: usize = 2000;
+    let file = built_in_file("held-out.ogg");
+    let mut reader = block_on(AudioReader::from_source(&*file, SAMPLING_RATE)).unwrap();
+    let speech = reader.read(SKIPPED_SAMPLES + samples).unwrap();
+    speech[SKIPPED_SAMPLES..][..samples].to_vec()
 }
 
-pub fn read_files(folder: &Path) -> Files {
-    let paths = folder
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.is_file());
-    paths
-        .map(|path| {
-            (
-                path.file_name().unwrap().to_str().unwrap().into(),
-                std::fs::read(&path).unwrap(),
-            )
-        })
-        .collect()
-}
-
-pub fn open_files(files: Files) -> Result<Checkpoint> {
-    let files = files.into_iter().map(|(name, bytes)| {
-        (
-            name.clone(),
-            MemoryFile::new(&name, bytes) as Rc<dyn Source>,
-        )
-    });
-    block_on(Checkpoint::open(Rc::new(FileList {
-        name: "model".into(),
-        files: files.collect(),
-    })))
-}
-
-/// A random model of each other family and layout.
-pub const FAMILIES: [&str; 7] = [
-    "llama2",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "meta",
-    "spinquant",
-    "qlora",
-];
-
-/// `tied` is a small trained Llama. `untied` is random, sharded, and has awkward widths. See also [`FAMILIES`].
-pub fn tiny(name: &str) -> Checkpoint {
-    open_files(read_files(&fixture(name))).unwrap()
+pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Passage> {
+    let tokenizer = block_on(artifact.tokenizer()).unwrap();
+    let text = held_out_text();
+    let reading = text.windows(&tokenizer, windows_of(count, len), count, len);
+    let windows = block_on(reading).unwrap();
+    windows.into_iter().map(Passage::whole).collect()
 }
 
 pub fn cpu() -> Arc<dyn Backend> {
@@ -114,26 +182,30 @@ pub fn cpu() -> Arc<dyn Backend> {
 }
 
 pub fn gpu(tiling: Tiling) -> Arc<dyn Backend> {
-    Rc::new(block_on(Gpu::open(Some(tiling))).expect("a Vulkan driver, which `npm test` installs"))
+    let opened = block_on(Gpu::open(Some(tiling)));
+    Arc::new(opened.expect("a Vulkan driver, which `npm test` installs"))
 }
 
-/// A preset's name, or the text of a recipe.
+/// `text` is a preset's name, or the text of a recipe.
 pub fn recipe(text: &str) -> Recipe {
     if text.contains('=') {
-        Recipe::from_toml(text, "test.toml")
+        Recipe::from_toml(text, "test.toml").unwrap()
     } else {
-        Recipe::preset(text)
+        Recipe::preset(text).unwrap()
     }
-    .unwrap()
 }
 
-/// A short calibration and no report.
+pub fn windows_of(count: usize, len: usize) -> Windows {
+    Windows {
+        count: Some(count),
+        len: Some(len),
+    }
+}
+
+/// Options for a short calibration with no report.
 pub fn quick(recipe_text: &str) -> Options {
     Options {
-        windows: Windows {
-            count: Some(8),
-            len: Some(128),
-        },
+        windows: windows_of(8, 128),
         report: false,
         ..Options::new(recipe(recipe_text))
     }
@@ -145,8 +217,10 @@ pub fn quantized_bytes(
     options: &Options,
 ) -> Result<Vec<u8>> {
     let workspace = MemoryWorkspace::default();
-    let report_failure = block_on(quantize(backend, checkpoint, options, &workspace, &|_| ()))?;
-    assert!(report_failure.is_none(), "{report_failure:?}");
+    let outcome = block_on(quantize(backend, checkpoint, options, &workspace, &|_| ()))?;
+    if let Some(failure) = outcome.report_failure {
+        panic!("the report failed: {failure}");
+    }
     Ok(workspace.file(DRAFT).bytes.take())
 }
 
@@ -154,64 +228,98 @@ pub fn open_artifact(bytes: Vec<u8>) -> Result<Artifact> {
     block_on(Artifact::open(MemoryFile::new("test.hexq", bytes)))
 }
 
+pub fn quantized_on(
+    backend: Arc<dyn Backend>,
+    checkpoint: &Checkpoint,
+    options: &Options,
+) -> Artifact {
+    let bytes = quantized_bytes(backend, checkpoint, options).unwrap();
+    open_artifact(bytes).unwrap()
+}
+
 pub fn quantized(checkpoint: &Checkpoint, options: &Options) -> Artifact {
-    open_artifact(quantized_bytes(cpu(), checkpoint, options).unwrap()).unwrap()
+    quantized_on(cpu(), checkpoint, options)
 }
 
-pub fn held_out(artifact: &Artifact, count: usize, len: usize) -> Vec<Passage> {
-    let tokenizer = block_on(artifact.tokenizer()).unwrap();
-    let windows = block_on(held_out_text().windows(
-        &tokenizer,
-        Windows {
-            count: Some(count),
-            len: Some(len),
-        },
-        0,
-        len,
-    ));
-    windows.unwrap().into_iter().map(Passage::whole).collect()
+/// The report of a run with these options, whether or not they ask for one.
+pub fn report_of(checkpoint: &Checkpoint, mut options: Options) -> Report {
+    options.report = true;
+    quantized(checkpoint, &options).report.unwrap()
 }
 
+/// The files that an export writes.
+pub fn files_written_by(export: impl AsyncFnOnce(&Create<'_>) -> Result<()>) -> Files {
+    let written = RefCell::new(BTreeMap::new());
+    let create = |name: &str| -> Result<Rc<dyn Sink>> {
+        let file = MemoryFile::new(name, []);
+        written.borrow_mut().insert(name.to_owned(), file.clone());
+        Ok(file)
+    };
+    block_on(export(&create)).unwrap();
+    let files = written.into_inner().into_iter();
+    files
+        .map(|(name, file)| (name, file.bytes.take()))
+        .collect()
+}
+
+/// The logits of every token, as the simulator gives them in one step.
+pub fn simulated_logits(artifact: &Artifact, tokens: &[u32]) -> Vec<f32> {
+    let mut model = block_on(Simulator::new(cpu(), artifact, tokens.len())).unwrap();
+    block_on(model.step(0, tokens, Logits::All)).unwrap()
+}
+
+/// Scores in the simulator, with no diagnostics and no progress.
+pub fn scoring<'a>(
+    backend: &'a Arc<dyn Backend>,
+    artifact: &'a Artifact,
+    reference: &'a Checkpoint,
+) -> Scoring<'a> {
+    Scoring {
+        backend,
+        artifact,
+        reference,
+        runner: None,
+        diagnoses: false,
+        on_progress: &|_| (),
+    }
+}
+
+/// Scores a language model on held-out text.
 pub fn score(backend: Arc<dyn Backend>, artifact: &Artifact, reference: &Checkpoint) -> Quality {
-    let windows = &held_out(artifact, 16, 128);
-    block_on(
-        Evaluation {
-            backend,
-            artifact,
-            reference,
-            windows,
-            on_progress: &|_| (),
-        }
-        .simulate(None),
-    )
-    .unwrap()
+    let windows = held_out(artifact, 16, 128);
+    let evaluation = Evaluation::new(scoring(&backend, artifact, reference), &windows);
+    block_on(evaluation.simulate(None)).unwrap()
+}
+
+/// Quantizes a language model, and returns its KL on held-out text.
+pub fn kl_of(checkpoint: &Checkpoint, options: &Options) -> f64 {
+    score(cpu(), &quantized(checkpoint, options), checkpoint).kl
 }
 
 pub fn random(seed: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(seed)
 }
 
-/// Roughly normal, with unit variance.
+/// Each value is the sum of three uniform ones, so it is roughly normal and has unit variance.
 pub fn noise(seed: u64, len: usize) -> Vec<f32> {
     let mut random = random(seed);
+    let mut uniform = || -> f32 { random.random_range(-1.0..1.0) };
     (0..len)
-        .map(|_| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f32>())
+        .map(|_| uniform() + uniform() + uniform())
         .collect()
 }
 
 pub fn largest_difference(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     assert!(a.iter().chain(b).all(|value| value.is_finite()));
-    a.iter()
-        .zip(b)
-        .map(|(a, b)| (a - b).abs())
-        .fold(0.0, f32::max)
+    let differences = a.iter().zip(b).map(|(a, b)| (a - b).abs());
+    differences.fold(0.0, f32::max)
 }
 
-/// Signal to noise, in decibels.
+/// The ratio of signal to noise, in decibels.
 pub fn sqnr(expected: &[f32], found: &[f32]) -> f64 {
     assert_eq!(expected.len(), found.len());
-    hexquant_core::runtime::decibels(expected, found)
+    decibels(expected, found)
 }
 
 #[track_caller]
@@ -224,18 +332,4 @@ pub fn assert_refused<T>(result: Result<T>, phrases: &[&str]) {
         "{:?} lacks one of {phrases:?}",
         error.message
     );
-}
-
-/// Edits one of a model's JSON files.
-pub fn edit_json(files: &mut Files, name: &str, edit: impl FnOnce(&mut serde_json::Value)) {
-    let mut value = serde_json::from_slice(&files[name]).unwrap();
-    edit(&mut value);
-    files.insert(name.into(), value.to_string().into_bytes());
-}
-
-/// The bytes of one tensor inside a safetensors file.
-pub fn tensor_bytes<'a>(file: &'a mut [u8], name: &str) -> &'a mut [u8] {
-    let (header_len, metadata) = safetensors::SafeTensors::read_metadata(file).unwrap();
-    let (start, end) = metadata.info(name).unwrap().data_offsets;
-    &mut file[8 + header_len..][start..end]
 }

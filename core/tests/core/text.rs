@@ -1,8 +1,8 @@
 //! The tokenizer, chat templates, and the cutting of text into windows.
 
 use hexquant_core::Result;
-use hexquant_core::calibrate::Options;
 use hexquant_core::io::MemoryFile;
+use hexquant_core::job::Options;
 use hexquant_core::text::{ChatOptions, Corpus, Message, Tokenizer, Windows};
 use pollster::block_on;
 use rand::RngExt;

@@ -7,6 +7,7 @@ use std::sync::Once;
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::runtime::{Logits, Simulator, Step};
+use hexquant_core::tasks::text::check_probe;
 use hexquant_qnn::{CompileOptions, Compiled, Htp, Platform, Runtime, Soc, compile, install};
 use pollster::block_on;
 
@@ -55,7 +56,7 @@ pub fn on_htp(artifact: &Artifact, soc: Soc, options: CompileOptions) -> Htp {
     let folder = tempfile::tempdir().unwrap();
     let compiled = compiled(artifact, soc, options, folder.path());
     let mut model = Htp::load(emulator(), artifact, &compiled).unwrap();
-    block_on(artifact.probe.check_language(&mut model)).unwrap();
+    block_on(check_probe(artifact, &mut model)).unwrap();
     model
 }
 

@@ -44,7 +44,7 @@ fn conversion_noise(input_step: f64, step: f64) -> f64 {
 /// For the small Llama that is about 55 dB with 16 bits throughout, 46 dB with an 8-bit cache, and 23 dB with
 /// 8 bits throughout.
 pub fn least_decibels(artifact: &Artifact) -> f64 {
-    let steps = artifact.plan.choices.iter().map(step);
+    let steps = artifact.plan.nodes().map(|(_, choice)| step(choice));
     let finest_step = steps.reduce(f64::min).expect("a model has nodes");
     let mut noise = 0.0;
     for (node, choice) in artifact.plan.nodes() {
