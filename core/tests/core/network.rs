@@ -310,5 +310,5 @@ fn blocks_that_share_another_graphs_output_are_not_cut_apart() {
     let second_layer = &network[decoder.blocks[1]];
     let live = network.live_before(second_layer.nodes.start);
     assert!(live.contains(&memory));
-    assert_eq!(network.stages(decoder), [decoder.nodes]);
+    assert_eq!(network.segments(decoder), [decoder.nodes]);
 }
