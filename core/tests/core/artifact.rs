@@ -1,12 +1,13 @@
-//! The `.hexq` file: what it holds, how damage to it is noticed, and its export to Hugging Face's format.
+//! The `.hexq` file: what it holds, how damage to it is noticed, and its exports.
 
 use hexquant_core::artifact::Artifact;
 use hexquant_core::checksum::checksum;
-use hexquant_core::export::hugging_face;
+use hexquant_core::export::{hugging_face, onnx};
 use hexquant_core::models::Transforms;
 use hexquant_core::{ErrorKind, Result};
 use pollster::block_on;
 use rand::RngExt;
+use serde_json::{Value, json};
 
 use crate::reference::float_logits;
 use crate::support::*;
@@ -20,7 +21,7 @@ fn open_and_verify(bytes: Vec<u8>) -> Result<()> {
 }
 
 /// Edits the trailer and mends its checksum, as a faulty writer would.
-fn edit_trailer(file: &mut [u8], edit: impl FnOnce(&mut serde_json::Value)) {
+fn edit_trailer(file: &mut [u8], edit: impl FnOnce(&mut Value)) {
     const CHECKSUM_LEN: usize = 16;
     let (stored_checksum, json) = tensor_bytes(file, "trailer").split_at_mut(CHECKSUM_LEN);
     let mut trailer = serde_json::from_slice(json).unwrap();
@@ -141,4 +142,32 @@ fn a_sharded_hugging_face_export_computes_what_the_artifact_does() {
     });
     assert!(files.contains_key(SHARD_INDEX));
     assert_export_computes_the_same(&artifact, files);
+}
+
+/// The `interface.json` of a fixture's ONNX export.
+fn onnx_interface(model: &str) -> Value {
+    const CONTEXT: usize = 64;
+    let artifact = quantized(&tiny(model), &quick("16a8w"));
+    let files =
+        files_written_by(async |create| onnx::export(&artifact, CONTEXT, None, create).await);
+    for graph in ["prefill.onnx", "decode.onnx"] {
+        assert!(files.contains_key(graph), "{model} has no {graph}");
+    }
+    serde_json::from_slice(&files["interface.json"]).unwrap()
+}
+
+#[test]
+fn every_familys_onnx_export_has_an_input_for_each_of_its_masks() {
+    for name in FAMILIES {
+        let interface = onnx_interface(name);
+        let windows = interface["attention_windows"].as_array().unwrap();
+        for graph in ["prefill", "decode"] {
+            let inputs = interface[graph]["inputs"].as_array().unwrap();
+            let masks = inputs.iter().filter(|input| input["role"] == "mask");
+            assert_eq!(masks.count(), windows.len(), "{name}, {graph}");
+        }
+    }
+    // SmolLM3's first layer sees all of the past, and its second has a window.
+    let interface = onnx_interface("smollm3");
+    assert_eq!(interface["attention_windows"], json!([null, 19]));
 }
