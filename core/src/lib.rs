@@ -1,7 +1,7 @@
 //! hexquant's core: everything that is not tied to a platform.
 //!
 //! ```text
-//! checkpoint -> network -> recipe -> plan -> calibrate and solve, block by block -> artifact
+//! model's config + recipe -> plan (network + formats) -> calibrate, block by block -> artifact
 //! artifact -> network + encodings -> CPU | WebGPU | ONNX -> HTP
 //! ```
 //!

@@ -128,7 +128,7 @@ impl Job<'_> {
     fn count_lpbq_weights(&self, nodes: Span) -> usize {
         let own = self.artifact.plan.nodes_in(nodes);
         own.filter(|(node, _)| matches!(node.op, Op::Linear(_)))
-            .filter_map(|(_, choice)| choice.format?.block())
+            .filter_map(|(_, choice)| choice.format?.group_len())
             .count()
     }
 }

@@ -83,7 +83,7 @@ impl Artifact {
         let format = self.plan.format(id);
         let names = TensorNames::of(weight);
         let scales = bytemuck::pod_collect_to_vec(&self.tensor(&names.scales).await?);
-        let multipliers = match format.block() {
+        let multipliers = match format.group_len() {
             Some(_) => self.tensor(&names.multipliers).await?,
             None => Vec::new(),
         };

@@ -148,7 +148,7 @@ impl Writer {
         let rows = 0..packed.outputs();
         self.add_tensor(names.scales, bytemuck::cast_slice(packed.scales()))
             .await?;
-        if packed.format().block().is_some() {
+        if packed.format().group_len().is_some() {
             self.add_tensor(names.multipliers, packed.multiplier_bytes(rows.clone()))
                 .await?;
         }

@@ -164,7 +164,7 @@ pub trait Backend: Send + Sync {
 
 /// The smallest and largest scale to try, as shares of the scale that clips nothing.
 pub fn scale_search_range(format: WeightFormat) -> (f32, f32) {
-    match (format.block(), format.bits()) {
+    match (format.group_len(), format.bits()) {
         (Some(_), _) => (0.9, 1.0),
         (None, 4) => (0.4, 1.0),
         // A share above one leaves room for what error feedback adds to the largest weight.

@@ -48,7 +48,8 @@ pub async fn advance(
     lanes.each(windows, visit, drop).await
 }
 
-/// Other codes are not an error that a later layer could undo, so both models go on from the same ones.
+/// If the quantized encoder picks another entry of a codebook, no decoder can undo that. So both models go on from the
+/// quantized encoder's choice.
 fn hand_over_codes(backend: &dyn Backend, window: &mut Window, codebooks: Option<usize>) {
     let codes = window.quantized.output();
     let used = codebooks.unwrap_or(codes.cols).min(codes.cols);

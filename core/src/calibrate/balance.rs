@@ -9,11 +9,11 @@ use super::Context;
 use super::windows::WindowSet;
 use crate::Result;
 use crate::graph::{Balance, Block, NodeId, Span};
-use crate::interpreter::{Activations, Program, Scales, Stream};
+use crate::interpreter::{Activations, BalanceFactors, Program, Stream};
 use crate::simd::{dot, vectorized};
 
-/// A quarter each is the optimum for plain rounding. The solver hides part of the error that meets large
-/// activations, so they count for less.
+/// These are powers of squared sizes, and so are half of those in docs/quality.md. A quarter each is best for plain
+/// rounding. The solver hides part of the error that meets large activations, so they count for less.
 const ACTIVATION_POWER: f32 = 0.18;
 const WEIGHT_POWER: f32 = 0.5 - ACTIVATION_POWER;
 /// A channel that the data hardly touched may wake later, so no channel moves further than this.
@@ -31,7 +31,7 @@ pub fn sampled_windows(fitted: usize) -> impl Iterator<Item = usize> {
 /// The parts of the windows that balancing looks at. The first is from the start of the first window.
 pub async fn samples(context: &Context<'_>, windows: &WindowSet<'_>) -> Result<Vec<Activations>> {
     let mut samples = Vec::new();
-    for index in sampled_windows(context.dataset.fitted) {
+    for index in sampled_windows(context.dataset.fitted_count) {
         let window = windows.quantized(index).await?;
         samples.push(match context.method.balance_len {
             Some(len) => window.part(&**context.backend, 0..len),
@@ -59,15 +59,19 @@ pub async fn load_balanced(
             .map(|balance| network.producer(balance.edge).next()),
     );
 
-    let mut scales = Scales::default();
+    let mut scales = BalanceFactors::default();
     if let Some(&end) = ends.last() {
         let unbalanced = empty
             .loaded(context.loader, Span::new(block.nodes.start, end))
             .await?;
-        let activities = activities(&unbalanced, &ends, samples).await?;
-        for (balance, activity) in balances.into_iter().zip(activities) {
-            let strength = strength(context, balance).await?;
-            scales.add(network, balance, &factors(&activity, &strength));
+        let activation_energies = activation_energies(&unbalanced, &ends, samples).await?;
+        for (balance, activation_energy) in balances.into_iter().zip(activation_energies) {
+            let weight_energy = weight_energy(context, balance).await?;
+            scales.add(
+                network,
+                balance,
+                &factors(&activation_energy, &weight_energy),
+            );
         }
     }
     empty
@@ -76,7 +80,7 @@ pub async fn load_balanced(
 }
 
 /// How large each channel is, in the output of the node before each of `ends`.
-async fn activities(
+async fn activation_energies(
     program: &Program,
     ends: &[NodeId],
     samples: &[Activations],
@@ -91,31 +95,32 @@ async fn activities(
         }
         outputs
     });
-    let mut activities = Vec::from_iter(outputs[0].iter().map(|output| vec![0.0; output.cols]));
+    let mut activation_energies =
+        Vec::from_iter(outputs[0].iter().map(|output| vec![0.0; output.cols]));
     for outputs in outputs {
         let values = backend
             .read_each(&Vec::from_iter(outputs.iter().map(|output| &**output)))
             .await?;
-        for (activity, rows) in activities.iter_mut().zip(values) {
-            add_shares(activity, &rows);
+        for (activation_energy, rows) in activation_energies.iter_mut().zip(values) {
+            add_shares(activation_energy, &rows);
         }
     }
-    Ok(activities)
+    Ok(activation_energies)
 }
 
 /// How large the weights are that read each channel.
-async fn strength(context: &Context<'_>, balance: &Balance) -> Result<Vec<f32>> {
+async fn weight_energy(context: &Context<'_>, balance: &Balance) -> Result<Vec<f32>> {
     let network = &context.plan.network;
-    let mut strength = vec![0.0; network[balance.edge].width];
+    let mut weight_energy = vec![0.0; network[balance.edge].width];
     for &reader in &balance.readers {
         for rows in network[reader].slices() {
             add_shares(
-                &mut strength,
+                &mut weight_energy,
                 &context.loader.unrotated(reader, rows).await?,
             );
         }
     }
-    Ok(strength)
+    Ok(weight_energy)
 }
 
 /// Adds each column's share of each row's energy, so that no one row decides.
@@ -144,13 +149,13 @@ fn add_shares(totals: &mut [f32], rows: &[f32]) {
 }
 
 /// What to multiply each channel's weights by. The median channel stays as it is.
-fn factors(activity: &[f32], strength: &[f32]) -> Vec<f32> {
+fn factors(activation_energy: &[f32], weight_energy: &[f32]) -> Vec<f32> {
     /// This keeps the logarithm finite for a channel that is never used.
     const LEAST_SIZE: f32 = 1e-12;
     let log = |size: f32| size.max(LEAST_SIZE).ln();
     let mut logs = Vec::new();
-    for (&activity, &strength) in activity.iter().zip(strength) {
-        logs.push(ACTIVATION_POWER * log(activity) - WEIGHT_POWER * log(strength));
+    for (&activation_energy, &weight_energy) in activation_energy.iter().zip(weight_energy) {
+        logs.push(ACTIVATION_POWER * log(activation_energy) - WEIGHT_POWER * log(weight_energy));
     }
     let mut sorted = logs.clone();
     sorted.sort_by(f32::total_cmp);

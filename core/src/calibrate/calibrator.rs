@@ -1,12 +1,12 @@
 //! Takes the calibration windows through the network one block at a time, and solves each weight on the way.
 //!
-//! Every layer is fitted to the inputs that the quantized layers before it really make. With drift correction, the
-//! float model runs alongside, and each layer also aims to undo the error so far.
+//! Every linear layer is fitted to the inputs that the quantized ones before it really make. With drift correction, the
+//! float model runs alongside, and each also aims to undo the error so far.
 
 use std::sync::Arc;
 
-use super::group::groups;
 use super::lanes::Lanes;
+use super::shared_input::shared_inputs;
 use super::solve::Solver;
 use super::windows::{Window, WindowSet};
 use super::{Method, Tuning, advance, balance, gather, head, ranges};
@@ -67,11 +67,12 @@ pub struct Solved {
     /// The weights are in the file's order.
     pub weights: Vec<(WeightId, PackedWeight)>,
     pub encodings: StoredEncodings,
-    /// The error that a block adds to a few positions, as a share of their size. Codes have none.
+    /// The error that a block adds to a few positions, as a share of their size. The block that
+    /// ends a codec's encoder has none, since its output is codebook indices.
     pub error: Option<f32>,
 }
 
-/// One block, as it was trained and as far as it has been solved.
+/// One block, twice. Both programs compute in floating point, and `quantized` has the weights that are rounded so far.
 pub(super) struct Programs {
     pub float: Program,
     pub quantized: Program,
@@ -115,7 +116,7 @@ impl<'a> Calibrator<'a> {
             let quantized = window.input.start(&self.empty, loader, graph, 0).await?;
             monitor.turn_to(index);
             monitor.watch(&**backend, graph.input().edge, quantized.output());
-            let needs_float = index < dataset.fitted && method.corrects_drift();
+            let needs_float = index < dataset.fitted_count && method.corrects_drift();
             let float = needs_float.then(|| quantized.clone());
             self.windows.push(Window { quantized, float }).await?;
         }
@@ -158,26 +159,27 @@ impl<'a> Calibrator<'a> {
             .await?;
         let mut programs = Programs { float, quantized };
         let mut lanes = Lanes::new(context, block);
-        for group in groups(network, block.nodes) {
+        for shared in shared_inputs(network, block.nodes) {
             let statistics = gather::gather(
                 context,
                 &programs,
                 block,
-                &group,
+                &shared,
                 &mut self.windows,
                 &mut lanes,
             )
             .await?;
-            if !gather::waits_at_start(network, block) {
-                // Every window has passed the earlier weights, and the widest layer needs their room.
-                let passed = Span::new(block.nodes.start, group.nodes.start);
+            if !gather::reruns_from_start(network, block) {
+                // The weights that every window has passed are freed. A block of convolutions keeps them, since
+                // it runs again from its start.
+                let passed = Span::new(block.nodes.start, shared.nodes.start);
                 programs = Programs {
                     float: programs.float.without(passed),
                     quantized: programs.quantized.without(passed),
                 };
             }
             for (id, packed) in Solver::new(context, &programs.float)
-                .solve_group(&group, &statistics)
+                .solve_layers(&shared, &statistics)
                 .await?
             {
                 programs.quantized = with_solved(programs.quantized, id, &packed);

@@ -1,6 +1,6 @@
 //! What calibration will take, from the plan alone. It asks the stages' own functions what they will do.
 
-use super::group::{Group, GroupKind, groups};
+use super::shared_input::{LayerKind, SharedInput, shared_inputs};
 use super::{Method, balance};
 use crate::data::Dataset;
 use crate::graph::{Network, Node, NodeRole};
@@ -92,10 +92,9 @@ pub fn memory(plan: &Plan, method: &Method, workload: Workload) -> Memory {
 
 /// The arithmetic of taking some positions through all linear layers once.
 pub fn forward_flops(network: &Network, positions: f64) -> f64 {
-    let all_groups = groups(network, network.all_nodes());
-    all_groups
-        .iter()
-        .map(|group| Sizes::of(network, group).forward_flops(positions))
+    let all = shared_inputs(network, network.all_nodes());
+    all.iter()
+        .map(|shared| Sizes::of(network, shared).forward_flops(positions))
         .sum()
 }
 
@@ -106,24 +105,24 @@ pub fn flops(plan: &Plan, method: &Method, workload: Workload) -> f64 {
     let balanced_share =
         balance::sampled_windows(workload.windows).count() as f64 / workload.windows.max(1) as f64;
     let mut total = 0.0;
-    for group in groups(network, network.all_nodes()) {
-        let sizes = Sizes::of(network, &group);
+    for shared in shared_inputs(network, network.all_nodes()) {
+        let sizes = Sizes::of(network, &shared);
         let Sizes {
             inputs,
             outputs,
             rate,
         } = sizes;
-        let is_head = network[group.nodes.start].role == NodeRole::Head;
+        let is_head = network[shared.nodes.start].role == NodeRole::Head;
         let drift = f64::from(method.corrects_drift() && !is_head);
         if !is_head {
             total += (1.0 + drift + balanced_share) * sizes.forward_flops(positions);
         }
 
         let mut rows = positions * rate;
-        if let Some(enough) = group.enough_rows(network) {
+        if let Some(enough) = shared.enough_rows(network) {
             rows = rows.min(enough as f64);
         }
-        let drift_width = if let GroupKind::Plain = group.kind {
+        let drift_width = if let LayerKind::Plain = shared.kind {
             inputs
         } else {
             outputs
@@ -133,14 +132,14 @@ pub fn flops(plan: &Plan, method: &Method, workload: Workload) -> f64 {
 
         let cholesky = inputs.powi(3) / 3.0;
         let sweep = inputs * inputs * outputs;
-        let attempts = method.attempts_for(plan.format(group.first_weight(network))) as f64;
-        // The pull is a whole product, and substituting it is half of one, as a sweep is.
+        let attempts = method.attempts_for(plan.format(shared.first_weight(network))) as f64;
+        // The drift's term costs as much as two sweeps, and substituting it costs one more.
         total += cholesky + sweep * (attempts + 3.0 * drift);
     }
     total
 }
 
-/// A group of layers, seen as one matrix.
+/// The linear layers that share an input, seen as one matrix.
 #[derive(Clone, Copy)]
 struct Sizes {
     inputs: f64,
@@ -150,15 +149,15 @@ struct Sizes {
 }
 
 impl Sizes {
-    fn of(network: &Network, group: &Group) -> Self {
-        let first = &network[group.first_weight(network)];
+    fn of(network: &Network, shared: &SharedInput) -> Self {
+        let first = &network[shared.first_weight(network)];
         Self {
             inputs: first.inputs as f64,
-            outputs: group
+            outputs: shared
                 .weights(network)
                 .map(|id| network[id].outputs as f64)
                 .sum(),
-            rate: (network[group.input].rate / first.strides().input) as f64,
+            rate: (network[shared.input].rate / first.strides().input) as f64,
         }
     }
 

@@ -1,11 +1,11 @@
-//! The second stage: takes every window to a group of layers, and sums up the inputs that it brings there.
+//! The second stage: takes every window to the input of some linear layers, and sums up what it brings there.
 
 use std::sync::Arc;
 
 use super::Context;
 use super::calibrator::Programs;
-use super::group::{Group, GroupKind};
 use super::lanes::{Lane, Lanes};
+use super::shared_input::{LayerKind, SharedInput};
 use super::statistics::{DriftForm, Rows, Statistics};
 use super::windows::{Window, WindowSet};
 use crate::Result;
@@ -19,7 +19,7 @@ const PIECE_ELEMENTS: usize = 1 << 20;
 const EPSILON: f32 = 1e-6;
 
 /// Whether windows stay at a block's start until it is solved, because they would be too large to keep inside it.
-pub fn waits_at_start(network: &Network, block: &Block) -> bool {
+pub fn reruns_from_start(network: &Network, block: &Block) -> bool {
     network.piece_len(block, PIECE_ELEMENTS).is_some()
 }
 
@@ -27,20 +27,20 @@ pub async fn gather(
     context: &Context<'_>,
     programs: &Programs,
     block: &Block,
-    group: &Group,
+    shared: &SharedInput,
     windows: &mut WindowSet<'_>,
     lanes: &mut Lanes<'_>,
 ) -> Result<Statistics> {
     let backend = &**context.backend;
     let dataset = context.dataset;
     let network = &*context.plan.network;
-    let weight = &network[group.first_weight(network)];
+    let weight = &network[shared.first_weight(network)];
     let piece_len = network.piece_len(block, PIECE_ELEMENTS);
 
     let visit = |lane: &mut Lane, index: usize, window: &mut Window| {
         let gathering = Gathering {
             programs,
-            group,
+            shared,
             emphasis: dataset.windows[index].emphasis.on(&weight.form),
         };
         if piece_len.is_none() {
@@ -48,13 +48,16 @@ pub async fn gather(
             programs.quantized.run(
                 &mut lane.quantized,
                 &mut window.quantized,
-                group.nodes.start,
+                shared.nodes.start,
                 monitor,
             );
         }
+        if index >= dataset.fitted_count {
+            // This window only widens the ranges.
+            return Vec::new();
+        }
         match piece_len {
-            _ if index >= dataset.fitted => Vec::new(),
-            Some(len) => gathering.rows_of_pieces(lane, window, len, dataset.fitted),
+            Some(len) => gathering.rows_of_pieces(lane, window, len, dataset.fitted_count),
             None => vec![gathering.rows(&mut lane.float, &window.quantized, window.float.as_mut())],
         }
     };
@@ -67,15 +70,15 @@ pub async fn gather(
     Ok(statistics)
 }
 
-/// Finds what one window adds to a group's statistics.
+/// Finds what one window adds to the statistics.
 struct Gathering<'a> {
     programs: &'a Programs,
-    group: &'a Group,
+    shared: &'a SharedInput,
     emphasis: f32,
 }
 
 impl Gathering<'_> {
-    /// Takes copies of a window's first pieces to the group, until they have this window's share of the rows.
+    /// Takes copies of a window's first pieces to the shared input, until they have this window's share of the rows.
     fn rows_of_pieces(
         &self,
         lane: &mut Lane,
@@ -86,7 +89,7 @@ impl Gathering<'_> {
         let program = &self.programs.quantized;
         let backend = program.backend();
         let share = self
-            .group
+            .shared
             .enough_rows(program.network())
             .map(|rows| rows.div_ceil(fitted_windows));
         let mut float_pieces = window
@@ -99,7 +102,7 @@ impl Gathering<'_> {
             program.run(
                 &mut lane.quantized,
                 &mut piece,
-                self.group.nodes.start,
+                self.shared.nodes.start,
                 None,
             );
             let rows = self.rows(&mut lane.float, &piece, float_pieces.next().as_mut());
@@ -112,27 +115,23 @@ impl Gathering<'_> {
         found
     }
 
-    /// `quantized` has reached the group. `float` is taken as far as is needed.
+    /// `quantized` has reached the shared input. `float` is taken as far as is needed.
     fn rows(
         &self,
         stream: &mut Stream,
         quantized: &Activations,
         float: Option<&mut Activations>,
     ) -> Rows {
-        if let GroupKind::Writer {
-            add,
-            stream: residual,
-        } = self.group.kind
-        {
+        if let LayerKind::Writer { add, residual } = self.shared.kind {
             return self.rows_of_writer(stream, quantized, float, add, residual);
         }
         let program = &self.programs.float;
         let inputs = self.inputs(quantized);
         let drift = float.map(|float| {
-            program.run(stream, float, self.group.nodes.start, None);
+            program.run(stream, float, self.shared.nodes.start, None);
             let difference = program.backend().difference(&self.inputs(float), &inputs);
-            if let GroupKind::NarrowConvolution = self.group.kind {
-                let weight = self.group.first_weight(program.network());
+            if let LayerKind::NarrowConvolution = self.shared.kind {
+                let weight = self.shared.first_weight(program.network());
                 (
                     DriftForm::Outputs,
                     program.linear(weight, difference.view()),
@@ -148,7 +147,8 @@ impl Gathering<'_> {
         }
     }
 
-    /// Each row is divided by the size of the stream that it lands in, as the next norm will do. Otherwise the first
+    /// Each token's row is divided by the size of the residual stream after the addition, as the next norm will do.
+    /// Otherwise the first
     /// token's huge activations would decide everything.
     fn rows_of_writer(
         &self,
@@ -160,34 +160,34 @@ impl Gathering<'_> {
     ) -> Rows {
         let program = &self.programs.float;
         let backend = program.backend();
-        let inputs = quantized.value(self.group.input);
+        let inputs = quantized.value(self.shared.input);
         let before = quantized.value(residual);
-        let normalized = |landed: &Matrix| Arc::new(backend.normalize(inputs, landed, EPSILON));
+        let normalized = |after: &Matrix| Arc::new(backend.normalize(inputs, after, EPSILON));
         let Some(float) = float else {
-            let mut landed =
-                program.linear(self.group.first_weight(program.network()), inputs.view());
-            backend.combine(&mut landed, Combine::Add(1.0), before);
+            let mut after =
+                program.linear(self.shared.first_weight(program.network()), inputs.view());
+            backend.combine(&mut after, Combine::Add(1.0), before);
             return Rows {
-                inputs: normalized(&landed),
+                inputs: normalized(&after),
                 drift: None,
                 emphasis: self.emphasis,
             };
         };
         program.run(stream, float, add.next(), None);
-        let landed = float.output();
-        let targets = backend.normalize(&backend.difference(landed, before), landed, EPSILON);
+        let after = float.output();
+        let targets = backend.normalize(&backend.difference(after, before), after, EPSILON);
         Rows {
-            inputs: normalized(landed),
+            inputs: normalized(after),
             drift: Some((DriftForm::Targets, targets)),
             emphasis: self.emphasis,
         }
     }
 
-    /// The rows that the group's weights multiply.
+    /// The rows that the weights multiply.
     fn inputs(&self, activations: &Activations) -> Arc<Matrix> {
         let program = &self.programs.float;
-        let weight = self.group.first_weight(program.network());
-        let input = activations.value(self.group.input);
+        let weight = self.shared.first_weight(program.network());
+        let input = activations.value(self.shared.input);
         match program.network()[weight].form {
             Form::Matrix => input.clone(),
             _ => Arc::new(program.backend().copy(program.rows_for(weight, input))),

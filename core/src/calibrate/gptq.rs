@@ -1,8 +1,11 @@
 //! GPTQ: rounds a matrix one input at a time, each making up for the errors before it.
 //!
-//! An error `e` in a channel's weights costs `e'He`, where `H` is the Hessian. With `H = U'U`, that is `|U e|^2`. `U` is
-//! upper triangular, so going from the last input to the first, each term of that sum can be made as small as the grid
-//! allows. This is GPTQ's result from one Cholesky factor and no inverse, which is what lets it work in f32.
+//! Rounding one output's weights leaves errors `e`. On the calibration data they cost `e'He`, where `H` is the Hessian
+//! and `'` transposes. Cholesky's method writes `H` as `U'U`, with `U` upper triangular, so the cost is the sum of the
+//! squares of `Ue`. Term `i` of that depends only on inputs `i` and later. So a *sweep* rounds the last input first, and
+//! picks each code to make its own term smallest. This gives GPTQ's result with no inverse, which lets it work in f32.
+//!
+//! Weights are transposed here: a row is an input, and a column is an output. A file has them the other way round.
 
 use std::ops::Range;
 
@@ -17,7 +20,7 @@ const BATCH_ROWS: usize = 4 * TILE;
 const MULTIPLIER_BITS: usize = 4;
 
 /// The damped Cholesky factor of a Hessian whose inputs are in the order of the sweep.
-pub struct Factor {
+pub struct Cholesky {
     /// The input at each place. The sweep starts from the end, where the most active ones are.
     order: Vec<u32>,
     /// The place of each input.
@@ -46,14 +49,14 @@ struct Attempt {
     multipliers: Option<Matrix>,
 }
 
-impl Factor {
-    /// `activity` is the Hessian's diagonal, and `damping` is a share of its median. Runs of `run_len` inputs stay
+impl Cholesky {
+    /// `activity` is the Hessian's diagonal, and `damping` is a share of its median. Groups of `group_len` inputs stay
     /// together.
     pub fn new(
         backend: &dyn Backend,
         hessian: &Panels,
         activity: &[f32],
-        run_len: usize,
+        group_len: usize,
         damping: f32,
     ) -> Result<Self> {
         ensure!(
@@ -62,7 +65,7 @@ impl Factor {
             "its inputs overflow or are not numbers"
         );
         let damping = absolute_damping(activity, damping);
-        let mut factor = Self::empty(backend, activation_order(activity, run_len));
+        let mut factor = Self::empty(backend, activation_order(activity, group_len));
         for span in spans(hessian.rows(), PANEL) {
             let mut panel = hessian.gather_symmetric(
                 backend,
@@ -136,12 +139,12 @@ impl Factor {
         Ok(row(&scales, Sweep::SCALE_ROW).into())
     }
 
-    /// Quantizes `weights`, which has a column for each output. With a `pull`, it aims at `weights + H^-1 pull`.
+    /// Quantizes `weights`, which has a column for each output. To correct drift, it aims at `weights + H^-1 drift_term`.
     pub async fn solve(
         &self,
         backend: &dyn Backend,
         weights: &Matrix,
-        pull: Option<Matrix>,
+        drift_term: Option<Matrix>,
         format: WeightFormat,
         scaling: Scaling,
     ) -> Result<PackedWeight> {
@@ -152,10 +155,10 @@ impl Factor {
             return PackedWeight::from_floats(inputs, &backend.read(&by_output).await?);
         }
         let weights = backend.gather_rows(weights.view(), &self.order);
-        let carry = match pull {
-            Some(pull) => {
-                // `U'^-1 pull` is how a move of `H^-1 pull` appears among the terms of the cost.
-                let mut carry = backend.gather_rows(pull.view(), &self.order);
+        let carry = match drift_term {
+            Some(drift_term) => {
+                // That aim is the same as starting the sweep with `U'^-1 drift_term` of error to make up for.
+                let mut carry = backend.gather_rows(drift_term.view(), &self.order);
                 self.substitute(backend, &mut carry);
                 carry
             }
@@ -172,7 +175,7 @@ impl Factor {
             ),
         };
         let attempts = backend.side_by_side(0..attempts, |number| {
-            let groups = format.block().map_or(1, |len| inputs / len);
+            let groups = format.group_len().map_or(1, |len| inputs / len);
             let sweep = Sweep {
                 format,
                 weights: backend.copy(weights.view()),
@@ -188,7 +191,7 @@ impl Factor {
     /// Rounds every input, from the last to the first.
     fn sweep(&self, backend: &dyn Backend, mut sweep: Sweep) -> Attempt {
         let format = sweep.format;
-        let step = format.block().unwrap_or(TILE);
+        let step = format.group_len().unwrap_or(TILE);
         for batch in spans(sweep.weights.rows, BATCH_ROWS).rev() {
             for rows in spans(batch.len(), step).rev() {
                 let rows = batch.start + rows.start..batch.start + rows.end;
@@ -201,7 +204,7 @@ impl Factor {
             }
             self.pass_on(backend, &mut sweep, batch.clone(), 0..batch.start);
         }
-        let multipliers = format.block().map(|len| {
+        let multipliers = format.group_len().map(|len| {
             let group_places = self
                 .places
                 .iter()
@@ -361,15 +364,15 @@ fn factor_square(backend: &dyn Backend, square: &mut Matrix, damping: f32) {
     }
 }
 
-/// Sorts inputs by their activity, but keeps each run whole, so that its multiplier can be chosen when the sweep
-/// reaches it. Runs are sorted by their most active input.
-fn activation_order(activity: &[f32], run_len: usize) -> Vec<u32> {
+/// Sorts inputs by their activity, but keeps each group whole, so that its multiplier can be chosen when the sweep
+/// reaches it. Groups are sorted by their most active input.
+fn activation_order(activity: &[f32], group_len: usize) -> Vec<u32> {
     let by_activity = |a: &u32, b: &u32| activity[*a as usize].total_cmp(&activity[*b as usize]);
     let mut inputs = Vec::from_iter(0..activity.len() as u32);
-    let mut runs = Vec::from_iter(inputs.chunks_mut(run_len));
-    for run in &mut runs {
-        run.sort_by(by_activity);
+    let mut groups = Vec::from_iter(inputs.chunks_mut(group_len));
+    for group in &mut groups {
+        group.sort_by(by_activity);
     }
-    runs.sort_by(|a, b| by_activity(&a[run_len - 1], &b[run_len - 1]));
-    runs.concat()
+    groups.sort_by(|a, b| by_activity(&a[group_len - 1], &b[group_len - 1]));
+    groups.concat()
 }

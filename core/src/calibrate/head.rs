@@ -1,7 +1,7 @@
 //! Solves the head, which is too large to load whole, and finds the range of its logits.
 
 use super::calibrator::Solved;
-use super::group::groups;
+use super::shared_input::shared_inputs;
 use super::solve::Solver;
 use super::statistics::{Rows, Statistics};
 use super::windows::{Window, WindowSet};
@@ -24,8 +24,8 @@ pub async fn solve(
     let backend = &**context.backend;
     let network = &context.plan.network;
     let nodes = Span::single(head);
-    let group = groups(network, nodes).remove(0);
-    let weight = &network[group.first_weight(network)];
+    let shared = shared_inputs(network, nodes).remove(0);
+    let weight = &network[shared.first_weight(network)];
 
     let mut statistics = Statistics::new(backend, weight.inputs);
     let mut samples = Vec::new();
@@ -33,7 +33,7 @@ pub async fn solve(
     let mut gather = |index: usize, batch: &mut [Window]| {
         let inputs = batch[0].quantized.output().clone();
         samples.push(spread_rows(backend, &inputs, samples_a_window));
-        if index < context.dataset.fitted {
+        if index < context.dataset.fitted_count {
             statistics.add(
                 backend,
                 &[Rows {
@@ -48,7 +48,7 @@ pub async fn solve(
     windows.clear();
     statistics.finish(backend).await?;
     let weights = Solver::new(context, empty)
-        .solve_group(&group, &statistics)
+        .solve_layers(&shared, &statistics)
         .await?;
 
     let (_, packed) = &weights[0];

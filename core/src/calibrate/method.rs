@@ -20,7 +20,7 @@ pub enum Effort {
 /// The settings that an effort stands for.
 #[derive(Clone, Copy, Debug)]
 pub struct Method {
-    /// How much of the error so far each layer tries to undo. At zero, the float model need not run.
+    /// How much of the error so far each linear layer tries to undo. At zero, the float model need not run.
     pub drift_correction: f32,
     /// How many times each 4-bit matrix is rounded. See [`super::Scaling`].
     pub attempts: usize,
@@ -29,7 +29,7 @@ pub struct Method {
     pub balances: bool,
     /// How many positions of a window balancing looks at, if not all.
     pub balance_len: Option<usize>,
-    /// How many short windows a budget tries each layer on.
+    /// How many short windows a budget measures each linear layer on.
     pub trial_windows: usize,
     /// Whether a trial follows a block's error to the model's output, or takes all blocks to matter alike.
     pub follows_trials: bool,
@@ -77,7 +77,7 @@ impl Method {
     }
 
     pub(super) fn attempts_for(&self, format: WeightFormat) -> usize {
-        match (format.bits(), format.block()) {
+        match (format.bits(), format.group_len()) {
             (4, Some(_)) => self.attempts,
             (4, None) => self.channel_attempts,
             // Beyond four bits, there is too little error to be worth another attempt.
@@ -95,17 +95,17 @@ pub struct Tuning {
     pub damping: f32,
     pub headroom: fn(EdgeRole) -> Headroom,
     pub error_measure: ErrorMeasure,
-    /// The positions of a window on which a budget tries each layer.
+    /// The positions of a window on which a budget measures each linear layer.
     pub trial_len: usize,
 }
 
 /// The spare range that a 16-bit edge gets, for inputs that are unlike the calibration data.
 ///
-/// The range grows until it is `medians` times the edge's median magnitude, so one that outliers have already
-/// stretched gets less. The factor is kept between `least` and `most`.
+/// The range is multiplied by `target_over_median * median magnitude / range`, kept between `least` and `most`. So a
+/// range that outliers have already stretched gets less.
 #[derive(Clone, Copy)]
 pub struct Headroom {
-    pub medians: f32,
+    pub target_over_median: f32,
     pub least: f32,
     pub most: f32,
 }
@@ -113,7 +113,7 @@ pub struct Headroom {
 impl Headroom {
     pub const fn fixed(factor: f32) -> Self {
         Self {
-            medians: 0.0,
+            target_over_median: 0.0,
             least: factor,
             most: factor,
         }

@@ -4,13 +4,13 @@
 //! stages, and each stage has a file:
 //!
 //! 1. `balance` rescales channels, so that large weights meet small activations.
-//! 2. `gather` sums up what the windows bring to each group of linear layers.
-//! 3. `solve` rounds that group's weights, so that their errors cancel on those inputs.
+//! 2. `gather` sums up what the windows bring to an input that some linear layers share.
+//! 3. `solve` rounds those linear layers' weights, so that their errors cancel on those inputs.
 //! 4. `advance` takes the windows to the end of the block.
 //! 5. `ranges` turns what each edge held into its encoding.
 //!
-//! Stages 2 and 3 take turns, once for each group, so that every layer sees the earlier ones as they were rounded.
-//! Before all that, [`budget`] may choose a format for each layer.
+//! Stages 2 and 3 take turns, once for each input, so that a linear layer sees the earlier ones as they were rounded.
+//! Before all that, [`budget`] may choose a format for each linear layer.
 
 mod advance;
 mod balance;
@@ -19,17 +19,17 @@ mod calibrator;
 pub mod cost;
 mod gather;
 mod gptq;
-mod group;
 mod head;
 mod lanes;
 mod method;
 pub mod panels;
 mod ranges;
+mod shared_input;
 mod solve;
 mod statistics;
 mod windows;
 
 pub use calibrator::{Calibrator, Context, Milestone, Solved};
-pub use gptq::{Factor, Scaling};
+pub use gptq::{Cholesky, Scaling};
 pub use method::{Effort, ErrorMeasure, Headroom, Method, Tuning};
 pub use windows::{Parked, WindowSet};

@@ -10,7 +10,7 @@ use crate::quant::{Affine, PackedWeight, Precision, StoredEncodings};
 use crate::recipe::{Observer, Plan};
 use crate::{Result, error};
 
-/// An ELU of this is within a 16-bit step of its limit.
+/// An ELU makes all values below this alike, to within a 16-bit step. An edge that only feeds one needs no more range.
 const ELU_FLOOR: f32 = -9.0;
 /// Masked scores are pushed to the bottom of the range, which must be so far down that they get no weight.
 const MASK_DEPTH: f32 = 20.0;
@@ -107,10 +107,12 @@ pub fn choose(
             Observer::MovingAverage => moving_average(observation),
             Observer::Mse => least_error_range(observation, seen, &grid_for),
         };
-        // An 8-bit range gets no headroom, because each step counts.
+        // An 8-bit range gets no headroom, because each step counts. Attention's scores have no histogram, and so get
+        // the least.
         if precision == Precision::Uint16 {
             let headroom = (context.tuning.headroom)(edge.role);
-            let wanted = headroom.medians * median_magnitude(observation) / range.magnitude();
+            let wanted =
+                headroom.target_over_median * median_magnitude(observation) / range.magnitude();
             let factor = wanted.max(headroom.least).min(headroom.most);
             range = Extremes {
                 low: range.low * factor,
@@ -140,7 +142,7 @@ fn floor(network: &Network, edge: EdgeId, weights: &[(WeightId, PackedWeight)]) 
     Some(ELU_FLOOR - lift)
 }
 
-/// A bin holds the floats that start with its number's bits. Its middle has the next bit set.
+/// A value's bin is the top bits of its f32 form. Setting the next bit gives the bin's middle.
 fn bin_middle(bin: usize) -> f32 {
     const LOWER_BITS: u32 = u32::BITS - HISTOGRAM_BINS.ilog2();
     f32::from_bits((bin as u32) << LOWER_BITS | 1 << (LOWER_BITS - 1))

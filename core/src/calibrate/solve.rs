@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Context;
-use super::gptq::{Factor, Scaling};
-use super::group::Group;
+use super::gptq::{Cholesky, Scaling};
+use super::shared_input::SharedInput;
 use super::statistics::Statistics;
 use crate::Result;
 use crate::backend::{Backend, Matrix};
@@ -31,19 +31,19 @@ impl<'a> Solver<'a> {
     /// Rounds a weight that has no Hessian to follow, such as a gain or a table, to its nearest codes.
     pub async fn round(&self, id: WeightId) -> Result<PackedWeight> {
         let inputs = self.context.plan.network[id].inputs;
-        let factor = Factor::identity(self.backend, inputs);
+        let factor = Cholesky::identity(self.backend, inputs);
         self.solve(id, &factor, None).await
     }
 
-    pub async fn solve_group(
+    pub async fn solve_layers(
         &self,
-        group: &Group,
+        shared: &SharedInput,
         statistics: &Statistics,
     ) -> Result<Vec<(WeightId, PackedWeight)>> {
-        let weights = Vec::from_iter(group.weights(&self.context.plan.network));
+        let weights = Vec::from_iter(shared.weights(&self.context.plan.network));
         let mut solved = Vec::new();
-        // Weights whose scales cover runs of the same length can share a factor.
-        for alike in weights.chunk_by(|&a, &b| self.run_len(a) == self.run_len(b)) {
+        // Weights whose groups have the same length can share a factor.
+        for alike in weights.chunk_by(|&a, &b| self.group_len(a) == self.group_len(b)) {
             let factor = self.factor(alike[0], statistics)?;
             for &id in alike {
                 solved.push((id, self.solve(id, &factor, Some(statistics)).await?));
@@ -53,11 +53,11 @@ impl<'a> Solver<'a> {
     }
 
     /// How many consecutive inputs must stay together in the sweep, because they share a scale.
-    fn run_len(&self, id: WeightId) -> usize {
-        self.context.plan.format(id).block().unwrap_or(1)
+    fn group_len(&self, id: WeightId) -> usize {
+        self.context.plan.format(id).group_len().unwrap_or(1)
     }
 
-    fn factor(&self, id: WeightId, statistics: &Statistics) -> Result<Factor> {
+    fn factor(&self, id: WeightId, statistics: &Statistics) -> Result<Cholesky> {
         let weight = &self.context.plan.network[id];
         let distinct_rows = self
             .context
@@ -65,14 +65,14 @@ impl<'a> Solver<'a> {
             .distinct_rows
             .unwrap_or(statistics.rows)
             .min(statistics.rows);
-        // This is how far sampling noise spreads the eigenvalues of a Hessian that was summed from so many rows.
+        // The fewer distinct rows there are for each input, the noisier the Hessian is, and the more it is damped.
         let noise = (weight.inputs as f32 / distinct_rows as f32).sqrt();
         let damping = self.context.tuning.damping * noise;
-        let factor = Factor::new(
+        let factor = Cholesky::new(
             self.backend,
             &statistics.hessian,
             &statistics.diagonal,
-            self.run_len(id),
+            self.group_len(id),
             damping,
         );
         factor.map_err(|error| error.at(&weight.name))
@@ -81,7 +81,7 @@ impl<'a> Solver<'a> {
     async fn solve(
         &self,
         id: WeightId,
-        factor: &Factor,
+        factor: &Cholesky,
         statistics: Option<&Statistics>,
     ) -> Result<PackedWeight> {
         let weight = &self.context.plan.network[id];
@@ -91,17 +91,17 @@ impl<'a> Solver<'a> {
         let mut packed = Vec::new();
         for (index, rows) in weight.slices().enumerate() {
             let slice = self.slice(id, index, rows.clone()).await?;
-            let pull = statistics
-                .and_then(|statistics| statistics.pull(self.backend, &slice, rows, strength));
+            let drift_term = statistics
+                .and_then(|statistics| statistics.drift_term(self.backend, &slice, rows, strength));
             let solved = factor
-                .solve(self.backend, &slice, pull, format, scaling)
+                .solve(self.backend, &slice, drift_term, format, scaling)
                 .await;
             packed.push(solved.map_err(|error| error.at(&weight.name))?);
         }
         PackedWeight::concatenate(packed)
     }
 
-    async fn scaling(&self, id: WeightId, factor: &Factor) -> Result<Scaling> {
+    async fn scaling(&self, id: WeightId, factor: &Cholesky) -> Result<Scaling> {
         let format = self.context.plan.format(id);
         let WeightFormat::PerTensor(_) = format else {
             return Ok(Scaling::Searched {

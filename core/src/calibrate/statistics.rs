@@ -1,4 +1,4 @@
-//! What the calibration data says about the inputs of a group of linear layers.
+//! What the calibration data says about the inputs of some linear layers.
 //!
 //! Below, `X` holds the inputs that the quantized layers before have made, with a row for each position. `F` holds
 //! those of the float model, `W` is a weight, and `'` transposes.
@@ -100,7 +100,7 @@ impl Statistics {
 
     /// `strength * X'(T - XW)` for the columns `outputs` of a weight, where `T` is the output that it should give.
     /// Multiplied by the Hessian's inverse, this is the change of the weight that undoes the drift.
-    pub fn pull(
+    pub fn drift_term(
         &self,
         backend: &dyn Backend,
         weights: &Matrix,
@@ -108,24 +108,24 @@ impl Statistics {
         strength: f32,
     ) -> Option<Matrix> {
         let (form, sum) = self.drift.as_ref()?;
-        let mut pull = backend.zeros(weights.rows, weights.cols);
+        let mut drift_term = backend.zeros(weights.rows, weights.cols);
         match form {
-            DriftForm::Inputs => sum.multiply_into(backend, &mut pull, strength, weights),
+            DriftForm::Inputs => sum.multiply_into(backend, &mut drift_term, strength, weights),
             DriftForm::Outputs => backend.combine(
-                &mut pull,
+                &mut drift_term,
                 Combine::Add(strength),
                 &sum.columns(backend, outputs),
             ),
             DriftForm::Targets => {
                 self.hessian
-                    .multiply_into(backend, &mut pull, -strength, weights);
+                    .multiply_into(backend, &mut drift_term, -strength, weights);
                 backend.combine(
-                    &mut pull,
+                    &mut drift_term,
                     Combine::Add(strength),
                     &sum.columns(backend, outputs),
                 );
             }
         }
-        Some(pull)
+        Some(drift_term)
     }
 }

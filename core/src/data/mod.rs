@@ -12,9 +12,9 @@ use crate::interpreter::Input;
 pub struct Dataset {
     pub windows: Vec<InputWindow>,
     /// Weights are fitted to this many windows, from the first on. The rest only widen the ranges of activations.
-    pub fitted: usize,
+    pub fitted_count: usize,
     /// This many windows, from the first on, are the user's.
-    pub own: usize,
+    pub own_count: usize,
     /// How many rows tell the solver something new, if the data repeats itself.
     pub distinct_rows: Option<usize>,
 }
@@ -36,7 +36,7 @@ pub struct Emphasis {
 
 impl Dataset {
     pub fn fitted_windows(&self) -> &[InputWindow] {
-        &self.windows[..self.fitted]
+        &self.windows[..self.fitted_count]
     }
 }
 

@@ -103,8 +103,8 @@ pub enum BlockRole {
     Other,
 }
 
-/// An edge whose channels may be rescaled without changing the model: `makers` divide them by what the columns of
-/// `readers` are multiplied by.
+/// An edge whose channels may be rescaled. Dividing a channel by some factor in the weights that make the edge, and
+/// multiplying it by that factor in those that read it, changes nothing.
 #[derive(Clone, Debug)]
 pub struct Balance {
     pub edge: EdgeId,

@@ -20,10 +20,12 @@ pub struct Weight {
     /// The checkpoint's tensor. With none, a square weight starts as the identity, and a single row as ones.
     pub source: Option<String>,
     pub form: Form,
-    /// A vector of the checkpoint that is folded into the columns: a norm's gain, or all there is of a gain or a bias.
+    /// A vector of the checkpoint that is folded into the columns, such as the gain of the norm before. A weight that is
+    /// itself a gain or a bias has no `source`, and so is a row of ones times this vector.
     pub gain: Option<String>,
     /// A vector of the checkpoint that is folded into the rows.
     pub output_gain: Option<String>,
+    /// A constant for every element, such as attention's scale.
     pub factor: f32,
     pub input_basis: Option<Basis>,
     pub output_basis: Option<Basis>,

@@ -27,17 +27,17 @@ pub struct Loader {
     network: Arc<Network>,
     /// The matrix of every basis that a weight is in.
     bases: Rc<BTreeMap<Basis, Matrix>>,
-    scales: Scales,
+    scales: BalanceFactors,
 }
 
 /// Factors for the rows and the columns of some weights, which together leave the model as it was.
 #[derive(Clone, Default)]
-pub struct Scales {
+pub struct BalanceFactors {
     rows: BTreeMap<WeightId, Vec<f32>>,
     columns: BTreeMap<WeightId, Vec<f32>>,
 }
 
-impl Scales {
+impl BalanceFactors {
     /// Multiplies the columns of a balance's readers by `factors`, and has its makers divide by them.
     pub fn add(&mut self, network: &Network, balance: &Balance, factors: &[f32]) {
         for &maker in &balance.makers {
@@ -84,18 +84,18 @@ impl Loader {
             checkpoint: Rc::new(checkpoint.clone()),
             network,
             bases: Rc::new(bases),
-            scales: Scales::default(),
+            scales: BalanceFactors::default(),
         }
     }
 
-    pub fn with_scales(&self, scales: Scales) -> Self {
+    pub fn with_scales(&self, scales: BalanceFactors) -> Self {
         Self {
             scales,
             ..self.clone()
         }
     }
 
-    /// One of a weight's [`Weight::slices`], with a column for each output.
+    /// One of a weight's [`Weight::slices`], transposed: each of the weight's `rows` becomes a column.
     pub async fn slice(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
         let weight = &self.network[id];
         match weight.output_basis {
@@ -255,7 +255,10 @@ impl WeightSource for Loader {
             .source
             .as_ref()
             .expect("a table comes from the checkpoint");
-        let rows = self.checkpoint.gather_rows(tensor, tokens).await?;
+        let mut rows = self.checkpoint.gather_rows(tensor, tokens).await?;
+        for value in &mut rows {
+            *value *= table.factor;
+        }
         Ok(self.rotate(self.backend.upload(rows, table.inputs), table.input_basis))
     }
 }

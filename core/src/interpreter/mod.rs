@@ -17,7 +17,7 @@ mod stream;
 pub use activations::{Activations, ActivationsShape};
 pub use codebooks::score_offsets;
 pub use input::Input;
-pub use loader::{Loader, Scales};
+pub use loader::{BalanceFactors, Loader};
 pub use monitor::{Extremes, Monitor, Observation, Watched};
 pub use program::{Program, WeightSource};
 pub use resident::Resident;

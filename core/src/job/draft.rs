@@ -62,7 +62,7 @@ impl Draft {
             encodings: StoredEncodings::new(),
         };
         // A budget is slow to measure, so its result is worth keeping at once.
-        draft.record(None).await?;
+        draft.save_progress(None).await?;
         Ok(draft)
     }
 
@@ -98,7 +98,7 @@ impl Draft {
     }
 
     /// Notes in the journal how far the draft has come. The windows must be those of that point.
-    pub async fn record(&mut self, windows: Option<&WindowSet<'_>>) -> Result<()> {
+    pub async fn save_progress(&mut self, windows: Option<&WindowSet<'_>>) -> Result<()> {
         let entry = Entry {
             milestones_passed: self.milestones_passed,
             recipe: json!(self.plan().recipe),

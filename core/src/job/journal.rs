@@ -22,7 +22,7 @@ const FOOTER_BYTES: usize = size_of::<u64>() + CHECKSUM_LEN;
 ///
 /// An entry holds every window, and one thread writes it while the others wait. A small model passes a block in
 /// seconds, so an entry for each would cost more than it could save.
-pub fn spacing(context: &Context) -> usize {
+pub fn milestones_between_saves(context: &Context) -> usize {
     /// An entry of this size is written in no time that anyone would notice.
     const SMALL_BYTES: u64 = 32 << 20;
     /// With this much arithmetic for each of its bytes, an entry takes under 1% of the time on a CPU.

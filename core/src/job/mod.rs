@@ -25,7 +25,7 @@ use crate::calibrate::{Calibrator, Context, Milestone, WindowSet, budget};
 use crate::checkpoint::Checkpoint;
 use crate::interpreter::Loader;
 use crate::io::Workspace;
-use crate::tasks::{Assessment, Scoring};
+use crate::tasks::{ReportRequest, Scoring};
 use crate::{Error, Result};
 
 /// How a run ended that made its file.
@@ -55,10 +55,17 @@ pub async fn quantize(
         .folder
         .download(workspace, &progress.of(Stage::Download))
         .await?;
+    // A model that claims a tied head may store another one. Only the whole weights show that, and it changes the plan.
     let checkpoint = &checkpoint.confirmed().await?;
-    job.complete(checkpoint, options).await?;
+    if checkpoint.config != job.plan.config {
+        job.plan = options.plan(checkpoint)?;
+        job.forecast(checkpoint, options)?
+            .check_room(workspace)
+            .await?;
+    }
+    job.extras.provenance.weights_checksum = Some(checkpoint.checksum().await?);
 
-    // A new draft needs the format of every layer, since its header comes first.
+    // A new draft needs the format of every weight, since its header comes first.
     let mut windows = WindowSet::new(&*backend, workspace, options.activation_memory).await?;
     let mut draft = match Draft::resume(workspace, &job, &mut windows).await? {
         Some(draft) => {
@@ -109,12 +116,12 @@ pub async fn quantize(
             diagnoses: true,
             on_progress: &progress.of(Stage::Report),
         };
-        let assessment = Assessment {
+        let request = ReportRequest {
             scoring,
             built_in: &options.built_in,
             windows: job.report_windows(),
         };
-        match job.examiner.report(assessment).await {
+        match job.examiner.report(request).await {
             Ok(made) => report = Some(made),
             Err(failure) => outcome.report_failure = Some(failure),
         }
@@ -123,7 +130,7 @@ pub async fn quantize(
     Ok(outcome)
 }
 
-/// Solves each milestone that the draft lacks, and adds it to the draft.
+/// Quantizes each block, and then any head, that the draft lacks.
 async fn calibrate(
     context: Context<'_>,
     windows: WindowSet<'_>,
@@ -132,7 +139,7 @@ async fn calibrate(
 ) -> Result<()> {
     let network = &context.plan.network;
     let milestones = Milestone::all(network);
-    let spacing = journal::spacing(&context);
+    let milestones_between_saves = journal::milestones_between_saves(&context);
     let mut calibrator = Calibrator::new(context, windows);
     progress.quantized(draft.milestones_passed(), milestones.len(), None);
     if draft.milestones_passed() == 0 {
@@ -151,8 +158,8 @@ async fn calibrate(
         draft.add(solved).await?;
         draft.pass_milestone();
         let passed = draft.milestones_passed();
-        if passed.is_multiple_of(spacing) || passed == milestones.len() {
-            draft.record(Some(calibrator.windows())).await?;
+        if passed.is_multiple_of(milestones_between_saves) || passed == milestones.len() {
+            draft.save_progress(Some(calibrator.windows())).await?;
         }
         progress.quantized(draft.milestones_passed(), milestones.len(), block);
     }

@@ -8,7 +8,7 @@ use serde::Serialize;
 pub enum Stage {
     /// Only a model on the Hub has this stage.
     Download,
-    /// This stage finds which layers need the most bits. Only a budget has it.
+    /// This stage finds which linear layers need the most bits. Only a budget has it.
     Measure,
     Quantize,
     Report,
@@ -31,7 +31,8 @@ pub struct Progress {
 pub struct BlockProgress {
     pub index: usize,
     pub count: usize,
-    /// The error that it adds to a few positions, as a share of their size. Codes have none.
+    /// The error that it adds to a few positions, as a share of their size. The block that ends a codec's
+    /// encoder has none, since its output is codebook indices.
     pub error: Option<f32>,
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Attention, Backend, Combine, DeviceInfo, HISTOGRAM_BINS, Matrix};
 use crate::calibrate::panels::Panels;
-use crate::calibrate::{Factor, Scaling};
+use crate::calibrate::{Cholesky, Scaling};
 use crate::graph::{Function, Mask};
 use crate::quant::{Affine, BlockSize, CacheEncoding, Encoding, KvFormat, WeightFormat};
 use crate::report::decibels;
@@ -214,7 +214,7 @@ async fn solved(backend: &dyn Backend, input: &Matrix, weights: &Matrix) -> Resu
     );
     hessian.mirror_upper(backend);
     let diagonal = backend.read(&hessian.diagonal(backend)).await?;
-    let factor = Factor::new(backend, &hessian, &diagonal, GROUP as usize, DAMPING)?;
+    let factor = Cholesky::new(backend, &hessian, &diagonal, GROUP as usize, DAMPING)?;
     let scaling = Scaling::Searched { attempts: 1 };
     let packed = factor
         .solve(backend, weights, None, WeightFormat::Lpbq(GROUP), scaling)

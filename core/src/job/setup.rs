@@ -53,8 +53,8 @@ impl Job {
             device,
             seed: options.seed,
             effort: format!("{:?}", options.effort).to_lowercase(),
-            calibration_windows: dataset.fitted,
-            own_windows: Some(dataset.own),
+            calibration_windows: dataset.fitted_count,
+            own_windows: Some(dataset.own_count),
             calibration_window_len: dataset.windows[0].input.positions(&plan.network),
             calibration_checksum: InputWindow::checksum(dataset.fitted_windows()),
             weights_checksum: None,
@@ -72,13 +72,6 @@ impl Job {
             method: options.method(),
             tuning: task.tuning(),
         })
-    }
-
-    /// Takes in what only the weights can tell, once they are at hand. `checkpoint` must be a confirmed one.
-    pub async fn complete(&mut self, checkpoint: &Checkpoint, options: &Options) -> Result<()> {
-        self.plan = options.plan(checkpoint)?;
-        self.extras.provenance.weights_checksum = Some(checkpoint.checksum().await?);
-        Ok(())
     }
 
     /// The forecast for the data that has really been read.
@@ -105,7 +98,7 @@ impl Job {
 
     /// A run on very few windows is meant to be quick, so its report scores no more than that.
     pub fn report_windows(&self) -> usize {
-        self.method.report_windows.min(self.dataset.fitted)
+        self.method.report_windows.min(self.dataset.fitted_count)
     }
 
     /// A hash of everything that decides the artifact's weights.

@@ -36,8 +36,8 @@ pub enum ModelConfig {
 pub struct RecipeDefaults {
     /// The cache's format, if the recipe names none.
     pub kv: KvFormat,
-    /// The budget of the preset `auto` suits language models. Any other model names a preset here, whose last rule it
-    /// gets in place of that budget, together with 4-bit weights in groups.
+    /// The budget of the preset `auto` suits only language models. If this names a preset, `auto` drops its budget, uses
+    /// 4-bit weights in groups of 16, and adds that preset's last rule.
     pub instead_of_budget: Option<&'static str>,
 }
 

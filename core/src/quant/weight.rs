@@ -49,7 +49,7 @@ impl WeightFormat {
         }
     }
 
-    pub fn block(self) -> Option<usize> {
+    pub fn group_len(self) -> Option<usize> {
         match self {
             Self::Lpbq(size) => Some(size as usize),
             _ => None,
@@ -76,7 +76,7 @@ impl WeightFormat {
     }
 
     fn multiplier_words(self, inputs: usize) -> usize {
-        match self.block() {
+        match self.group_len() {
             Some(block) => words_for(inputs / block, MULTIPLIER_BITS),
             None => 0,
         }
@@ -199,7 +199,7 @@ impl PackedWeight {
     fn has_right_size(&self) -> bool {
         let has_whole_blocks = self
             .format
-            .block()
+            .group_len()
             .is_none_or(|block| self.inputs.is_multiple_of(block));
         has_whole_blocks
             && self.codes.len() == self.code_stride() * self.outputs()
@@ -220,7 +220,7 @@ impl PackedWeight {
     /// The QNN provider takes a channel's largest block scale to be 16 channel scales, and silently rounds the other
     /// blocks onto that grid. So every channel must have a block at the largest multiplier.
     fn check_multipliers(&self) -> Result<()> {
-        let Some(block_size) = self.format.block() else {
+        let Some(block_size) = self.format.group_len() else {
             return Ok(());
         };
         let blocks = self.inputs / block_size;

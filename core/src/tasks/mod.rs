@@ -16,7 +16,7 @@ use async_trait::async_trait;
 
 pub use self::probe::{Trace, trace};
 #[cfg(feature = "quantizer")]
-pub use self::quantizing::{Assessment, DataRequest, Examiner, Prepared, Quantizing};
+pub use self::quantizing::{DataRequest, Examiner, Prepared, Quantizing, ReportRequest};
 pub use self::reference::confirm_reference;
 pub use self::scoring::{Runner, Score, Scorer, Scoring, ScoringOptions};
 use crate::Result;

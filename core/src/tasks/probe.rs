@@ -11,11 +11,12 @@ use crate::{Result, ensure, error};
 
 /// A probe keeps at most this many values of each output.
 const SAMPLES: usize = 48;
-/// Rounding the other way leaves 20 dB or more, even with 8-bit activations. A fault leaves about none.
+/// A sound device agrees with the simulator to 20 dB or more, even with 8-bit activations, and a faulty one to about 0 dB.
 const LEAST_DECIBELS: f64 = 10.0;
 
 /// The sizes that a task's probes have.
 pub(super) struct ProbeShape {
+    /// The symbols are tokens, or a codec's codes.
     pub symbols: usize,
     /// Every symbol is below this.
     pub alphabet: usize,

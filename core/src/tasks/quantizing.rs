@@ -62,11 +62,11 @@ pub struct Prepared {
 pub trait Examiner {
     async fn probe(&self, artifact: &Artifact) -> Result<Probe>;
 
-    async fn report(&self, assessment: Assessment<'_>) -> Result<Report>;
+    async fn report(&self, request: ReportRequest<'_>) -> Result<Report>;
 }
 
 #[derive(Clone, Copy)]
-pub struct Assessment<'a> {
+pub struct ReportRequest<'a> {
     pub scoring: Scoring<'a>,
     pub built_in: &'a BuiltIn,
     /// How many windows of the built-in data to score. Each is as long as a calibration window.

@@ -651,7 +651,11 @@ fn cholesky_kernels() {
 
 /// A count of inputs that a format allows. A format with no blocks gets one that fills no tile or word.
 fn inputs_for(format: WeightFormat) -> usize {
-    if format.block().is_some() { 192 } else { 77 }
+    if format.group_len().is_some() {
+        192
+    } else {
+        77
+    }
 }
 
 fn search_scales(backend: &dyn Backend, format: WeightFormat, channels: usize) -> Matrix {
@@ -663,7 +667,7 @@ fn search_scales(backend: &dyn Backend, format: WeightFormat, channels: usize) -
 
 fn sweep(backend: &dyn Backend, format: WeightFormat, channels: usize) -> Sweep {
     let inputs = inputs_for(format);
-    let panel_rows = format.block().unwrap_or(TILE);
+    let panel_rows = format.group_len().unwrap_or(TILE);
     // Every backend starts from the CPU's scales, so that a near tie in the search can't part them.
     let scales = read(&Cpu, &search_scales(&Cpu, format, channels));
     let mut sweep = Sweep {

@@ -4,7 +4,7 @@ use hexquant_core::Result;
 use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::backend::{Backend, Matrix};
 use hexquant_core::calibrate::panels::{PANEL, Panels};
-use hexquant_core::calibrate::{Factor, Scaling};
+use hexquant_core::calibrate::{Cholesky, Scaling};
 use hexquant_core::graph::Basis;
 use hexquant_core::models::Hadamards;
 use hexquant_core::quant::{BlockSize, PackedWeight, WeightBits, WeightFormat};
@@ -47,11 +47,11 @@ fn diagonal(square: &[f32]) -> Vec<f32> {
     square.iter().step_by(size + 1).copied().collect()
 }
 
-fn factor(backend: &dyn Backend, hessian: &[f32], run_len: usize) -> Result<Factor> {
+fn factor(backend: &dyn Backend, hessian: &[f32], run_len: usize) -> Result<Cholesky> {
     let activity = diagonal(hessian);
     let whole = backend.upload(hessian.to_vec(), activity.len());
     let panels = Panels::split(backend, &whole);
-    Factor::new(backend, &panels, &activity, run_len, DAMPING)
+    Cholesky::new(backend, &panels, &activity, run_len, DAMPING)
 }
 
 /// A linear layer, and what is known of its inputs.
@@ -70,19 +70,19 @@ impl Layer {
     }
 
     fn solved(&self, backend: &dyn Backend, format: WeightFormat, attempts: usize) -> PackedWeight {
-        let run_len = format.block().unwrap_or(1);
+        let run_len = format.group_len().unwrap_or(1);
         let factor = factor(backend, &self.hessian, run_len).unwrap();
         self.swept(backend, &factor, format, attempts)
     }
 
     fn plainly_rounded(&self, backend: &dyn Backend, format: WeightFormat) -> PackedWeight {
-        self.swept(backend, &Factor::identity(backend, INPUTS), format, 1)
+        self.swept(backend, &Cholesky::identity(backend, INPUTS), format, 1)
     }
 
     fn swept(
         &self,
         backend: &dyn Backend,
-        factor: &Factor,
+        factor: &Cholesky,
         format: WeightFormat,
         attempts: usize,
     ) -> PackedWeight {

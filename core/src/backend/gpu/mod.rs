@@ -406,7 +406,7 @@ impl Backend for Gpu {
                 WeightFormat::Lpbq(_) => UnpackParams::BLOCKS,
                 WeightFormat::Half => UnpackParams::FP16,
             },
-            block: format.block().unwrap_or(*inputs) as u32,
+            block: format.group_len().unwrap_or(*inputs) as u32,
         };
         let buffers = [
             &codes.buffer,
@@ -440,7 +440,7 @@ impl Backend for Gpu {
     fn search_scales(&self, weights: &Matrix, pivots: &Matrix, format: WeightFormat) -> Matrix {
         let scales = self.zeros(Sweep::SCALES_ROWS, weights.cols);
         // A format with no blocks is searched as one block, whose multiplier is one.
-        let (block, max_multiplier) = match format.block() {
+        let (block, max_multiplier) = match format.group_len() {
             Some(block) => (block, MAX_MULTIPLIER),
             None => (weights.rows, 1),
         };
@@ -469,7 +469,7 @@ impl Backend for Gpu {
             channels: channels as u32,
             start: span.start as u32,
             size: span.len() as u32,
-            is_block: sweep.format.block().is_some().into(),
+            is_block: sweep.format.group_len().is_some().into(),
             lowest_code,
             highest_code,
         };

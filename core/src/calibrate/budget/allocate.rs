@@ -134,8 +134,8 @@ struct Upgrade {
     gain_a_byte: f32,
 }
 
-/// The layers that one rule can select: those whose paths differ only in their layer's number, and that are alike in
-/// format.
+/// The linear layers that one rule can select. They have the same format, and their paths differ only in the number of
+/// the transformer layer.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct RuleKey {
     before_number: String,

@@ -1,4 +1,4 @@
-//! Spends a recipe's budget: finds which layers need the most bits, and gives them more.
+//! Spends a recipe's budget: finds which linear layers need the most bits, and gives them more.
 
 mod allocate;
 mod rounding;

@@ -97,7 +97,7 @@ fn rounding_error(channel: &[f32], format: WeightFormat) -> f32 {
     let shares = lanes(|lane| LOWEST_SHARE + SHARE_STEP * (lane % SCALES) as f32);
     let mut total = 0.0;
     vectorized!(
-        for group in channel.chunks(format.block().unwrap_or(channel.len())) {
+        for group in channel.chunks(format.group_len().unwrap_or(channel.len())) {
             let mut unclipped = LEAST_SCALE;
             for value in group {
                 unclipped = max(unclipped, max(value / highest, value / lowest));

@@ -1,7 +1,11 @@
 //! Measures what each format would cost each linear layer, for a budget to choose among.
 //!
-//! Each layer in turn is rounded to a fixed coarseness, and its error is measured where its block ends. What a block's
-//! error does to the model's output is measured once for the whole block, since that takes the rest of the model.
+//! A *trial* runs a few short windows with some weights plainly rounded. A format's cost is the product of three things:
+//!
+//! - its rounding error, as a multiple of the trial's;
+//! - the error at the block's end, in a trial of that one linear layer;
+//! - the error at the model's output for each unit of that, in one trial of the whole block. This takes the rest of the
+//!   model, which would be too slow for each linear layer.
 
 use std::sync::Arc;
 
@@ -28,7 +32,7 @@ struct Trial {
 }
 
 /// A layer that the budget may change, rounded for a trial.
-struct OpenLayer {
+struct BudgetedLinear {
     node: NodeId,
     id: WeightId,
     coarse: Arc<Resident>,
@@ -56,7 +60,7 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
         for &id in &graph.blocks {
             let block = &network[id];
             if network.output_of(block.nodes) == Some(Signal::Codes) {
-                // Codes are either right or wrong, so an error is felt in what they are made from.
+                // A codec's codes are either right or wrong, so the error is measured in what they are made from.
                 weigh_by_distance(
                     &**context.backend,
                     &std::mem::take(&mut trials),
@@ -101,7 +105,7 @@ fn trial_inputs(context: &Context) -> Vec<Input> {
         .collect()
 }
 
-/// Takes `float` through a block, and notes the error that each of its open layers would leave at the end.
+/// Takes `float` through a block, and notes the error that each of its budgeted linear layers would leave at the end.
 async fn try_block(
     context: &Context<'_>,
     program: &Program,
@@ -110,7 +114,7 @@ async fn try_block(
     costs: &mut Costs,
 ) -> Result<Option<Trial>> {
     let backend = program.backend();
-    let layers = open_layers(context, program, block).await?;
+    let layers = budgeted_linears(context, program, block).await?;
     let mut all_rounded = program.clone();
     for layer in &layers {
         all_rounded = all_rounded.with_weight(layer.id, layer.coarse.clone());
@@ -165,11 +169,11 @@ async fn try_block(
     }))
 }
 
-async fn open_layers(
+async fn budgeted_linears(
     context: &Context<'_>,
     program: &Program,
     block: &Block,
-) -> Result<Vec<OpenLayer>> {
+) -> Result<Vec<BudgetedLinear>> {
     let backend = program.backend();
     let plan = context.plan;
     let mut open = Vec::new();
@@ -182,7 +186,7 @@ async fn open_layers(
     Ok(
         backend.side_by_side(open, |(node, id, slices, values, formats)| {
             let coarse = coarsen(backend, slices, values, &formats);
-            OpenLayer {
+            BudgetedLinear {
                 node,
                 id,
                 coarse: Arc::new(coarse.weight),
@@ -192,8 +196,8 @@ async fn open_layers(
     )
 }
 
-/// The first token's outliers magnify plain rounding, but are so alike in every text that the solver keeps them. So a
-/// trial takes that row from the float model.
+/// Plain rounding makes a huge error on the first token, and the solver does not. So a trial copies that token's row
+/// from the float model.
 fn with_first_row_of(backend: &dyn Backend, found: &Activations, expected: &Matrix) -> Activations {
     let mut output = backend.copy(found.output().view());
     backend.copy_into(
@@ -223,9 +227,9 @@ async fn summed_errors(
 }
 
 impl Trial {
-    /// Turns its weights' costs from errors at the block's end into errors where they are felt.
-    fn weigh(&self, felt: f32, costs: &mut Costs) {
-        let factor = felt.max(0.0) / self.block_error.max(f32::MIN_POSITIVE);
+    /// Turns its weights' costs from errors at the block's end into errors at the model's output.
+    fn weigh(&self, output_error: f32, costs: &mut Costs) {
+        let factor = output_error.max(0.0) / self.block_error.max(f32::MIN_POSITIVE);
         for id in &self.weights {
             for candidate in costs.get_mut(id).expect("the weight was tried") {
                 candidate.error *= factor;
@@ -241,13 +245,13 @@ async fn weigh_by_distance(
     costs: &mut Costs,
 ) -> Result<()> {
     for trial in trials {
-        let mut felt = 0.0;
+        let mut output_error = 0.0;
         for (found, expected) in trial.windows.iter().zip(float) {
-            felt += backend
+            output_error += backend
                 .pooled_error(found.output(), expected.output())
                 .await?;
         }
-        trial.weigh(felt, costs);
+        trial.weigh(output_error, costs);
     }
     Ok(())
 }

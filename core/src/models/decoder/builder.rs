@@ -137,8 +137,8 @@ impl DecoderBuilder<'_> {
             ..
         } = *self.names;
         // The head may share the embedding's table, and so must share its basis.
-        let reader_size = self.stream_basis.map_or(1, Basis::size);
-        let normed = self.norm(final_norm, stream, reader_size);
+        let output_hadamard = self.stream_basis.map_or(1, Basis::size);
+        let normed = self.norm(final_norm, stream, output_hadamard);
 
         let tied = self.config.tied_tensors();
         if tied.is_none() || !self.transforms.share_table {
@@ -170,10 +170,10 @@ impl DecoderBuilder<'_> {
     fn attention(&mut self, layer: usize, spec: &LayerSpec, stream: EdgeId) -> EdgeId {
         let head_size = self.config.head_dim;
         let value_basis = self.stream_basis.map(|_| self.config.value_basis(layer));
-        let normed = self.layer_norm(self.names.attention_norm, stream);
+        let normed = self.norm_inside_layer(self.names.attention_norm, stream);
         let mut inputs = self.projections(spec, &normed, value_basis);
-        inputs.queries = self.turn("self_attn.q_rope", spec, inputs.queries);
-        inputs.keys = self.turn("self_attn.k_rope", spec, inputs.keys);
+        inputs.queries = self.rope_and_hadamard("self_attn.q_rope", spec, inputs.queries);
+        inputs.keys = self.rope_and_hadamard("self_attn.k_rope", spec, inputs.keys);
         let mixed =
             self.graph
                 .cached_attention(&self.path("self_attn"), inputs, head_size, spec.mask);
@@ -199,8 +199,8 @@ impl DecoderBuilder<'_> {
         let key = self.reader(self.names.key, normed, num_key_value_heads * head_dim);
         let mut value = self.reader(self.names.value, normed, num_key_value_heads * head_dim);
         value.output_basis = value_basis;
-        // Attention's scale costs nothing in the last weight that queries pass, and would be a pass over the scores
-        // later. A norm would undo it.
+        // Attention's scale is folded into the queries' weight, where it costs nothing. A norm on the queries would
+        // cancel it, so it then goes into that norm's gain.
         let scale = (head_dim as f32).sqrt().recip();
         if !spec.has_head_norms {
             query.factor = scale;
@@ -247,7 +247,7 @@ impl DecoderBuilder<'_> {
     }
 
     /// Applies any RoPE, and then any Hadamard. Queries and keys both get it, so their product stays the same.
-    fn turn(&mut self, name: &str, spec: &LayerSpec, mut edge: EdgeId) -> EdgeId {
+    fn rope_and_hadamard(&mut self, name: &str, spec: &LayerSpec, mut edge: EdgeId) -> EdgeId {
         if let Some(rope) = &spec.rope {
             edge = self.graph.rope(&self.path(name), rope, edge);
         }
@@ -260,7 +260,7 @@ impl DecoderBuilder<'_> {
 
     fn feed_forward(&mut self, stream: EdgeId) -> EdgeId {
         let width = self.config.intermediate_size;
-        let normed = self.layer_norm(self.names.feed_forward_norm, stream);
+        let normed = self.norm_inside_layer(self.names.feed_forward_norm, stream);
         let gate = self
             .graph
             .linear(self.reader(self.names.gate, &normed, width), normed.edge);
@@ -285,13 +285,13 @@ impl DecoderBuilder<'_> {
             .residual(&self.path("mlp.residual"), stream, update)
     }
 
-    fn layer_norm(&mut self, name: &str, stream: EdgeId) -> Normed {
-        let reader_size = self.transforms.hadamards.inner(self.config.hidden_size);
-        self.norm(name, stream, reader_size)
+    fn norm_inside_layer(&mut self, name: &str, stream: EdgeId) -> Normed {
+        let output_hadamard = self.transforms.hadamards.inner(self.config.hidden_size);
+        self.norm(name, stream, output_hadamard)
     }
 
-    /// If the gain is applied here, the result is mixed by a Hadamard of `reader_size`.
-    fn norm(&mut self, name: &str, stream: EdgeId, reader_size: usize) -> Normed {
+    /// If the gain is applied here, the result is mixed by a Hadamard of `output_hadamard`.
+    fn norm(&mut self, name: &str, stream: EdgeId, output_hadamard: usize) -> Normed {
         let width = self.config.hidden_size;
         let normed = self.rms_norm(name, stream, width);
         let Some(Basis::Hadamard { size }) = self.stream_basis else {
@@ -309,10 +309,10 @@ impl DecoderBuilder<'_> {
             &[normed],
         );
         let gained = self.gain(name, original, width, 1.0);
-        // Here one outlier channel sets the range, and late layers cancel it so nearly that it may take either sign.
+        // One outlier channel sets these ranges, and in late layers it may have either sign. So they are centred on zero.
         self.graph.edge(original).bounds = Bounds::Symmetric;
         self.graph.edge(gained).bounds = Bounds::Symmetric;
-        let size = reader_size;
+        let size = output_hadamard;
         Normed {
             edge: self.node(&format!("{name}.rotate"), Op::Hadamard { size }, &[gained]),
             basis: Some(Basis::Hadamard { size }),

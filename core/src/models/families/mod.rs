@@ -1,4 +1,4 @@
-//! The families of language models. To add one, write a file like `mistral.rs`, and list it in [`ALL`].
+//! The families of language models. To add one, write a file like `smollm3.rs`, and list it in [`ALL`].
 
 mod llama;
 mod mistral;
@@ -75,7 +75,8 @@ fn require_full_attention(config: &mut Value, slides: bool) -> Result<()> {
     ensure!(
         !slides,
         Unsupported,
-        "sliding_window and layer_types are not supported, except for one window on all of Mistral's layers"
+        "sliding_window and layer_types are not supported here. Only SmolLM3 may list sliding layers, and Mistral may have \
+         one sliding_window with no layer_types."
     );
     config["sliding_window"] = Value::Null;
     Ok(())

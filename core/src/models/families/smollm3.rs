@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::{Family, default_key_heads};
 use crate::graph::Mask;
 use crate::models::decoder::{Decoder, LayerSpec, MAX_LAYERS, Names};
-use crate::models::settings::{fill, require, within};
+use crate::models::settings::{fill, parse, require, within};
 use crate::quant::KvFormat;
 use crate::{Result, ensure, error};
 
 /// Despite its name, this list has a one for each layer that has RoPE.
-const HAS_ROPE: &str = "no_rope_layers";
+const NO_ROPE_LAYERS: &str = "no_rope_layers";
 const LAYER_TYPES: &str = "layer_types";
 const USES_WINDOW: &str = "use_sliding_window";
 const FULL: &str = "full_attention";
@@ -21,7 +21,7 @@ pub static FAMILY: Family = Family {
     names: Names::LLAMA,
     default_kv: KvFormat::Int8,
     complete,
-    own_keys: &[HAS_ROPE, LAYER_TYPES, USES_WINDOW],
+    own_keys: &[NO_ROPE_LAYERS, LAYER_TYPES, USES_WINDOW],
     layer,
 };
 
@@ -33,9 +33,10 @@ fn complete(config: &mut Value) -> Result<()> {
     fill(config, "tie_word_embeddings", json!(true));
     fill(config, USES_WINDOW, json!(false));
 
-    let layers = config["num_hidden_layers"].as_u64().unwrap_or_default();
-    within("num_hidden_layers", layers as usize, MAX_LAYERS)?;
-    if config[HAS_ROPE].is_null() {
+    let layers = parse(config["num_hidden_layers"].clone())
+        .map_err(|error| error.at("num_hidden_layers"))?;
+    within("num_hidden_layers", layers, MAX_LAYERS)?;
+    if config[NO_ROPE_LAYERS].is_null() {
         fill(config, "no_rope_layer_interval", json!(4));
         let interval = config["no_rope_layer_interval"]
             .as_u64()
@@ -45,37 +46,37 @@ fn complete(config: &mut Value) -> Result<()> {
             Input,
             "no_rope_layer_interval must be a positive whole number"
         );
-        config[HAS_ROPE] = (1..=layers)
+        config[NO_ROPE_LAYERS] = (1..=layers as u64)
             .map(|count| u8::from(count % interval != 0))
             .collect();
     }
     if config[LAYER_TYPES].is_null() {
         let has_window = config[USES_WINDOW] == true && !config["sliding_window"].is_null();
         let kind = |number: usize| {
-            if has_window && config[HAS_ROPE][number] == 0 {
+            if has_window && config[NO_ROPE_LAYERS][number] == 0 {
                 SLIDING
             } else {
                 FULL
             }
         };
-        config[LAYER_TYPES] = (0..layers as usize).map(kind).collect();
+        config[LAYER_TYPES] = (0..layers).map(kind).collect();
     }
     Ok(())
 }
 
 fn layer(config: &Decoder, number: usize) -> Result<LayerSpec> {
     let mut spec = config.usual_layer();
-    match config.own_key(HAS_ROPE)[number].as_u64() {
+    match config.own_key(NO_ROPE_LAYERS)[number].as_u64() {
         Some(0) => spec.rope = None,
         Some(1) => {}
         _ => {
             return Err(error!(
                 Input,
-                "{HAS_ROPE} must have a 0 or a 1 for each layer"
+                "{NO_ROPE_LAYERS} must have a 0 or a 1 for each layer"
             ));
         }
     }
-    // Without `use_sliding_window`, what `transformers` computes for a sliding layer depends on its attention kernel.
+    // If `use_sliding_window` is off, the attention implementations in `transformers` disagree about a sliding layer.
     let uses_window = config.own_key(USES_WINDOW) == true;
     match (
         config.own_key(LAYER_TYPES)[number].as_str(),

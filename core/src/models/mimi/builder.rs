@@ -368,8 +368,8 @@ impl MimiBuilder<'_> {
         let [queries, keys, values] =
             self.normed(&format!("{layer}.input_layernorm"), stream, readers);
         let inputs = AttentionInputs {
-            queries: self.turn(&format!("{path}.q_rope"), queries),
-            keys: self.turn(&format!("{path}.k_rope"), keys),
+            queries: self.rope_and_hadamard(&format!("{path}.q_rope"), queries),
+            keys: self.rope_and_hadamard(&format!("{path}.k_rope"), keys),
             values,
         };
         let mask = Mask::Sliding(self.config.sliding_window);
@@ -387,7 +387,7 @@ impl MimiBuilder<'_> {
     }
 
     /// Applies RoPE, and then any Hadamard. Queries and keys both get it, so their product stays the same.
-    fn turn(&mut self, path: &str, input: EdgeId) -> EdgeId {
+    fn rope_and_hadamard(&mut self, path: &str, input: EdgeId) -> EdgeId {
         let rope = Rope::new(self.config.rope_theta, self.config.head_dim);
         let turned = self.graph.rope(path, &rope, input);
         self.hadamard(

@@ -84,8 +84,8 @@ impl Quantizing for Codec<'_> {
         };
         let dataset = Dataset {
             windows: windows.into_iter().enumerate().map(input_window).collect(),
-            fitted,
-            own: if is_own { fitted } else { 0 },
+            fitted_count: fitted,
+            own_count: if is_own { fitted } else { 0 },
             distinct_rows: None,
         };
         Ok(Prepared {

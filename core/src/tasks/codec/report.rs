@@ -8,7 +8,7 @@ use crate::artifact::{Artifact, Probe};
 use crate::audio::AudioReader;
 use crate::report::{AudioQuality, Diagnostics, Figures, Grade, Grades, Report, Wording};
 use crate::runtime::{CodecSimulator, CodecStep};
-use crate::tasks::{Assessment, Examiner, Scoring};
+use crate::tasks::{Examiner, ReportRequest, Scoring};
 
 const WORDING: Wording = Wording {
     data: "speech",
@@ -28,9 +28,9 @@ impl Examiner for CodecExaminer {
         probe::make(artifact).await
     }
 
-    async fn report(&self, assessment: Assessment<'_>) -> Result<Report> {
-        let scoring = assessment.scoring;
-        let speech = built_in_speech(assessment).await?;
+    async fn report(&self, request: ReportRequest<'_>) -> Result<Report> {
+        let scoring = request.scoring;
+        let speech = built_in_speech(request).await?;
         let total = speech.len() + self.held_out.len();
         let show = |done: usize| (scoring.on_progress)(done as f32 / total as f32);
 
@@ -59,11 +59,11 @@ impl Examiner for CodecExaminer {
 }
 
 /// The samples fill whole frames.
-async fn built_in_speech(assessment: Assessment<'_>) -> Result<Vec<f32>> {
-    let artifact = assessment.scoring.artifact;
+async fn built_in_speech(request: ReportRequest<'_>) -> Result<Vec<f32>> {
+    let artifact = request.scoring.artifact;
     let config = artifact.codec()?;
-    let frames = assessment.windows * artifact.manifest.provenance.calibration_window_len;
-    let file = assessment.built_in.open("held-out.ogg").await?;
+    let frames = request.windows * artifact.manifest.provenance.calibration_window_len;
+    let file = request.built_in.open("held-out.ogg").await?;
     let mut reader = AudioReader::from_source(&*file, config.sampling_rate).await?;
     let mut speech = reader.read(frames * config.frame_len())?;
     speech.truncate(frames.min(speech.len() / config.frame_len()) * config.frame_len());

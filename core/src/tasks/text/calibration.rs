@@ -123,13 +123,13 @@ fn headroom(role: EdgeRole) -> Headroom {
         // The residual stream is rounded again at every layer, so its step matters most. It gets the least where the
         // first token's outliers set the range. They vary little, and a norm hardly notices if they are clipped.
         EdgeRole::Residual => Headroom {
-            medians: 300.0,
+            target_over_median: 300.0,
             least: 1.1,
             most: 2.0,
         },
         // The least also covers RoPE, which at later positions may make a value larger by the square root of two.
         _ => Headroom {
-            medians: 1000.0,
+            target_over_median: 1000.0,
             least: 1.5,
             most: 3.0,
         },
@@ -147,7 +147,7 @@ fn default_windows(request: &DataRequest) -> usize {
     }
 }
 
-/// Whether each window of the user's text is joined by one of the built-in text.
+/// Whether built-in text is added to the user's.
 fn blends(request: &DataRequest) -> bool {
     !request.own.is_empty() && !request.own_only
 }
@@ -168,8 +168,8 @@ fn dataset(fitted: Vec<Vec<u32>>, range_only: Vec<Vec<u32>>, own: usize) -> Data
         .flat_map(|window| window.windows(PHRASE_LEN))
         .collect();
     Dataset {
-        fitted: fitted.len(),
-        own,
+        fitted_count: fitted.len(),
+        own_count: own,
         distinct_rows: Some(phrases.len().max(1)),
         windows: fitted
             .into_iter()

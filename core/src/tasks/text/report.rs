@@ -12,7 +12,7 @@ use crate::backend::cpu::Cpu;
 use crate::quant::Precision;
 use crate::report::{Diagnostics, Figures, Grade, Grades, Quality, Report, Sample, Wording};
 use crate::runtime::{Generation, GenerationOptions, Simulator};
-use crate::tasks::{Assessment, Examiner, Scoring};
+use crate::tasks::{Examiner, ReportRequest, Scoring};
 use crate::text::{ChatOptions, Corpus, Message, Passage, Tokenizer};
 
 const SAMPLE_PROMPT: &str = "What is the largest planet in the solar system?";
@@ -40,9 +40,9 @@ impl Examiner for TextExaminer {
         probe::make(artifact, &self.tokenizer).await
     }
 
-    async fn report(&self, assessment: Assessment<'_>) -> Result<Report> {
-        let scoring = assessment.scoring;
-        let built_in = self.built_in_passages(assessment).await?;
+    async fn report(&self, request: ReportRequest<'_>) -> Result<Report> {
+        let scoring = request.scoring;
+        let built_in = self.built_in_passages(request).await?;
         let parts = if self.held_out.is_empty() { 1.0 } else { 2.0 };
 
         let mut diagnostics = Diagnostics::default();
@@ -89,21 +89,16 @@ impl Examiner for TextExaminer {
 }
 
 impl TextExaminer {
-    async fn built_in_passages(&self, assessment: Assessment<'_>) -> Result<Vec<Passage>> {
-        let len = assessment
+    async fn built_in_passages(&self, request: ReportRequest<'_>) -> Result<Vec<Passage>> {
+        let len = request
             .scoring
             .artifact
             .manifest
             .provenance
             .calibration_window_len;
-        let text = Corpus::new(&[assessment.built_in.open("held-out.jsonl").await?]);
+        let text = Corpus::new(&[request.built_in.open("held-out.jsonl").await?]);
         let windows = text
-            .windows(
-                &self.tokenizer,
-                built_in_windows(len),
-                assessment.windows,
-                len,
-            )
+            .windows(&self.tokenizer, built_in_windows(len), request.windows, len)
             .await?;
         Ok(windows.into_iter().map(Passage::whole).collect())
     }

@@ -192,7 +192,7 @@ impl IntegerWeight {
     ) {
         const PAIRS_A_WORD: usize = NIBBLES_A_WORD / 2;
         // In a format with no blocks, the whole part is one block whose multiplier is one.
-        let block_len = self.format.block().unwrap_or(DEPTH);
+        let block_len = self.format.group_len().unwrap_or(DEPTH);
         let first_block = part.start / block_len;
         let mut first = 0;
         for (block, codes) in (first_block..).zip(codes.chunks(block_len / NIBBLES_A_WORD)) {

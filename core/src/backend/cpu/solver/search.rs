@@ -27,7 +27,7 @@ struct Found {
 /// Returns the rows of [`Sweep::scales`].
 pub fn search_scales(weights: &Matrix, pivots: &[f32], format: WeightFormat) -> Vec<f32> {
     let channels = weights.cols;
-    let (block, max_multiplier) = match format.block() {
+    let (block, max_multiplier) = match format.group_len() {
         Some(block) => (block, MAX_MULTIPLIER),
         None => (weights.rows, 1.0),
     };

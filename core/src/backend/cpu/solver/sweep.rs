@@ -16,7 +16,7 @@ const NONE_PINNED: f32 = -1.0;
 const TASK_ROWS: usize = 8;
 
 pub fn sweep_panel(sweep: &mut Sweep, tile: Operand, span: Range<usize>) {
-    let factor = Factor::new(tile, span.len());
+    let factor = Cholesky::new(tile, span.len());
     let block = span.start / span.len();
     let rounded: Vec<Rounded> = (0..sweep.weights.cols.div_ceil(LANES))
         .into_par_iter()
@@ -26,13 +26,13 @@ pub fn sweep_panel(sweep: &mut Sweep, tile: Operand, span: Range<usize>) {
 }
 
 /// The Cholesky factor's diagonal tile for a panel.
-struct Factor {
+struct Cholesky {
     pivots: Vec<f32>,
     /// Each row of the tile is divided by its pivot, to give the share of each later error that it makes up for.
     feedback: Vec<f32>,
 }
 
-impl Factor {
+impl Cholesky {
     fn new(tile: Operand, size: usize) -> Self {
         let element = |row, col| tile.values[tile.layout.index(row, col)];
         let pivots = Vec::from_iter((0..size).map(|row| element(row, row)));
@@ -70,7 +70,7 @@ struct Rounded {
 fn round_task<S: Simd>(
     simd: S,
     sweep: &Sweep,
-    factor: &Factor,
+    factor: &Cholesky,
     span: &Range<usize>,
     block: usize,
     task: usize,
@@ -84,7 +84,7 @@ fn round_task<S: Simd>(
     let mut errors = vec![[0.0; LANES]; span.len()];
 
     let mut multiplier = [1.0; LANES];
-    if sweep.format.block().is_some() {
+    if sweep.format.group_len().is_some() {
         let cheapest = panel.cheapest_multiplier(simd, scale, &mut codes, &mut errors);
         multiplier = lanes(|lane| {
             if pinned[lane] == block as f32 {
@@ -114,7 +114,7 @@ fn round_task<S: Simd>(
 
 impl<'a> Panel<'a> {
     #[inline(always)]
-    fn new(sweep: &Sweep, factor: &'a Factor, span: &Range<usize>, task: usize) -> Self {
+    fn new(sweep: &Sweep, factor: &'a Cholesky, span: &Range<usize>, task: usize) -> Self {
         let weight_strip = Strip::new(&sweep.weights, task);
         let carry_strip = Strip::new(&sweep.carry, task);
         let mut weights = Vec::with_capacity(span.len());
@@ -206,7 +206,7 @@ fn write_back(sweep: &mut Sweep, rounded: &[Rounded], span: Range<usize>, block:
     let scales = sweep.scales.host_mut();
     let costs = row_mut(scales, channels, Sweep::COST_ROW);
     scatter(costs, rounded.iter().map(|task| &task.cost));
-    if sweep.format.block().is_some() {
+    if sweep.format.group_len().is_some() {
         let pinned = row_mut(scales, channels, Sweep::PINNED_ROW);
         scatter(pinned, rounded.iter().map(|task| &task.pinned));
         let multipliers = row_mut(sweep.multipliers.host_mut(), channels, block);

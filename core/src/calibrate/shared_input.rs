@@ -5,36 +5,36 @@ use crate::graph::{EdgeId, Form, Network, Node, NodeId, NodeRole, Op, Span, Weig
 /// More rows than this for each of a convolution's inputs teach nothing new.
 const ROWS_AN_INPUT: usize = 64;
 
-pub struct Group {
+pub struct SharedInput {
     pub nodes: Span,
     pub input: EdgeId,
-    pub kind: GroupKind,
+    pub kind: LayerKind,
 }
 
-/// This decides in which form a group's drift is cheapest to sum. See [`super::statistics::DriftForm`].
+/// This decides in which form the drift is cheapest to sum. See [`super::statistics::DriftForm`].
 #[derive(Clone, Copy)]
-pub enum GroupKind {
+pub enum LayerKind {
     Plain,
     /// One convolution, which has no more outputs than inputs.
     NarrowConvolution,
-    /// One layer, whose output the node `add` adds to the residual stream, which is `stream` before that.
+    /// One linear layer, whose output the node `add` adds to the edge `residual`.
     Writer {
         add: NodeId,
-        stream: EdgeId,
+        residual: EdgeId,
     },
 }
 
-/// The groups among `nodes`, in order.
-pub fn groups(network: &Network, nodes: Span) -> Vec<Group> {
-    let mut groups: Vec<Group> = Vec::new();
+/// The inputs of the linear layers among `nodes`, in order.
+pub fn shared_inputs(network: &Network, nodes: Span) -> Vec<SharedInput> {
+    let mut shared_inputs: Vec<SharedInput> = Vec::new();
     for id in nodes.ids() {
         let node = &network[id];
         let Op::Linear(weight) = node.op else {
             continue;
         };
         let kind = kind_of(network, id, &network[weight]);
-        let is_writer = |kind| matches!(kind, GroupKind::Writer { .. });
-        match groups.last_mut() {
+        let is_writer = |kind| matches!(kind, LayerKind::Writer { .. });
+        match shared_inputs.last_mut() {
             Some(last)
                 if last.nodes.end == id
                     && last.input == node.inputs[0]
@@ -42,26 +42,26 @@ pub fn groups(network: &Network, nodes: Span) -> Vec<Group> {
                     && !is_writer(kind) =>
             {
                 last.nodes.end = id.next();
-                last.kind = GroupKind::Plain;
+                last.kind = LayerKind::Plain;
             }
-            _ => groups.push(Group {
+            _ => shared_inputs.push(SharedInput {
                 nodes: Span::single(id),
                 input: node.inputs[0],
                 kind,
             }),
         }
     }
-    groups
+    shared_inputs
 }
 
-fn kind_of(network: &Network, id: NodeId, weight: &Weight) -> GroupKind {
+fn kind_of(network: &Network, id: NodeId, weight: &Weight) -> LayerKind {
     let node = &network[id];
     if node.role != NodeRole::Writer {
         let is_narrow_convolution = weight.form != Form::Matrix && weight.outputs <= weight.inputs;
         return if is_narrow_convolution {
-            GroupKind::NarrowConvolution
+            LayerKind::NarrowConvolution
         } else {
-            GroupKind::Plain
+            LayerKind::Plain
         };
     }
     let adds_it =
@@ -70,25 +70,25 @@ fn kind_of(network: &Network, id: NodeId, weight: &Weight) -> GroupKind {
     let add = later_nodes
         .find(|&later| adds_it(&network[later]))
         .expect("a writer's output is added");
-    let mut stream = network[add].inputs[0];
+    let mut residual = network[add].inputs[0];
     // A conversion of the stream may have yet to run when the layer does.
-    if network.producer(stream) > id {
-        stream = network.unconverted(stream);
+    if network.producer(residual) > id {
+        residual = network.unconverted(residual);
     }
-    GroupKind::Writer { add, stream }
+    LayerKind::Writer { add, residual }
 }
 
-impl Group {
+impl SharedInput {
     pub fn weights<'a>(&self, network: &'a Network) -> impl Iterator<Item = WeightId> + use<'a> {
         network[self.nodes].iter().filter_map(Node::weight)
     }
 
-    /// All of the group's weights have the same inputs and form as this one.
+    /// All of the weights have the same inputs and form as this one.
     pub fn first_weight(&self, network: &Network) -> WeightId {
-        self.weights(network).next().expect("a group has a layer")
+        self.weights(network).next().expect("some layer reads it")
     }
 
-    /// How many rows are enough for the group's statistics, if it should not get all that the data has.
+    /// How many rows are enough for the statistics, if they should not get all that the data has.
     pub fn enough_rows(&self, network: &Network) -> Option<usize> {
         let weight = &network[self.first_weight(network)];
         (weight.form != Form::Matrix).then_some(ROWS_AN_INPUT * weight.inputs)
