@@ -25,8 +25,9 @@ import {
   modelsFolder,
 } from "./test-setup.mjs";
 
-// The tests can't run on these platforms, so their code is only linted.
-const DEVICES = ["aarch64-linux-android", "aarch64-pc-windows-msvc"];
+// The tests can't run on these platforms, so their code is only linted. Windows on ARM has no code of
+// its own: Android covers the ARM code, and Windows on x64 covers the Windows code.
+const DEVICES = ["aarch64-linux-android", "x86_64-pc-windows-msvc"];
 const HOSTS = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
 function targetFlags(names) {

@@ -15,25 +15,24 @@ type Release = () => Promise<void>;
 
 /** Takes a Web Lock, and holds it until the function that it resolves to is called. */
 function acquire(name: string, signal?: AbortSignal): Promise<Release> {
-  return new Promise((onAcquired, onFailure) => {
-    // The browser holds the lock for as long as this promise is pending.
-    const hold = (): Promise<void> =>
-      new Promise((letGo) => {
-        onAcquired(() => {
-          letGo();
-          return released;
-        });
-      });
-    const released: Promise<void> = navigator.locks
-      .request(name, { signal }, hold)
-      .then(undefined, onFailure);
-  });
+  const acquired = Promise.withResolvers<Release>();
+  // The browser holds the lock for as long as this promise is pending.
+  const held = Promise.withResolvers<void>();
+  const hold = (): Promise<void> => {
+    acquired.resolve(() => {
+      held.resolve();
+      return released;
+    });
+    return held.promise;
+  };
+  const released: Promise<void> = navigator.locks
+    .request(name, { signal }, hold)
+    .then(undefined, acquired.reject);
+  return acquired.promise;
 }
 
-async function namesIn(folder: FileSystemDirectoryHandle): Promise<string[]> {
-  const names = [];
-  for await (const name of folder.keys()) names.push(name);
-  return names;
+function namesIn(folder: FileSystemDirectoryHandle): Promise<string[]> {
+  return Array.fromAsync(folder.keys());
 }
 
 async function writeText(
