@@ -30,7 +30,8 @@ test("SmolLM2-135M, quantized on WebGPU in the page, answers on the HTP emulator
   const { provenance, report } = JSON.parse(hexquant("inspect", file, "--json"));
   t.diagnostic(`KL ${report.kl} after ${dispatches} dispatches`);
   assert.equal(provenance.device.backend, "gpu");
-  assert.ok(report.kl < 0.25, `KL ${report.kl}`);
+  // It scores 0.098 at these settings, and may be 15% worse.
+  assert.ok(report.kl < 0.113, `KL ${report.kl}`);
   assert.ok((await page.textContent(".figures")).includes(report.kl.toFixed(3)));
 
   hexquant(

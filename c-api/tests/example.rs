@@ -10,9 +10,20 @@ use std::process::Command;
 use hexquant_qnn::{Platform, install};
 use support::*;
 
-/// Cargo puts the library beside this test.
+/// Cargo builds the library for this test, but does not say where. Each of a package's builds has a folder,
+/// `build/PACKAGE/HASH/out`, so the library is the newest that the folders beside this test's hold.
 fn library_folder() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("")
+    let test = std::env::current_exe().unwrap();
+    let package_builds = test.ancestors().nth(3).unwrap();
+    let mut libraries = Vec::new();
+    for build in package_builds.read_dir().unwrap() {
+        let folder = build.unwrap().path().join("out");
+        if let Ok(library) = folder.join("libhexquant_c.so").metadata() {
+            libraries.push((library.modified().unwrap(), folder));
+        }
+    }
+    let (_, newest) = libraries.into_iter().max().expect("Cargo has built it");
+    newest
 }
 
 fn build_example(folder: &Path) {

@@ -16,7 +16,8 @@ software: boolean, };
 
 export type Block = { index: number, count: number,
 /**
- * The error that it adds to a few positions, as a share of their size. Codes have none.
+ * The error that it adds to a few positions, as a share of their size. The block that ends a codec's
+ * encoder has none, since its output is codebook indices.
  */
 error: number | null, };
 

@@ -163,7 +163,7 @@ fn matrix(rows: usize, cols: usize, pool: &[u16], random: &mut ChaCha8Rng) -> Ve
 /// Makes a tiktoken file: every byte, and then ever longer runs of letters.
 fn tokenizer() -> String {
     let mut tokens: Vec<Vec<u8>> = (0..=u8::MAX).map(|byte| vec![byte]).collect();
-    let first_bytes = (b'a'..=b'z').chain([b' ']);
+    let first_bytes = (b'a'..=b'z').chain(*b" ");
     let mut stems: VecDeque<_> = first_bytes.map(|byte| vec![byte]).collect();
     while tokens.len() < VOCABULARY {
         let stem = stems.pop_front().expect("each stem adds more");
