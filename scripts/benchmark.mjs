@@ -176,8 +176,14 @@ const GROUPS = {
   },
 
   standard() {
+    const oneThread = quantize("standard");
+    row("`--effort standard` on two threads, against one, s", {
+      ours: quantize("standard", { threads: 2 }).wall,
+      peer: oneThread.wall,
+      maxRatio: 0.56,
+    });
     row("`--effort standard`, against llm-compressor's GPTQ, s", {
-      ours: quantize("standard").cpu,
+      ours: oneThread.cpu,
       peer: python("gptq", given.model, given.calib).seconds,
       maxRatio: 1,
     });

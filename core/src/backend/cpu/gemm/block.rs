@@ -125,8 +125,9 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
                 };
                 let col = panel * width;
                 let cols = width.min(self.cols - col);
-                // The loop runs over every row, so that it unrolls and the sums stay in registers.
-                for (row, sums) in sums.into_iter().enumerate() {
+                // The loop runs over every row, so that it can unroll. It borrows the sums, because moving them into an
+                // iterator copies them through memory in pieces that the processor can't forward.
+                for (row, &sums) in sums.iter().enumerate() {
                     if row < count {
                         let row = first_row + row;
                         let target = &mut output[row * self.stride + col..][..cols];
@@ -166,7 +167,7 @@ impl<const PAIRS: bool> Block<'_, PAIRS> {
             }
         }
         if target.len() == VECTORS * lanes {
-            for (sum, target) in sums.into_iter().zip(target.chunks_exact_mut(lanes)) {
+            for (&sum, target) in sums.iter().zip(target.chunks_exact_mut(lanes)) {
                 let value = if self.overwrite {
                     sum
                 } else {
