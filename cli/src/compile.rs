@@ -25,7 +25,7 @@ pub struct CompileArguments {
     /// The tokens that the cache holds [default: 2048]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// The tokens of a prefill step [default: 32]
+    /// The tokens of a prefill step [default: 128]
     #[arg(long, value_name = "N")]
     prefill: Option<usize>,
     /// How many parts to split the model into [default: by its size]

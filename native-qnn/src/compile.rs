@@ -5,11 +5,12 @@ use std::path::Path;
 
 use hexquant_core::Result;
 use hexquant_core::artifact::Artifact;
-use hexquant_core::export::onnx::{self, Shape};
+use hexquant_core::export::onnx;
 use hexquant_core::graph::{Op, Span};
 
 use crate::compiled::{CompiledGraph, CompiledShard, measure};
 use crate::files::{self, DiskFile, names_in};
+use crate::layout::ShardLayout;
 use crate::session::Sharing;
 use crate::{CompileOptions, Compiled, Runtime, Soc, provider_options};
 
@@ -42,7 +43,6 @@ pub async fn compile(
             runtime,
             artifact,
             soc,
-            shapes: &layout.shapes,
             shared: options.shares_weights(),
         };
         let folder = output.join(soc.part);
@@ -57,7 +57,6 @@ pub(crate) struct Job<'a> {
     pub runtime: &'a Runtime,
     pub artifact: &'a Artifact,
     pub soc: Soc,
-    pub shapes: &'a [Shape],
     /// Whether a shard's graphs share their weights.
     pub shared: bool,
 }
@@ -65,42 +64,47 @@ pub(crate) struct Job<'a> {
 impl Job<'_> {
     pub async fn run(
         &self,
-        shards: &[Span],
+        shards: &[ShardLayout],
         folder: &Path,
         on_progress: &dyn Fn(f32),
     ) -> Result<Compiled> {
         files::make_folder(folder)?;
         let mut compiled = Vec::new();
-        for (index, &nodes) in shards.iter().enumerate() {
+        for (index, shard) in shards.iter().enumerate() {
             on_progress(index as f32 / shards.len() as f32);
             let prefix = format!("shard{}-", index + 1);
-            compiled.push(self.shard(&prefix, nodes, folder).await?);
+            compiled.push(self.shard(&prefix, shard, folder).await?);
         }
         Compiled::seal(
             folder,
             self.artifact,
             self.soc,
             self.runtime,
-            self.shared && self.shapes.len() > 1,
+            self.shared && shards.iter().any(|shard| shard.shapes.len() > 1),
             compiled,
         )
     }
 
     /// Compiles some nodes for every shape, into files whose names start with `prefix`.
-    async fn shard(&self, prefix: &str, nodes: Span, folder: &Path) -> Result<CompiledShard> {
+    async fn shard(
+        &self,
+        prefix: &str,
+        shard: &ShardLayout,
+        folder: &Path,
+    ) -> Result<CompiledShard> {
+        let nodes = shard.nodes;
         let mut programs = Vec::new();
-        for &shape in self.shapes {
+        for &shape in &shard.shapes {
             programs.push(onnx::lower(self.artifact, nodes, shape).await?);
         }
 
         let _turn = self.runtime.turn();
         let options = provider_options(self.soc);
         let mut graphs = Vec::new();
-        for (index, program) in programs.into_iter().enumerate() {
-            let shape = self.shapes[index];
-            let file = format!("{prefix}step{}.onnx", shape.tokens);
+        for (index, (&shape, program)) in shard.shapes.iter().zip(programs).enumerate() {
+            let file = format!("{prefix}step{}-context{}.onnx", shape.tokens, shape.past);
             let path = folder.join(&file);
-            let sharing = Sharing::of(self.shared, index, self.shapes.len());
+            let sharing = Sharing::of(self.shared, index, shard.shapes.len());
             let audit = self
                 .runtime
                 .compile(&program.model, &options, &path, sharing)?;

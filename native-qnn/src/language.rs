@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use hexquant_core::artifact::Artifact;
 use hexquant_core::models::TEXT_GRAPH;
-use hexquant_core::runtime::{Logits, Step};
+use hexquant_core::runtime::{Guesses, Logits, Step};
 use hexquant_core::{Result, ensure};
 
 use crate::shard::Shard;
@@ -60,7 +60,17 @@ impl Htp {
         for shard in earlier {
             signal = shard.run(position, tokens.len(), &signal, 0..tokens.len())?;
         }
-        last.run(position, tokens.len(), &signal, wanted)
+        if last.has_state() {
+            return last.run(position, tokens.len(), &signal, wanted);
+        }
+        let row_len = signal.len() / tokens.len();
+        let wanted_rows = &signal[wanted.start * row_len..wanted.end * row_len];
+        let mut logits = Vec::new();
+        for rows in wanted_rows.chunks(last.width() * row_len) {
+            let count = rows.len() / row_len;
+            append(&mut logits, last.run(position, count, rows, 0..count)?);
+        }
+        Ok(logits)
     }
 
     /// The time spent inside QNN so far.
@@ -85,8 +95,13 @@ impl Step for Htp {
     }
 
     /// An NPU reads every weight once a step, however many tokens the step has.
-    fn guesses(&self) -> usize {
-        self.width() - 1
+    fn guesses(&self) -> Guesses {
+        let narrowest = self.shards.iter().map(Shard::width).min();
+        let most = narrowest.expect("a model has a shard") - 1;
+        Guesses {
+            free: most.min(self.shards[0].least_width() - 1),
+            most,
+        }
     }
 
     fn rest(&mut self) {
@@ -112,14 +127,20 @@ impl Step for Htp {
                 Logits::Last if is_last_chunk => chunk.len() - 1..chunk.len(),
                 Logits::Last => 0..0,
             };
-            let chunk_logits = self.run_chunk(position + start, chunk, rows).await?;
-            // Most steps have one chunk, whose logits are then not copied.
-            if logits.is_empty() {
-                logits = chunk_logits;
-            } else {
-                logits.extend(chunk_logits);
-            }
+            append(
+                &mut logits,
+                self.run_chunk(position + start, chunk, rows).await?,
+            );
         }
         Ok(logits)
+    }
+}
+
+/// Most steps have one part, whose logits are then not copied.
+fn append(logits: &mut Vec<f32>, part: Vec<f32>) {
+    if logits.is_empty() {
+        *logits = part;
+    } else {
+        logits.extend(part);
     }
 }

@@ -1,8 +1,8 @@
 //! Decides what to compile: where the model is cut into shards, and which lengths of step get a graph.
 
-use hexquant_core::artifact::Artifact;
-use hexquant_core::export::onnx::{PREFILL_TOKENS, Shape};
+use hexquant_core::export::onnx::{DECODE_TOKENS, HEAD_TOKENS, PREFILL_TOKENS, Quantized, Shape};
 use hexquant_core::graph::{Extent, Node, Span};
+use hexquant_core::recipe::Plan;
 use hexquant_core::runtime::longest_context;
 use hexquant_core::tasks::{self, Setting};
 use hexquant_core::text::MAX_WINDOW_LEN;
@@ -10,7 +10,13 @@ use hexquant_core::{Result, ensure};
 
 pub(crate) const DEFAULT_CONTEXT: usize = 2048;
 const LEAST_CONTEXT: usize = 32;
-/// A step of one token is decode's.
+/// Attention costs as much for the empty places of a cache as for the full ones. So the start of a text gets graphs of
+/// its own, with a cache of this many tokens. With a prefill step, they attend to 512.
+const SHORT_CONTEXT: usize = 384;
+/// A shorter context gains too little from them to repay compiling them.
+const LEAST_CONTEXT_WITH_SHORT: usize = 1024;
+/// A graph that must serve both for prompts and for replies takes this many tokens.
+const LONE_STEP_TOKENS: usize = 32;
 const LEAST_PREFILL: usize = 2;
 const MAX_PREFILL: usize = 256;
 
@@ -32,7 +38,7 @@ pub struct CompileOptions {
     pub on_device: bool,
     /// The tokens that the cache holds. The default is 2,048, or the model's limit.
     pub context: Option<usize>,
-    /// The tokens of a prefill step. The default is 32.
+    /// The tokens of a prefill step. The default is 128.
     pub prefill: Option<usize>,
     /// How many shards to cut the model into. The default keeps each under about 420 MB.
     pub shards: Option<usize>,
@@ -40,12 +46,30 @@ pub struct CompileOptions {
     pub codebooks: Option<usize>,
 }
 
-/// The graphs to compile: one for each shard and each shape.
 pub(crate) struct Layout {
-    /// Each shard's nodes.
-    pub shards: Vec<Span>,
-    /// The steps that every shard is compiled for, the longest first.
+    pub shards: Vec<ShardLayout>,
+}
+
+/// Some nodes, which get a graph for each shape.
+#[derive(Debug)]
+pub(crate) struct ShardLayout {
+    pub nodes: Span,
+    /// The longest context comes first and, within a context, the longest step.
     pub shapes: Vec<Shape>,
+}
+
+/// The place among `shapes` of the fastest graph that can take `count` positions from `position` on.
+pub(crate) fn fastest_fit(shapes: &[Shape], position: usize, count: usize) -> usize {
+    // The longest cache always has all that a step needs, even when it is a ring that has gone round.
+    let has_past = |shape: &Shape| position <= shape.past || shape.past == shapes[0].past;
+    let fitting = shapes
+        .iter()
+        .enumerate()
+        .filter(|(_, shape)| shape.tokens >= count && has_past(shape));
+    let (index, _) = fitting
+        .min_by_key(|(_, shape)| (shape.tokens, shape.past))
+        .expect("the longest step fits");
+    index
 }
 
 impl CompileOptions {
@@ -59,56 +83,85 @@ impl CompileOptions {
     }
 
     /// Fills in the defaults, and refuses any option that does not suit the model.
-    pub(crate) fn resolve(&self, artifact: &Artifact) -> Result<Layout> {
-        let plan = &artifact.plan;
+    pub(crate) fn resolve(&self, model: &dyn Quantized) -> Result<Layout> {
+        let plan = model.plan();
         if self.context.is_some() || self.prefill.is_some() || self.shards.is_some() {
             tasks::of(&plan.config).allow(Setting::Steps)?;
         }
         let codebooks = plan.config.codebooks(self.codebooks)?;
-        match plan.network.first_graph().extent {
-            Extent::Context => self.layout_in_context(artifact),
+        let shards = match plan.network.first_graph().extent {
+            Extent::Context => self.shards_in_context(model)?,
             // Each graph is one shard, which takes a position at a time.
-            Extent::Endless => Ok(Layout {
-                shards: plan
-                    .network
-                    .graphs
-                    .iter()
-                    .map(|graph| graph.nodes)
-                    .collect(),
-                shapes: vec![Shape::endless(&plan.network, codebooks)],
-            }),
-        }
+            Extent::Endless => {
+                let shapes = vec![Shape::endless(&plan.network, codebooks)];
+                let graphs = plan.network.graphs.iter();
+                graphs
+                    .map(|graph| ShardLayout {
+                        nodes: graph.nodes,
+                        shapes: shapes.clone(),
+                    })
+                    .collect()
+            }
+        };
+        Ok(Layout { shards })
     }
 
-    fn layout_in_context(&self, artifact: &Artifact) -> Result<Layout> {
-        let limit = max_context(artifact);
+    fn shards_in_context(&self, model: &dyn Quantized) -> Result<Vec<ShardLayout>> {
+        let plan = model.plan();
+        let limit = max_context(plan);
         let context = self.context.unwrap_or(DEFAULT_CONTEXT.min(limit));
         ensure!(
             (LEAST_CONTEXT..=limit).contains(&context),
             Input,
             "the context must be from {LEAST_CONTEXT} to {limit} tokens, not {context}"
         );
-        let prefill = self.prefill.unwrap_or(PREFILL_TOKENS);
+        let blocks = blocks(plan);
+        let steps = self
+            .steps(context, total_bytes(&blocks))
+            .map_err(|error| error.at(model.name()))?;
+        let mut contexts = vec![context];
+        // A device can't share weights between graphs, so it can't afford more of them.
+        if context >= LEAST_CONTEXT_WITH_SHORT && !self.is_on_device() {
+            contexts.push(SHORT_CONTEXT);
+        }
+        let mut shapes = Vec::new();
+        for past in contexts {
+            shapes.extend(steps.iter().map(|&tokens| Shape::in_context(tokens, past)));
+        }
+
+        // The head gets a shard of its own, since most rows of a prompt need no logits.
+        let head = plan.network.head_segment(plan.network.first_graph());
+        let mut shards = Vec::new();
+        for mut nodes in split(&blocks, self.shard_count(&blocks))? {
+            if let Some(head) = head {
+                nodes.end = nodes.end.min(head.start);
+            }
+            if nodes.start < nodes.end {
+                shards.push(ShardLayout {
+                    nodes,
+                    shapes: shapes.clone(),
+                });
+            }
+        }
+        let shapes = vec![Shape::in_context(HEAD_TOKENS, context)];
+        shards.extend(head.map(|nodes| ShardLayout { nodes, shapes }));
+        Ok(shards)
+    }
+
+    /// The lengths of step to compile for, the longest first.
+    fn steps(&self, context: usize, weight_bytes: u64) -> Result<Vec<usize>> {
+        let prefill = self.prefill.unwrap_or(PREFILL_TOKENS.min(context));
         ensure!(
             (LEAST_PREFILL..=MAX_PREFILL).contains(&prefill),
             Input,
             "a prefill step must be from {LEAST_PREFILL} to {MAX_PREFILL} tokens, not {prefill}"
         );
-
-        let blocks = blocks(artifact);
-        let steps = if self.is_on_device() {
-            unshared_steps(total_bytes(&blocks), prefill)
-                .map_err(|error| error.at(artifact.name()))?
+        let has_room_for_two = !self.is_on_device() || copies_that_fit(weight_bytes)? >= 2;
+        if has_room_for_two && prefill > DECODE_TOKENS {
+            Ok(vec![prefill, DECODE_TOKENS])
         } else {
-            vec![prefill, 1]
-        };
-        let shapes = steps
-            .into_iter()
-            .map(|tokens| Shape::in_context(tokens, context));
-        Ok(Layout {
-            shards: split(&blocks, self.shard_count(&blocks))?,
-            shapes: shapes.collect(),
-        })
+            Ok(vec![self.prefill.unwrap_or(LONE_STEP_TOKENS)])
+        }
     }
 
     fn shard_count(&self, blocks: &[Part]) -> usize {
@@ -122,28 +175,20 @@ impl CompileOptions {
     }
 }
 
-pub(crate) fn max_context(artifact: &Artifact) -> usize {
-    let limit = artifact
-        .plan
-        .config
-        .max_positions()
-        .unwrap_or(MAX_WINDOW_LEN);
+pub(crate) fn max_context(plan: &Plan) -> usize {
+    let limit = plan.config.max_positions().unwrap_or(MAX_WINDOW_LEN);
     longest_context(limit).max(LEAST_CONTEXT)
 }
 
-/// The lengths of step to compile for, when each takes its own copy of the weights. Prefill's graph can decode too.
-fn unshared_steps(weight_bytes: u64, prefill: usize) -> Result<Vec<usize>> {
+/// How many graphs the NPU can hold, when each takes its own copy of the weights.
+fn copies_that_fit(weight_bytes: u64) -> Result<u64> {
     ensure!(
         weight_bytes <= NPU_WEIGHT_BYTES,
         Unsupported,
         "its {} MB of weights are more than one process can hold on the NPU. Quantize it with a smaller budget.",
         weight_bytes / MEGABYTE
     );
-    if 2 * weight_bytes <= NPU_WEIGHT_BYTES {
-        Ok(vec![prefill, 1])
-    } else {
-        Ok(vec![prefill])
-    }
+    Ok(NPU_WEIGHT_BYTES / weight_bytes)
 }
 
 /// Consecutive nodes, and the size of the weights that they put on the NPU.
@@ -157,8 +202,7 @@ fn total_bytes(parts: &[Part]) -> u64 {
     parts.iter().map(|part| part.bytes).sum()
 }
 
-fn blocks(artifact: &Artifact) -> Vec<Part> {
-    let plan = &artifact.plan;
+fn blocks(plan: &Plan) -> Vec<Part> {
     let mut blocks = Vec::new();
     for nodes in plan.network.all_segments() {
         // An embedding table stays on the host, and so no node reads it.
@@ -209,13 +253,18 @@ fn pack(blocks: &[Part], count: usize, limit: u64) -> Vec<Part> {
 
 #[cfg(test)]
 mod tests {
-    use super::{MEGABYTE, unshared_steps};
+    use super::{CompileOptions, MEGABYTE};
 
     #[test]
     fn a_device_compiles_no_more_copies_than_its_npu_can_hold() {
-        assert_eq!(unshared_steps(900 * MEGABYTE, 32).unwrap(), [32, 1]);
-        assert_eq!(unshared_steps(1800 * MEGABYTE, 32).unwrap(), [32]);
-        let error = unshared_steps(4200 * MEGABYTE, 32).unwrap_err();
+        let options = CompileOptions {
+            on_device: true,
+            ..Default::default()
+        };
+        let steps = |megabytes: u64| options.steps(2048, megabytes * MEGABYTE);
+        assert_eq!(steps(900).unwrap(), [128, 4]);
+        assert_eq!(steps(1800).unwrap(), [32]);
+        let error = steps(4200).unwrap_err();
         assert!(error.message.contains("4200 MB"));
     }
 }

@@ -269,7 +269,7 @@ impl Model {
     pub fn language_options(&self, needed: usize) -> CompileOptions {
         let mut context = self.settings.context;
         if context.is_none() && !self.is_compiled() {
-            let longest = max_context(&self.artifact);
+            let longest = max_context(&self.artifact.plan);
             context = Some(reusable_context(needed, SHORTEST_COMPILED_CONTEXT, longest));
         }
         CompileOptions {
@@ -285,7 +285,7 @@ impl Model {
             ..Default::default()
         };
         options.resolve(&self.artifact)?;
-        let longest = max_context(&self.artifact);
+        let longest = max_context(&self.artifact.plan);
         Ok(self.settings.context.unwrap_or(needed.min(longest)))
     }
 
@@ -380,12 +380,12 @@ impl Model {
             emulator: EMULATED,
             ..options
         };
-        let Layout { shards, shapes } = options.resolve(&self.artifact)?;
+        let Layout { shards } = options.resolve(&self.artifact)?;
         // Embeddings are later read a row at a time, which no checksum covers.
         block_on(self.artifact.verify())?;
 
         let cache = Cache::locate(self.settings.cache.as_deref())?;
-        let variant = checksum(format!("{shapes:?}{}", hexquant_core::BUILD).as_bytes());
+        let variant = checksum(format!("{shards:?}{}", hexquant_core::BUILD).as_bytes());
         let name = format!(
             "{}-{}-qnn{}-{variant}",
             self.artifact.id, soc.part, runtime.version
@@ -402,7 +402,6 @@ impl Model {
             runtime,
             artifact: &self.artifact,
             soc,
-            shapes: &shapes,
             shared: options.shares_weights(),
         };
         let compiled = block_on(job.run(&shards, &entry.folder, &|_| ()));

@@ -1,5 +1,6 @@
 //! Some of a model's blocks on the HTP: a graph for each length of step, over one state that is updated in place.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use ort::session::{IoBinding, Session};
 
 use crate::buffer::Buffer;
 use crate::compiled::{CompiledGraph, CompiledShard, Manifest};
+use crate::layout::fastest_fit;
 use crate::session::{Sharing, failed, vote_for_power};
 use crate::{Runtime, Soc, ring};
 
@@ -25,6 +27,8 @@ pub struct Shard {
     /// Graphs share the buffer of any port that they have in common.
     buffers: Vec<Buffer>,
     /// This is `None` only while the shard is dropped.
+    /// For each buffer, all that have its name. Those of a cache are its copies for each context.
+    namesakes: Vec<Vec<usize>>,
     allocator: Option<Allocator>,
     /// The graph of the longest step comes first.
     graphs: Vec<LoadedGraph>,
@@ -68,6 +72,7 @@ impl Shard {
             soc,
             rate: model.attention_rate(),
             model,
+            namesakes: namesakes(&buffers),
             buffers,
             graphs,
             allocator: Some(allocator),
@@ -79,6 +84,20 @@ impl Shard {
     /// The most positions in one step.
     pub fn width(&self) -> usize {
         self.graphs[0].shape.tokens
+    }
+
+    /// The positions of its shortest step.
+    pub fn least_width(&self) -> usize {
+        self.graphs[self.graphs.len() - 1].shape.tokens
+    }
+
+    /// Whether later steps depend on this one. If they don't, it need run only for the positions that are read.
+    pub fn has_state(&self) -> bool {
+        self.buffers.iter().any(|buffer| is_state(&buffer.port))
+    }
+
+    fn shapes(&self) -> Vec<Shape> {
+        self.graphs.iter().map(|graph| graph.shape).collect()
     }
 
     /// Lets the NPU cool until the next step.
@@ -107,9 +126,8 @@ impl Shard {
         if !self.is_bursting {
             self.vote(true)?;
         }
-        // The shortest step that fits is the fastest.
-        let fits = |graph: &LoadedGraph| graph.shape.tokens >= count;
-        let index = self.graphs.iter().rposition(fits).expect("the step fits");
+        let index = fastest_fit(&self.shapes(), position, count);
+        let longest_past = self.graphs[0].shape.past;
         let graph = &mut self.graphs[index];
 
         // The graph computes its whole step, but only the rows of the first `count` positions mean anything.
@@ -128,7 +146,7 @@ impl Shard {
         self.busy += start.elapsed();
         drop(turn);
 
-        graph.update_state(&mut self.buffers, real_rows);
+        graph.update_state(&mut self.buffers, &self.namesakes, real_rows, longest_past);
         Ok(graph.read_outputs(&mut self.buffers, wanted))
     }
 }
@@ -210,17 +228,34 @@ impl LoadedGraph {
     }
 
     /// Moves what a step added to the state into the next step's inputs. Both list the state in the same order.
-    fn update_state(&self, buffers: &mut [Buffer], rows: Range<usize>) {
+    fn update_state(
+        &self,
+        buffers: &mut [Buffer],
+        namesakes: &[Vec<usize>],
+        rows: Range<usize>,
+        longest_past: usize,
+    ) {
         let inputs = state_among(&self.inputs, buffers);
         let outputs = state_among(&self.outputs, buffers);
         for (input, output) in inputs.into_iter().zip(outputs) {
-            let [past, new] = buffers
-                .get_disjoint_mut([input, output])
-                .expect("an input is no output");
-            if let Role::Cache { position_axis } = past.port.role {
-                ring::append(past, new, position_axis, rows.clone());
-            } else {
-                past.bytes().copy_from_slice(new.bytes());
+            for &copy in &namesakes[input] {
+                let [past, new] = buffers
+                    .get_disjoint_mut([copy, output])
+                    .expect("an input is no output");
+                let Role::Cache { position_axis } = past.port.role else {
+                    past.bytes().copy_from_slice(new.bytes());
+                    continue;
+                };
+                // A shorter cache keeps the start of the text, so that any step may go back to it.
+                let len = past.port.shape[position_axis];
+                let end = if len < longest_past {
+                    rows.end.min(len)
+                } else {
+                    rows.end
+                };
+                if rows.start < end {
+                    ring::append(past, new, position_axis, rows.start..end);
+                }
             }
         }
     }
@@ -247,6 +282,17 @@ impl LoadedGraph {
         }
         result
     }
+}
+
+fn namesakes(buffers: &[Buffer]) -> Vec<Vec<usize>> {
+    let mut by_name: HashMap<&str, Vec<usize>> = HashMap::new();
+    for (index, buffer) in buffers.iter().enumerate() {
+        by_name.entry(&buffer.port.name).or_default().push(index);
+    }
+    buffers
+        .iter()
+        .map(|buffer| by_name[&*buffer.port.name].clone())
+        .collect()
 }
 
 /// Whether a port carries something from one step to the next.

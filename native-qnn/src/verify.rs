@@ -10,6 +10,7 @@ use hexquant_core::tasks;
 use serde::Serialize;
 
 use crate::compile::Job;
+use crate::layout::ShardLayout;
 use crate::output::Scratch;
 use crate::shard::Shard;
 use crate::{CompileOptions, Compiled, Runtime, Soc};
@@ -58,10 +59,12 @@ pub async fn verify(
                     runtime,
                     artifact,
                     soc,
-                    shapes: &[shape],
                     shared: false,
                 };
-                let shards = std::slice::from_ref(nodes);
+                let shards = &[ShardLayout {
+                    nodes: *nodes,
+                    shapes: vec![shape],
+                }];
                 let compiled = job.run(shards, scratch.path(), &|_| ()).await?;
                 compiled.load(runtime, artifact, 0)?
             }
@@ -135,7 +138,7 @@ fn block_shape(artifact: &Artifact) -> Result<Shape> {
         context,
         ..Default::default()
     };
-    Ok(options.resolve(artifact)?.shapes[0])
+    Ok(options.resolve(artifact)?.shards[0].shapes[0])
 }
 
 fn least_decibels(artifact: &Artifact) -> f64 {

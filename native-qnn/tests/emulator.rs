@@ -374,3 +374,44 @@ fn prefill_and_decode_give_the_same_bits() {
     let singly = decoded_logits(&mut model, &tokens, 0);
     assert!(together == singly, "{:.1} dB", sqnr(&together, &singly));
 }
+
+/// The start of a text runs in graphs with a short cache, and the rest in those with the whole context.
+#[test]
+fn the_switch_to_the_long_context_and_back_changes_no_bit() {
+    const LONG_CONTEXT: usize = 1024;
+    const TOKENS: usize = 530;
+    /// Both kinds of step pass the switch between this position and the end.
+    const BEFORE_SWITCH: usize = 370;
+    for model in ["mistral", "smollm3"] {
+        let artifact = quantized(
+            &tiny(model),
+            &quick("extends = '16a4w-block'\ndefault.kv = 'int16'"),
+        );
+        let tokens = held_out(&artifact, 1, TOKENS).remove(0).tokens;
+        let with_context = |context| {
+            on_htp(
+                &artifact,
+                SOC,
+                CompileOptions {
+                    context: Some(context),
+                    ..Default::default()
+                },
+            )
+        };
+        // A context of less than 1,024 gets no short graphs.
+        let mut plain = with_context(TOKENS.next_multiple_of(32));
+        let expected = block_on(plain.step(0, &tokens, Logits::All)).unwrap();
+        drop(plain);
+
+        let mut switching = with_context(LONG_CONTEXT);
+        let found = block_on(switching.step(0, &tokens, Logits::All)).unwrap();
+        assert!(
+            found == expected,
+            "{model}: {:.1} dB",
+            sqnr(&expected, &found)
+        );
+        // This goes back into the short context, after steps in the long one have filled its cache.
+        let decoded = decoded_logits(&mut switching, &tokens, BEFORE_SWITCH);
+        assert!(expected.ends_with(&decoded), "{model}, a token at a time");
+    }
+}

@@ -265,6 +265,12 @@ impl Network {
         segments
     }
 
+    /// A graph's head with the norm before it, if it has a head. They keep nothing from one step to the next.
+    pub fn head_segment(&self, graph: &Graph) -> Option<Span> {
+        graph.head?;
+        self.segments(graph).pop()
+    }
+
     /// The segments of every graph, in order.
     pub fn all_segments(&self) -> Vec<Span> {
         self.graphs

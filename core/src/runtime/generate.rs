@@ -102,6 +102,8 @@ pub struct Generation {
     chosen: VecDeque<u32>,
     generated: usize,
     steps: usize,
+    /// How many guesses in a row have been right.
+    streak: usize,
     stop_tokens: Vec<u32>,
     decoder: DecodeStream,
     /// A fresh decoder, to start again from after an invalid byte.
@@ -139,6 +141,7 @@ impl Generation {
             tokens: prompt,
             chosen: VecDeque::new(),
             steps: 0,
+            streak: 0,
             position: 0,
             generated: 0,
             stop_tokens: tokenizer.chat.stop_tokens.clone(),
@@ -258,6 +261,12 @@ impl Generation {
                 break;
             }
         }
+        let were_all_right = !guesses.is_empty() && self.chosen.len() > guesses.len();
+        self.streak = if were_all_right {
+            self.streak + guesses.len()
+        } else {
+            0
+        };
         // The model has seen every chosen token but the last.
         self.position = self.tokens.len() + self.chosen.len() - 1;
         self.steps += 1;
@@ -269,7 +278,10 @@ impl Generation {
         let context_room = model.context() - self.tokens.len();
         // A step chooses one token more than it has right guesses.
         let reply_room = self.options.max_tokens - self.generated - 1;
-        let wanted = self.options.speculate.unwrap_or(model.guesses());
+        let wanted = self
+            .options
+            .speculate
+            .unwrap_or(model.guesses().worthwhile(self.streak));
         let count = wanted.min(context_room).min(reply_room);
         let prompt_has_run = self.position + 1 == self.tokens.len();
         if count > 0 && prompt_has_run {

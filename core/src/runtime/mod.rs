@@ -25,6 +25,7 @@ pub use prompt::Prompt;
 #[cfg(not(target_arch = "wasm32"))]
 pub use reply::Reply;
 pub use simulator::Simulator;
+pub use speculation::Guesses;
 
 use crate::Result;
 
@@ -40,9 +41,8 @@ pub enum Logits {
 pub trait Step {
     /// The positions that the cache has room for.
     fn context(&self) -> usize;
-    /// How many guessed tokens a step can check for little more than the cost of none.
-    fn guesses(&self) -> usize {
-        0
+    fn guesses(&self) -> Guesses {
+        Guesses::default()
     }
     /// Says that no step will follow soon, so that the device may slow down and stay cool.
     fn rest(&mut self) {}

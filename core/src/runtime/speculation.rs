@@ -1,8 +1,30 @@
 //! Guesses the next tokens from what followed the last few tokens earlier in the text.
 
-/// A shorter match is wrong too often to be worth a prefill step.
-const SHORTEST_MATCH: usize = 2;
+/// A spare row costs nothing, so even a match of one token is worth a guess.
+const SHORTEST_MATCH: usize = 1;
 const LONGEST_MATCH: usize = 8;
+/// A long step costs less than this many short ones. It is tried once that many short ones had every guess right.
+const LONG_STEP_COST: usize = 2;
+
+/// How many guessed tokens a device can check in one step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Guesses {
+    /// This many cost no more than none.
+    pub free: usize,
+    /// This many need a longer step.
+    pub most: usize,
+}
+
+impl Guesses {
+    /// How many to make after `streak` right guesses in a row. A long streak means that the reply is copying.
+    pub fn worthwhile(self, streak: usize) -> usize {
+        if streak > 0 && streak >= LONG_STEP_COST * self.free {
+            self.most
+        } else {
+            self.free
+        }
+    }
+}
 
 /// Up to `count` tokens that followed the longest, and then the latest, earlier occurrence of the text's ending.
 pub fn guess(tokens: &[u32], count: usize) -> Vec<u32> {

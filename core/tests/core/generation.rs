@@ -3,7 +3,8 @@
 use async_trait::async_trait;
 use hexquant_core::Result;
 use hexquant_core::runtime::{
-    Conversation, Generation, GenerationOptions, Logits, Prompt, Step, StopReason, reusable_context,
+    Conversation, Generation, GenerationOptions, Guesses, Logits, Prompt, Step, StopReason,
+    reusable_context,
 };
 use hexquant_core::text::Tokenizer;
 use pollster::block_on;
@@ -20,6 +21,9 @@ struct Scripted {
     context: usize,
     tokens_run: usize,
     rests: usize,
+    guesses: Guesses,
+    /// The tokens of each step so far.
+    step_lens: Vec<usize>,
     logits: fn(&[u32]) -> Vec<f32>,
 }
 
@@ -27,6 +31,10 @@ struct Scripted {
 impl Step for Scripted {
     fn context(&self) -> usize {
         self.context
+    }
+
+    fn guesses(&self) -> Guesses {
+        self.guesses
     }
 
     fn rest(&mut self) {
@@ -38,6 +46,7 @@ impl Step for Scripted {
         assert!(position + tokens.len() <= self.context);
         self.cache.splice(position.., tokens.iter().copied());
         self.tokens_run += tokens.len();
+        self.step_lens.push(tokens.len());
         let first_end = match wanted {
             Logits::All => position + 1,
             Logits::Last => self.cache.len(),
@@ -56,6 +65,8 @@ fn scripted(context: usize, logits: fn(&[u32]) -> Vec<f32>) -> Scripted {
         context,
         tokens_run: 0,
         rests: 0,
+        guesses: Guesses::default(),
+        step_lens: Vec::new(),
         logits,
     }
 }
@@ -122,6 +133,31 @@ fn guessing_changes_no_token_and_saves_steps() {
             plain.steps
         );
     }
+}
+
+#[test]
+fn a_long_step_is_taken_only_while_guesses_keep_coming_right() {
+    const PROMPT_LEN: usize = 30;
+    // The reply copies the prompt twice, and then writes a token of its own at every other place.
+    fn copying(cache: &[u32]) -> Vec<f32> {
+        let is_copying = cache.len() < 3 * PROMPT_LEN || cache.len().is_multiple_of(2);
+        let token = if is_copying {
+            cache[cache.len() - PROMPT_LEN]
+        } else {
+            cache.len() as u32
+        };
+        favouring(token, 99.0)
+    }
+    let prompt = Vec::from_iter(40..40 + PROMPT_LEN as u32);
+    let mut generation = Generation::new(&tokenizer(), prompt, up_to(80)).unwrap();
+    let mut model = Scripted {
+        guesses: Guesses { free: 3, most: 31 },
+        ..scripted(500, copying)
+    };
+    finish(&mut generation, &mut model);
+    let (copied, own) = model.step_lens.split_at(5);
+    assert_eq!(copied, [PROMPT_LEN, 4, 4, 32, 32]);
+    assert!(own.len() > 10 && own.iter().all(|&len| len <= 4), "{own:?}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::support::*;
 pub const CONTEXT: usize = 64;
 /// A comparison runs this many tokens.
 const TOKENS: usize = 48;
-/// The first tokens go in one step, which takes two prefill chunks, the second of them short. The rest are decoded.
+/// The first tokens go in one step, which takes the head two passes, the second of them short. The rest are decoded.
 const PREFILLED: usize = 40;
 
 pub fn emulator() -> &'static Runtime {
@@ -45,7 +45,9 @@ pub fn compiled_as_given(
 pub fn compiled(artifact: &Artifact, soc: Soc, options: CompileOptions, folder: &Path) -> Compiled {
     let options = CompileOptions {
         emulator: true,
-        context: artifact.language().is_ok().then_some(CONTEXT),
+        context: options
+            .context
+            .or(artifact.language().is_ok().then_some(CONTEXT)),
         ..options
     };
     compiled_as_given(artifact, soc, options, folder)

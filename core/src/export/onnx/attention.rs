@@ -14,15 +14,57 @@ const SPAN_STEPS: f32 = 255.0;
 const LOWEST_CODE: f32 = i8::MIN as f32;
 const HIGHEST_CODE: f32 = i8::MAX as f32;
 
+const HEAD_AXIS: usize = 1;
 /// These permutations apply to `[1, heads, positions, head size]`, and each is its own inverse.
 const SWAP_HEADS_AND_POSITIONS: [usize; 4] = [0, 2, 1, 3];
 const SWAP_LAST_TWO_AXES: [usize; 4] = [0, 1, 3, 2];
 
 /// Keys or values of every position, `[1, heads, positions, head size]`, or with the last two swapped for keys.
 pub struct Cached {
-    codes: Value,
+    codes: Positions,
     /// Only a per-token cache has these. Its codes are then in units of the span.
     per_token: Option<TokenGrids>,
+}
+
+/// A tensor that the cache holds, in two parts that have yet to be joined.
+struct Positions {
+    past: Value,
+    new: Value,
+    axis: usize,
+}
+
+/// The keys or values of some heads, at every position.
+struct Joined<'a> {
+    codes: Value,
+    per_token: Option<&'a TokenGrids>,
+}
+
+impl Positions {
+    fn joined(&self, builder: &mut Builder) -> Value {
+        builder.concat(&[&self.past, &self.new], self.axis)
+    }
+}
+
+impl Cached {
+    fn all_heads(&self, builder: &mut Builder) -> Joined<'_> {
+        Joined {
+            codes: self.codes.joined(builder),
+            per_token: self.per_token.as_ref(),
+        }
+    }
+
+    /// The cache must not be a per-token one.
+    fn one_head(&self, builder: &mut Builder, head: usize) -> Joined<'_> {
+        let own = Positions {
+            past: builder.slice(&self.codes.past, HEAD_AXIS, head..head + 1),
+            new: builder.slice(&self.codes.new, HEAD_AXIS, head..head + 1),
+            axis: self.codes.axis,
+        };
+        Joined {
+            codes: own.joined(builder),
+            per_token: None,
+        }
+    }
 }
 
 /// The grid of each head at each position. In a cache, both tensors are `[1, heads, 1, positions]`.
@@ -99,21 +141,25 @@ fn convert_exactly(builder: &mut Builder, value: &Value, encoding: Encoding) -> 
     builder.binary("Add", value, &zero, encoding)
 }
 
-/// Hands the new positions to the host, and returns them after the earlier ones.
+/// Hands the new positions to the host, and takes the earlier ones from it.
 fn append(
     builder: &mut Builder,
     shape: Shape,
     name: &str,
     new: Value,
     position_axis: usize,
-) -> Value {
+) -> Positions {
     let name = format!("{}.{name}", builder.scope);
     let role = Role::Cache { position_axis };
     let new = builder.output(format!("{name}.new"), role, new);
     let mut past_shape = new.shape.clone();
     past_shape[position_axis] = shape.past;
     let past = builder.input(format!("{name}.past"), role, &past_shape, new.encoding);
-    builder.concat(&[&past, &new], position_axis)
+    Positions {
+        past,
+        new,
+        axis: position_axis,
+    }
 }
 
 /// Does the same for the new positions' grids, which arrive as `[1, heads, positions, 1]`.
@@ -122,9 +168,9 @@ fn append_grids(builder: &mut Builder, shape: Shape, new: &TokenGrids) -> TokenG
     let positions = new.spans.shape[2];
     let as_rows = [1, heads, 1, positions];
     let spans = builder.reshape(&new.spans, &as_rows);
-    let spans = append(builder, shape, "spans", spans, 3);
+    let spans = append(builder, shape, "spans", spans, 3).joined(builder);
     let zero_points = builder.reshape(&new.zero_points, &as_rows);
-    let zero_points = append(builder, shape, "zero_points", zero_points, 3);
+    let zero_points = append(builder, shape, "zero_points", zero_points, 3).joined(builder);
     TokenGrids { spans, zero_points }
 }
 
@@ -169,53 +215,115 @@ pub struct AttentionEncodings {
     pub mask: Encoding,
 }
 
+/// What the heads of one attention have in common.
+#[derive(Clone, Copy)]
+struct Heads<'a> {
+    keys: &'a Cached,
+    values: &'a Cached,
+    mask_name: &'static str,
+    mask_index: usize,
+    encodings: &'a AttentionEncodings,
+    /// How many heads of queries share each head of keys.
+    group: usize,
+    key_heads: usize,
+    size: usize,
+}
+
 pub fn attention(
     builder: &mut Builder,
     queries: &Value,
     [keys, values]: [&Cached; 2],
     mask_index: usize,
+    shape: Shape,
     encodings: AttentionEncodings,
 ) -> Value {
-    let tokens = queries.shape[1];
-    let width = queries.shape[2];
-    let [_, key_heads, head_size, positions] = keys.codes.shape[..] else {
+    let [_, key_heads, size, _] = keys.codes.new.shape[..] else {
         unreachable!("keys have four axes")
     };
-    let heads = width / head_size;
-    // The heads that share keys are stacked, so that the cache is never repeated.
-    let rows = heads / key_heads * tokens;
-    let queries = split_heads(builder, queries, head_size);
-    let queries = builder.reshape(&queries, &[1, key_heads, rows, head_size]);
-
-    let scores = scores(builder, &queries, keys, encodings.scores);
-    let name = format!("mask.{:?}", encodings.mask.precision()).to_lowercase();
-    let mask = builder.indexed_input(
-        name,
-        Role::Mask,
+    let group = queries.shape[2] / size / key_heads;
+    let is_per_token = keys.per_token.is_some() || values.per_token.is_some();
+    // One graph may have layers of both forms, and the two forms' masks have different shapes.
+    let mask_name = if is_per_token { "stacked_mask" } else { "mask" };
+    let heads = Heads {
+        keys,
+        values,
+        mask_name,
         mask_index,
-        &[1, 1, rows, positions],
-        encodings.mask,
-    );
-    // The sum saturates at the bottom of the scores' own range, so the mask costs no precision.
-    let masked = builder.binary("Add", &scores, &mask, encodings.scores);
-    let over_positions = vec![Attribute::integer("axis", 3)];
-    let probabilities = builder.op(
-        "Softmax",
-        &[&masked],
-        over_positions,
-        &masked.shape,
-        encodings.probabilities,
-    );
+        encodings: &encodings,
+        group,
+        key_heads,
+        size,
+    };
+    if shape.tokens > 1 && !is_per_token {
+        heads.one_by_one(builder, queries)
+    } else {
+        heads.stacked(builder, queries)
+    }
+}
 
-    let mixed = mix(builder, &probabilities, values, encodings.output);
-    let mixed = builder.reshape(&mixed, &[1, heads, tokens, head_size]);
-    let mixed = builder.transpose(&mixed, SWAP_HEADS_AND_POSITIONS);
-    builder.reshape(&mixed, &[1, tokens, width])
+impl Heads<'_> {
+    /// The heads that share keys are stacked as rows, so that the cache is never repeated.
+    fn stacked(self, builder: &mut Builder, queries: &Value) -> Value {
+        let tokens = queries.shape[1];
+        let by_head = split_heads(builder, queries, self.size);
+        let stacked = builder.reshape(
+            &by_head,
+            &[1, self.key_heads, self.group * tokens, self.size],
+        );
+        let keys = self.keys.all_heads(builder);
+        let values = self.values.all_heads(builder);
+        let mixed = self.attend(builder, &stacked, &keys, &values);
+        let by_head = builder.reshape(&mixed, &by_head.shape);
+        let by_position = builder.transpose(&by_head, SWAP_HEADS_AND_POSITIONS);
+        builder.reshape(&by_position, &queries.shape)
+    }
+
+    /// This form is the faster one for a step of several tokens, and up to three times so with a 16-bit cache.
+    fn one_by_one(self, builder: &mut Builder, queries: &Value) -> Value {
+        let tokens = queries.shape[1];
+        let mut mixed = Vec::new();
+        for key_head in 0..self.key_heads {
+            let keys = self.keys.one_head(builder, key_head);
+            let values = self.values.one_head(builder, key_head);
+            for head in key_head * self.group..(key_head + 1) * self.group {
+                let own = builder.slice(queries, 2, head * self.size..(head + 1) * self.size);
+                let own = builder.reshape(&own, &[1, 1, tokens, self.size]);
+                mixed.push(self.attend(builder, &own, &keys, &values));
+            }
+        }
+        let side_by_side = builder.concat(&Vec::from_iter(&mixed), 3);
+        builder.reshape(&side_by_side, &queries.shape)
+    }
+
+    fn attend(
+        self,
+        builder: &mut Builder,
+        queries: &Value,
+        keys: &Joined,
+        values: &Joined,
+    ) -> Value {
+        let encodings = self.encodings;
+        let scores = scores(builder, queries, keys, encodings.scores);
+        let name = format!("{}.{:?}", self.mask_name, encodings.mask.precision()).to_lowercase();
+        let shape = [1, 1, scores.shape[2], scores.shape[3]];
+        let mask = builder.indexed_input(name, Role::Mask, self.mask_index, &shape, encodings.mask);
+        // The sum saturates at the bottom of the scores' own range, so the mask costs no precision.
+        let masked = builder.binary("Add", &scores, &mask, encodings.scores);
+        let over_positions = vec![Attribute::integer("axis", 3)];
+        let probabilities = builder.op(
+            "Softmax",
+            &[&masked],
+            over_positions,
+            &masked.shape,
+            encodings.probabilities,
+        );
+        mix(builder, &probabilities, values, encodings.output)
+    }
 }
 
 /// Multiplies the queries by the keys. With per-token keys, `q . k = (q . codes - sum(q) * zero point) * span`.
-fn scores(builder: &mut Builder, queries: &Value, keys: &Cached, encoding: Encoding) -> Value {
-    let Some(TokenGrids { spans, zero_points }) = &keys.per_token else {
+fn scores(builder: &mut Builder, queries: &Value, keys: &Joined, encoding: Encoding) -> Value {
+    let Some(TokenGrids { spans, zero_points }) = keys.per_token else {
         return static_scores(builder, queries, &keys.codes, encoding);
     };
     // Codes lie within half a span, and queries average far below half of their largest value.
@@ -298,8 +406,8 @@ fn grid(step: f32, zero_point: u16, max_code: u16) -> Encoding {
 
 /// Multiplies the probabilities by the values. With per-token values and `w = p * span`,
 /// `p . v = w . codes - w . zero points`.
-fn mix(builder: &mut Builder, probabilities: &Value, values: &Cached, encoding: Encoding) -> Value {
-    let Some(TokenGrids { spans, zero_points }) = &values.per_token else {
+fn mix(builder: &mut Builder, probabilities: &Value, values: &Joined, encoding: Encoding) -> Value {
+    let Some(TokenGrids { spans, zero_points }) = values.per_token else {
         return builder.matmul(probabilities, &values.codes, encoding);
     };
     let weights = builder.binary("Mul", probabilities, spans, spans.encoding);

@@ -284,6 +284,38 @@ impl Builder {
         self.quantize(result, &with_last(&input.shape, weight.outputs()), encoding)
     }
 
+    /// Multiplies each run of a row by a square weight with one 8-bit scale, as a grouped convolution of one tap.
+    pub fn grouped_linear(
+        &mut self,
+        input: &Value,
+        square: &PackedWeight,
+        encoding: Encoding,
+    ) -> Value {
+        const CHANNELS_FIRST: [usize; 4] = [0, 3, 1, 2];
+        const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+        let size = square.inputs();
+        let width = input.shape[2];
+        let groups = width / size;
+        let image = self.reshape(input, &[1, 1, input.shape[1], width]);
+        let image = self.transpose(&image, CHANNELS_FIRST);
+
+        let rows = (0..size).flat_map(|row| &square.code_bytes(row..row + 1)[..size]);
+        let codes = Vec::from_iter(rows.copied()).repeat(groups);
+        let kernel = vec![
+            self.shared(INT8, &[width, size, 1, 1], codes),
+            self.shared(FLOAT, &[], square.scales()[0].to_le_bytes().into()),
+            self.shared(INT8, &[], vec![0]),
+        ];
+        let inputs = vec![
+            self.dequantize(&image),
+            self.node("DequantizeLinear", kernel, Vec::new()),
+        ];
+        let result = self.node("Conv", inputs, vec![Attribute::integer("group", groups)]);
+        let result = self.quantize(result, &image.shape, encoding);
+        let result = self.transpose(&result, CHANNELS_LAST);
+        self.reshape(&result, &input.shape)
+    }
+
     /// Returns the serialized model, or its length if that is more than protobuf allows.
     pub fn finish(self, name: &str) -> Result<Vec<u8>, usize> {
         let model = proto::Model {

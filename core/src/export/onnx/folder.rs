@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{PREFILL_TOKENS, Shape, lower};
+use super::{DECODE_TOKENS, HEAD_TOKENS, PREFILL_TOKENS, Shape, lower};
 use crate::artifact::Artifact;
 use crate::export::{Create, write_json};
-use crate::graph::{Extent, Network, WeightId};
+use crate::graph::{Extent, Graph, Network, Span, WeightId};
 use crate::safetensors::Header;
 use crate::text::MAX_WINDOW_LEN;
 use crate::{Result, ensure};
@@ -25,15 +25,8 @@ pub async fn export(
     let network = &artifact.plan.network;
     let mut interface = positions_interface(network);
     for graph in &network.graphs {
-        let steps = match graph.extent {
-            Extent::Context => vec![
-                ("prefill", Shape::in_context(PREFILL_TOKENS, context)),
-                ("decode", Shape::in_context(1, context)),
-            ],
-            Extent::Endless => vec![(graph.name, Shape::endless(network, codebooks))],
-        };
-        for (name, shape) in steps {
-            let lowered = lower(artifact, graph.nodes, shape).await?;
+        for (name, nodes, shape) in steps(network, graph, context, codebooks) {
+            let lowered = lower(artifact, nodes, shape).await?;
             create(&format!("{name}.onnx"))?
                 .append(&lowered.model)
                 .await?;
@@ -54,6 +47,33 @@ pub async fn export(
         }
     }
     write_json(create, "interface.json", &interface).await
+}
+
+/// The name, the nodes and the shape of each ONNX graph that one of the network's graphs becomes.
+fn steps(
+    network: &Network,
+    graph: &Graph,
+    context: usize,
+    codebooks: Option<usize>,
+) -> Vec<(&'static str, Span, Shape)> {
+    if graph.extent == Extent::Endless {
+        return vec![(graph.name, graph.nodes, Shape::endless(network, codebooks))];
+    }
+    let head = network.head_segment(graph);
+    let layers = Span::new(
+        graph.nodes.start,
+        head.map_or(graph.nodes.end, |head| head.start),
+    );
+    let mut steps = vec![
+        (
+            "prefill",
+            layers,
+            Shape::in_context(PREFILL_TOKENS, context),
+        ),
+        ("decode", layers, Shape::in_context(DECODE_TOKENS, context)),
+    ];
+    steps.extend(head.map(|head| ("head", head, Shape::in_context(HEAD_TOKENS, context))));
+    steps
 }
 
 /// What a host needs to fill the ports of RoPE and of the masks. A port's `index` is a place in the two lists.

@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use super::attention::{self, AttentionEncodings, Cached};
 use super::builder::{Builder, Value};
 use super::operators::{self, Norm};
-use super::{Port, Role, Shape, codec};
-use crate::artifact::Artifact;
+use super::{Port, Quantized, Role, Shape, codec};
 use crate::graph::{Bounds, CacheKind, EdgeId, Mask, Network, Node, Op, Signal, Span};
 use crate::quant::{Affine, Encoding, Precision};
 use crate::{Result, error};
@@ -19,10 +18,10 @@ pub struct Lowered {
 }
 
 /// Lowers a whole graph, or some of its [`Network::segments`].
-pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Lowered> {
-    let network = &*artifact.plan.network;
+pub async fn lower(source: &dyn Quantized, nodes: Span, shape: Shape) -> Result<Lowered> {
+    let network = &*source.plan().network;
     let mut lowering = Lowering {
-        artifact,
+        source,
         network,
         shape,
         builder: Builder::default(),
@@ -48,7 +47,7 @@ pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Low
         error!(
             Unsupported,
             "{}: its graph takes {len} bytes, and ONNX allows 2 GB. Split it with `hexquant compile`.",
-            artifact.name()
+            source.name()
         )
     })?;
     Ok(Lowered {
@@ -59,7 +58,7 @@ pub async fn lower(artifact: &Artifact, nodes: Span, shape: Shape) -> Result<Low
 }
 
 struct Lowering<'a> {
-    artifact: &'a Artifact,
+    source: &'a dyn Quantized,
     network: &'a Network,
     shape: Shape,
     builder: Builder,
@@ -81,7 +80,7 @@ impl Lowering<'_> {
         match live[..] {
             [] => {}
             [edge] => {
-                let encoding = self.artifact.encodings.edge(edge);
+                let encoding = self.source.encodings().edge(edge);
                 let value = self.builder.input(
                     "hidden.in".into(),
                     Role::Hidden,
@@ -112,7 +111,7 @@ impl Lowering<'_> {
         error!(
             Unsupported,
             "{}: {what} can't be lowered for the HTP",
-            self.artifact.name()
+            self.source.name()
         )
     }
 
@@ -120,7 +119,7 @@ impl Lowering<'_> {
         self.builder.scope.clone_from(&node.path);
         match node.op {
             Op::Search(search) => {
-                let table = self.artifact.weight(search.table).await?;
+                let table = self.source.weight(search.table).await?;
                 let latents = codec::Latents {
                     first: self.values[&node.inputs[0]].clone(),
                     others: self.values[&node.inputs[1]].clone(),
@@ -134,14 +133,14 @@ impl Lowering<'_> {
                     &self.network[search.table],
                     &table,
                     &edges,
-                    &self.artifact.encodings,
+                    self.source.encodings(),
                 );
             }
             Op::Cache {
                 head_size, holds, ..
             } => {
                 let input = &self.values[&node.inputs[0]];
-                let encoding = self.artifact.encodings.cache(node.output);
+                let encoding = self.source.encodings().cache(node.output);
                 let is_keys = holds == CacheKind::Keys;
                 let cached = attention::cache(
                     &mut self.builder,
@@ -174,25 +173,25 @@ impl Lowering<'_> {
     async fn plain_node(&mut self, node: &Node) -> Result<Value> {
         let shape = self.shape_of(node.output);
         let Self {
-            artifact,
+            source,
             network,
             builder,
             values,
             ..
         } = self;
-        let encoding = artifact.encodings.edge(node.output);
+        let encoding = source.encodings().edge(node.output);
         let input = |index: usize| &values[&node.inputs[index]];
         Ok(match node.op {
             Op::Embed(_) => builder.input("embeddings".into(), Role::Embeddings, &shape, encoding),
             Op::Audio => builder.input("audio".into(), Role::Audio, &shape, encoding),
             Op::Linear(weight) => {
                 let rows = codec::rows_for(builder, input(0), &network[weight]);
-                let product = builder.linear(&rows, &artifact.weight(weight).await?, encoding);
+                let product = builder.linear(&rows, &source.weight(weight).await?, encoding);
                 builder.reshape(&product, &shape)
             }
             Op::History { rows, padding } => codec::history(builder, input(0), rows, padding),
             Op::Lookup { table, codebooks } => {
-                let packed = artifact.weight(table).await?;
+                let packed = source.weight(table).await?;
                 let used = codebooks.among(self.shape.codebooks);
                 codec::look_up(
                     builder,
@@ -213,14 +212,14 @@ impl Lowering<'_> {
                 builder,
                 "Mul",
                 input(0),
-                &artifact.weight(weight).await?,
+                &source.weight(weight).await?,
                 encoding,
             ),
             Op::Bias(weight) => operators::with_vector(
                 builder,
                 "Add",
                 input(0),
-                &artifact.weight(weight).await?,
+                &source.weight(weight).await?,
                 encoding,
             ),
             Op::Add => builder.binary("Add", input(0), input(1), encoding),
@@ -237,7 +236,9 @@ impl Lowering<'_> {
                 phase,
                 encoding,
             ),
-            Op::Hadamard { size } => operators::hadamard(builder, input(0), size, encoding)?,
+            Op::Hadamard { size } => {
+                operators::hadamard(builder, input(0), size, self.shape.tokens, encoding)?
+            }
             Op::Search(_) | Op::Cache { .. } | Op::Attention { .. } => {
                 unreachable!("these are lowered apart")
             }
@@ -259,7 +260,7 @@ impl Lowering<'_> {
         if mask == Mask::Full {
             return Err(self.unsupported("attention that sees later positions"));
         }
-        let encodings = &self.artifact.encodings;
+        let encodings = self.source.encodings();
         let scores = encodings.edge(scores);
         let encodings = AttentionEncodings {
             scores,
@@ -279,6 +280,7 @@ impl Lowering<'_> {
             queries,
             [keys, values],
             mask_index,
+            self.shape,
             encodings,
         ))
     }
@@ -288,7 +290,7 @@ impl Lowering<'_> {
         let mut depth = 0.0_f32;
         for (id, edge) in self.network.edges() {
             if edge.bounds == Bounds::Scores
-                && let Encoding::Affine(grid) = self.artifact.encodings.edge(id)
+                && let Encoding::Affine(grid) = self.source.encodings().edge(id)
             {
                 let (lowest, highest) = grid.range();
                 depth = depth.max(highest - lowest);

@@ -11,16 +11,22 @@ mod lowering;
 mod operators;
 mod port;
 mod proto;
+mod source;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::folder::export;
 pub use self::lowering::{Lowered, lower};
 pub use self::port::{Port, Role};
+pub use self::source::{Quantized, StandIn};
 use crate::graph::Network;
 
-/// The tokens that the prefill graph takes at once.
-pub const PREFILL_TOKENS: usize = 32;
+/// The tokens that the prefill graph takes at once. A longer step would be no faster for each token.
+pub const PREFILL_TOKENS: usize = 128;
+/// A step of a reply waits on memory, so this many tokens cost what one does. The spare rows check guesses.
+pub const DECODE_TOKENS: usize = 4;
+/// The head runs apart, on only the rows whose logits are read. It too waits on memory, up to about this many rows.
+pub const HEAD_TOKENS: usize = 32;
 /// The HTP works best on a cache whose length is a multiple of this.
 const CACHE_ALIGNMENT: usize = 32;
 

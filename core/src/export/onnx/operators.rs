@@ -1,11 +1,14 @@
 //! Lowers norms, gains, activations, RoPE and Hadamards.
 
-use super::Role;
 use super::builder::{Builder, Value};
 use super::proto::Attribute;
+use super::{DECODE_TOKENS, Role};
 use crate::Result;
 use crate::graph::{Basis, Function, Phase, RopeId};
 use crate::quant::{Affine, Encoding, PackedWeight, Precision, WeightBits, WeightFormat};
+
+/// A value is `[1, rows, channels]`, so this is the axis of its channels.
+const CHANNELS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Norm {
@@ -50,9 +53,9 @@ pub fn rms_norm(
     if size == input.shape[2] {
         return norm(builder, Norm::Rms, input, epsilon, encoding);
     }
-    let runs = as_runs(builder, input, size);
-    let normed = norm(builder, Norm::Rms, &runs, epsilon, encoding);
-    builder.reshape(&normed, &input.shape)
+    let normalize =
+        |builder: &mut Builder, run: &Value| norm(builder, Norm::Rms, run, epsilon, encoding);
+    for_each_run(builder, input, size, normalize)
 }
 
 /// Combines each row with a gain or a bias, which is repeated if it is narrower.
@@ -94,14 +97,8 @@ pub fn rotary(
     phase: Phase,
     encoding: Encoding,
 ) -> Value {
-    const HEAD_AXIS: usize = 3;
     let rows = input.shape[1];
-    let mut heads = builder.reshape(input, &[1, rows, input.shape[2] / head_size, head_size]);
-    if phase == Phase::Sine {
-        let first_half = builder.slice(&heads, HEAD_AXIS, 0..head_size / 2);
-        let second_half = builder.slice(&heads, HEAD_AXIS, head_size / 2..head_size);
-        heads = builder.concat(&[&second_half, &first_half], HEAD_AXIS);
-    }
+    let heads = input.shape[2] / head_size;
     let precision = encoding.precision();
     let name = format!("{phase:?}.{precision:?}").to_lowercase();
     let table = builder.indexed_input(
@@ -111,35 +108,66 @@ pub fn rotary(
         &[1, rows, 1, head_size],
         precision.rotary_encoding(),
     );
-    let product = builder.binary("Mul", &heads, &table, encoding);
-    builder.reshape(&product, &input.shape)
+    // The table is repeated for each head, which the HTP does far faster than giving the heads an axis of their own.
+    let table = builder.reshape(&table, &[1, rows, head_size]);
+    let table = builder.concat(&vec![&table; heads], CHANNELS);
+    match phase {
+        Phase::Cosine => builder.binary("Mul", input, &table, encoding),
+        Phase::Sine => {
+            let mut halves = slices(builder, input, head_size / 2);
+            for head in halves.chunks_mut(2) {
+                head.reverse();
+            }
+            let swapped = builder.concat(&Vec::from_iter(&halves), CHANNELS);
+            builder.binary("Mul", &swapped, &table, encoding)
+        }
+    }
 }
 
+/// `tokens` is the length of the step.
 pub fn hadamard(
     builder: &mut Builder,
     input: &Value,
     size: usize,
+    tokens: usize,
     encoding: Encoding,
 ) -> Result<Value> {
     let matrix = hadamard_weight(size, encoding.precision())?;
-    let width = input.shape[2];
-    if encoding == Encoding::Half && width > size {
+    let rows = input.shape[1];
+    let runs = input.shape[CHANNELS] / size;
+    if runs > 1 && encoding == Encoding::Half {
         // In fp16, QNN fails to compile the reshapes below between two linear layers.
-        let mut mixed = Vec::new();
-        for start in (0..width).step_by(size) {
-            let run = builder.slice(input, 2, start..start + size);
-            mixed.push(builder.linear(&run, &matrix, encoding));
-        }
-        return Ok(builder.concat(&Vec::from_iter(&mixed), 2));
+        let mix = |builder: &mut Builder, run: &Value| builder.linear(run, &matrix, encoding);
+        return Ok(for_each_run(builder, input, size, mix));
     }
-    let runs = as_runs(builder, input, size);
-    let mixed = builder.linear(&runs, &matrix, encoding);
+    if runs > 1 && tokens > DECODE_TOKENS {
+        // In a long step, the reshapes below would cost twice as much as all the rest of the layer. A short step waits
+        // on memory, and is spared the convolution's larger weight.
+        return Ok(builder.grouped_linear(input, &matrix, encoding));
+    }
+    let by_run = builder.reshape(input, &[1, rows * runs, size]);
+    let mixed = builder.linear(&by_run, &matrix, encoding);
     Ok(builder.reshape(&mixed, &input.shape))
 }
 
-/// The same values, in rows of `size`.
-fn as_runs(builder: &mut Builder, input: &Value, size: usize) -> Value {
-    builder.reshape(input, &[1, input.shape[1] * input.shape[2] / size, size])
+/// Each run of `size` channels, as a value of its own.
+fn slices(builder: &mut Builder, input: &Value, size: usize) -> Vec<Value> {
+    let starts = (0..input.shape[CHANNELS]).step_by(size);
+    starts
+        .map(|start| builder.slice(input, CHANNELS, start..start + size))
+        .collect()
+}
+
+/// Applies `operator` to each run of `size` channels, and puts the results side by side.
+fn for_each_run(
+    builder: &mut Builder,
+    input: &Value,
+    size: usize,
+    operator: impl Fn(&mut Builder, &Value) -> Value,
+) -> Value {
+    let runs = slices(builder, input, size);
+    let results = Vec::from_iter(runs.iter().map(|run| operator(builder, run)));
+    builder.concat(&Vec::from_iter(&results), CHANNELS)
 }
 
 /// A Hadamard matrix has one magnitude, so int8 holds it exactly.
