@@ -37,6 +37,9 @@ pub enum Command {
     /// Show what a recipe would make of a model, without quantizing it
     #[cfg(feature = "host")]
     Plan(PlanArguments),
+    /// Estimate how fast a file or a model will be on a chip
+    #[cfg(feature = "host")]
+    Estimate(crate::estimate::EstimateArguments),
     /// Check a .hexq file, and show its formats, quality and recipe
     Inspect(InspectArguments),
     /// Score a .hexq file, or compare two, against the model that they were made from

@@ -8,6 +8,8 @@ mod bundled;
 mod compile;
 mod diagnose;
 mod display;
+#[cfg(feature = "host")]
+mod estimate;
 mod eval;
 mod export;
 #[cfg(feature = "host")]
@@ -75,6 +77,8 @@ async fn execute(command: Command) -> Result<()> {
         Command::Quantize(arguments) => quantize::quantize(arguments).await,
         #[cfg(feature = "host")]
         Command::Plan(arguments) => quantize::plan(arguments).await,
+        #[cfg(feature = "host")]
+        Command::Estimate(arguments) => estimate::estimate(arguments).await,
         Command::Inspect(arguments) => inspect::inspect(arguments).await,
         Command::Eval(arguments) => eval::eval(arguments).await,
         Command::Run(arguments) => run::run(arguments).await,

@@ -35,6 +35,19 @@ fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
 }
 
 #[derive(Args)]
+pub struct RecipeArguments {
+    /// A preset (auto, 16a4w-block, 16a4w, 16a8w, 16a16w, 8a8w, 8a4w, mimi-w4-conv8) or a TOML file [default: auto]
+    #[arg(long, value_name = "NAME|FILE")]
+    recipe: Option<String>,
+    /// Choose formats by measurement, for the least error within this file size, such as 91.7MB
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<Budget>,
+    /// The KV cache's format, in place of the recipe's
+    #[arg(long, ignore_case = true, value_parser = one_of::<KvFormat>(&["int8", "int8-per-token", "int16"]))]
+    kv: Option<KvFormat>,
+}
+
+#[derive(Args)]
 pub struct PlanArguments {
     /// A model's folder, in Hugging Face's layout or Meta's, or its Hugging Face id or address
     model: PathBuf,
@@ -46,17 +59,10 @@ pub struct PlanArguments {
     /// The calibration activations to hold in memory. The rest wait on disk [default: 400MB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     activation_memory: Option<u64>,
-    /// A preset (auto, 16a4w-block, 16a4w, 16a8w, 16a16w, 8a8w, 8a4w, mimi-w4-conv8) or a TOML file
-    #[arg(long, default_value = "auto", value_name = "NAME|FILE")]
-    recipe: String,
-    /// Choose formats by measurement, for the least error within this file size, such as 91.7MB
-    #[arg(long, value_name = "SIZE")]
-    budget: Option<Budget>,
+    #[command(flatten)]
+    recipe: RecipeArguments,
     #[arg(long, default_value = "standard", ignore_case = true, value_parser = one_of::<Effort>(&["fast", "standard", "max"]))]
     effort: Effort,
-    /// The KV cache's format, in place of the recipe's
-    #[arg(long, ignore_case = true, value_parser = one_of::<KvFormat>(&["int8", "int8-per-token", "int16"]))]
-    kv: Option<KvFormat>,
     #[command(flatten)]
     windows: WindowArguments,
     /// Print one JSON object
@@ -96,6 +102,30 @@ fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
     }
 }
 
+impl RecipeArguments {
+    pub fn is_given(&self) -> bool {
+        self.recipe.is_some() || self.budget.is_some() || self.kv.is_some()
+    }
+
+    pub async fn read(&self) -> Result<Recipe> {
+        let recipe = read_recipe(self.recipe.as_deref().unwrap_or("auto")).await?;
+        Ok(recipe.overridden(self.budget, self.kv))
+    }
+}
+
+/// A preset's name wins over a file of the same name.
+async fn read_recipe(name: &str) -> Result<Recipe> {
+    let preset = Recipe::preset(name);
+    let path = Path::new(name);
+    let is_meant_as_file =
+        path.is_file() || name.contains(['/', '\\']) || name.to_lowercase().ends_with(".toml");
+    if preset.is_ok() || !is_meant_as_file {
+        return preset;
+    }
+    let text = read_text(&*files::open(path)?).await?;
+    Recipe::from_toml(&text, name)
+}
+
 impl PlanArguments {
     async fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = model::open(&self.model, &self.hub).await?;
@@ -107,24 +137,8 @@ impl PlanArguments {
         Ok(checkpoint)
     }
 
-    /// Reads `--recipe`. A preset's name wins over a file of the same name.
-    async fn recipe(&self) -> Result<Recipe> {
-        let preset = Recipe::preset(&self.recipe);
-        let path = Path::new(&self.recipe);
-        let is_meant_as_file = path.is_file()
-            || self.recipe.contains(['/', '\\'])
-            || self.recipe.to_lowercase().ends_with(".toml");
-        if preset.is_ok() || !is_meant_as_file {
-            return preset;
-        }
-        let file = files::open(path)?;
-        let text = read_text(&*file).await?;
-        Recipe::from_toml(&text, &self.recipe)
-    }
-
     async fn options(&self) -> Result<Options> {
-        let recipe = self.recipe().await?;
-        let mut options = Options::new(recipe.overridden(self.budget, self.kv));
+        let mut options = Options::new(self.recipe.read().await?);
         options.effort = self.effort;
         options.windows = self.windows.wanted();
         if let Some(bytes) = self.activation_memory {

@@ -17,6 +17,7 @@ mod codec;
 mod compile;
 mod compiled;
 pub mod doctor;
+mod estimate;
 pub mod files;
 mod install;
 mod language;
@@ -29,6 +30,7 @@ mod session;
 mod shard;
 mod skel_path;
 mod soc;
+mod timing;
 mod verify;
 
 pub use audit::GraphAudit;
@@ -36,6 +38,7 @@ pub use chat::Chat;
 pub use codec::HtpCodec;
 pub use compile::compile;
 pub use compiled::Compiled;
+pub use estimate::{Estimate, Estimator};
 pub use hexquant_core::runtime::{
     CodecStep, Decoder, Encoder, GenerationOptions, Reply, StopReason,
 };

@@ -41,7 +41,7 @@ pub(crate) enum Sharing {
     Last,
 }
 
-/// The provider's options. Each one that is left out gives worse answers and no error.
+/// The provider's options. Each one that is left out gives worse or slower answers, and no error.
 ///
 /// `htp_arch` and `vtcm_mb` are never set: QNN derives both from the SoC, and accepts wrong ones silently.
 pub fn provider_options(soc: Soc) -> Vec<(&'static str, String)> {
@@ -52,6 +52,8 @@ pub fn provider_options(soc: Soc) -> Vec<(&'static str, String)> {
         ("enable_block_quant_weight_optimization", "1".into()),
         // Otherwise the conversions at the graph's edge are left to the CPU.
         ("offload_graph_io_quantization", "0".into()),
+        // The highest level of optimisation takes a tenth off a prompt's time.
+        ("htp_graph_finalization_optimization_mode", "3".into()),
     ]
 }
 

@@ -94,6 +94,34 @@ fn a_compiled_folder_answers_and_refuses_what_it_was_not_made_for() {
     );
 }
 
+#[test]
+fn estimate_prices_a_file_and_its_model_alike() {
+    let workspace = Workspace::quantized();
+    let estimate = |words: &str| workspace.json(&format!("estimate {words} --context 256 --json"));
+    let milliseconds = |estimate: &Value, key: &str| estimate[key].as_f64().unwrap();
+    let of_file = estimate("a.hexq --soc QCS9100");
+    let of_model = estimate("model --recipe 16a4w-block --soc QCS9100");
+    for key in ["first_token_ms", "step_ms"] {
+        let ratio = milliseconds(&of_model, key) / milliseconds(&of_file, key);
+        assert!((0.95..1.05).contains(&ratio), "{of_model} and {of_file}");
+    }
+    assert_eq!(of_file["step_rows"], 4);
+    assert_eq!(of_file["scaled_from"], Value::Null);
+
+    let of_phone = estimate("a.hexq --soc 8Elite");
+    assert_eq!(of_phone["scaled_from"], "QCS9100");
+    assert!(milliseconds(&of_phone, "step_ms") < milliseconds(&of_file, "step_ms"));
+
+    assert_mentions(
+        &workspace.succeeds("estimate model --soc QCS9100 --context 64"),
+        "These are estimates",
+    );
+    workspace.refuses(
+        "estimate a.hexq --soc QCS9100 --recipe 16a8w",
+        &["a.hexq has its formats already"],
+    );
+}
+
 /// Negates a bf16 tensor inside a safetensors file.
 fn negate(file: &mut [u8], tensor: &str) {
     const SIGN_BIT: u8 = 0x80;

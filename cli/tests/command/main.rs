@@ -89,7 +89,7 @@ fn from_a_model_to_a_reply() {
     workspace.succeeds("export a.hexq --to hf -o hf");
     workspace.succeeds("plan hf");
     workspace.succeeds("export a.hexq --to onnx -o onnx");
-    for file in ["prefill.onnx", "decode.onnx", "interface.json"] {
+    for file in ["prefill.onnx", "decode.onnx", "head.onnx", "interface.json"] {
         assert!(workspace.path("onnx").join(file).is_file(), "{file}");
     }
     workspace.refuses(

@@ -2,6 +2,7 @@
 
 mod kernels;
 mod random;
+mod speed;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,6 +47,8 @@ enum Command {
         #[arg(long)]
         fast: bool,
     },
+    /// Print the estimated speed on the NPU of a few shapes of model
+    Speed,
     /// Time what the host does in a decode step, outside the HTP call
     Host {
         artifact: PathBuf,
@@ -73,6 +76,7 @@ fn main() -> Result<()> {
             let effort = if fast { Effort::Fast } else { Effort::Standard };
             block_on(quantize_on_gpu(&folder, &preset, effort))
         }
+        Command::Speed => block_on(speed::table()),
         Command::Host { artifact, context } => block_on(host_time(&artifact, context)),
     }
 }

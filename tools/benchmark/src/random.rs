@@ -181,3 +181,8 @@ fn tokenizer() -> String {
     }
     text
 }
+
+/// The `config.json` of a size.
+pub fn config(size: Size) -> Value {
+    Dimensions::of(size).config()
+}

@@ -85,6 +85,28 @@ pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> 
     }
 }
 
+/// Spends a plan's budget as if all layers mattered alike, which needs no weights. It is for estimates.
+pub fn spend_evenly(plan: &Plan) -> Result<Plan> {
+    let Some(budget) = plan.recipe.budget else {
+        return Ok(plan.clone());
+    };
+    let mut costs = Costs::new();
+    for (id, ..) in plan.weights().filter(|(.., choice)| choice.open) {
+        let weight = &plan.network[id];
+        let elements = weight.elements() as f32;
+        // Each bit more leaves a quarter of the squared error.
+        let candidate = |format: WeightFormat| {
+            let bits = 8.0 * format.bytes(weight.outputs, weight.inputs) as f32 / elements;
+            Candidate {
+                format,
+                error: elements * 0.25_f32.powf(bits),
+            }
+        };
+        costs.insert(id, formats(plan, id).into_iter().map(candidate).collect());
+    }
+    allocate(plan, budget, &Extras::default(), &costs)
+}
+
 /// Starts from the smallest formats, and takes the upgrade that gains most for each byte until none fits.
 fn upgrade_greedily(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
     let bytes = |id: WeightId, candidate: Candidate| {

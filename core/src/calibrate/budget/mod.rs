@@ -4,7 +4,7 @@ mod allocate;
 mod rounding;
 mod sensitivity;
 
-pub use allocate::linear_allowance;
+pub use allocate::{linear_allowance, spend_evenly};
 
 use super::Context;
 use crate::Result;
