@@ -1,5 +1,6 @@
 //! One self-contained program for a machine with a GPU or an NPU. docs/performance.md has its figures.
 
+mod guesses;
 mod kernels;
 mod random;
 mod speed;
@@ -49,6 +50,13 @@ enum Command {
     },
     /// Print the estimated speed on the NPU of a few shapes of model
     Speed,
+    /// Count the tokens that a step gives in everyday chat, with the HTP's way of guessing ahead
+    Guesses {
+        artifact: PathBuf,
+        /// In place of the model's own
+        #[arg(long)]
+        temperature: Option<f32>,
+    },
     /// Time what the host does in a decode step, outside the HTP call
     Host {
         artifact: PathBuf,
@@ -77,6 +85,10 @@ fn main() -> Result<()> {
             block_on(quantize_on_gpu(&folder, &preset, effort))
         }
         Command::Speed => block_on(speed::table()),
+        Command::Guesses {
+            artifact,
+            temperature,
+        } => block_on(guesses::count(&artifact, temperature)),
         Command::Host { artifact, context } => block_on(host_time(&artifact, context)),
     }
 }
