@@ -44,7 +44,7 @@ pub struct ChatArguments {
     /// For sampling at a temperature above 0
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// The most tokens to guess ahead [default: a prefill step's on the HTP, and none in the simulator]
+    /// The most tokens to guess ahead [default: 3 on the HTP, or 31 while the reply copies, and none in the simulator]
     #[arg(long, value_name = "N")]
     speculate: Option<usize>,
     /// The tokens that the cache holds [default: 2048, more for a long prompt, or a compiled folder's own]

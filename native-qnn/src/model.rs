@@ -274,6 +274,8 @@ impl Model {
         }
         CompileOptions {
             context,
+            // The emulator gains nothing from more graphs, so it compiles only those that a Snapdragon would.
+            on_device: true,
             ..Default::default()
         }
     }
