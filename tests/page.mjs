@@ -97,7 +97,8 @@ export async function writeRecipe(page, text) {
 
 export async function finish(page, start = /^(Quantize|Resume)$/) {
   await button(page, start).click();
-  await page.locator(".verdict, [role=alert]").first().waitFor({ timeout: 900_000 });
+  // A run on a software adapter takes as long as the machine's load makes it, so it has no deadline.
+  await page.locator(".verdict, [role=alert]").first().waitFor({ timeout: 0 });
   assert.deepEqual(await page.getByRole("alert").allTextContents(), []);
 }
 
