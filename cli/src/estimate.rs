@@ -96,11 +96,14 @@ fn describe(estimate: &Estimate) -> String {
         ..
     } = estimate;
     let memory = display::size(estimate.memory_bytes);
-    let method = match estimate.scaled_from {
-        Some(other) => format!(
+    let method = match (estimate.scaled_from, estimate.taken_as) {
+        (_, Some(nearest)) => format!(
+            "QNN can't price this chip, and Qualcomm publishes no speed for it. They are those of the nearest, {nearest}."
+        ),
+        (Some(other), None) => format!(
             "QNN can't price this chip, so they are scaled from {other}'s by Qualcomm's published speeds."
         ),
-        None => "They come from the timing model in QNN's compiler.".into(),
+        (None, None) => "They come from the timing model in QNN's compiler.".into(),
     };
     format!(
         "First token       {first_token_ms:.0} ms, after a prompt of {prompt_tokens} tokens\n\

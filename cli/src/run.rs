@@ -7,9 +7,10 @@ use clap::Args;
 use hexquant_core::runtime::{Generation, GenerationOptions, Prompt, Reply, StopReason};
 use hexquant_core::{ErrorKind, Result, error};
 use hexquant_qnn::{Chat, Model};
+use serde_json::json;
 
 use crate::arguments::Target;
-use crate::terminal::{Reader, give_notices, note, print_if_read};
+use crate::terminal::{Reader, give_notices, note, print, print_if_read};
 
 /// Windows puts this at the start of text that it pipes to a program.
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -44,7 +45,7 @@ pub struct ChatArguments {
     /// For sampling at a temperature above 0
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// The most tokens to guess ahead [default: 3 on the HTP, or 31 while the reply copies, and none in the simulator]
+    /// The tokens to guess ahead in each step, up to 31 [default: 3 on the HTP, or 31 while the reply copies, and none in the simulator]
     #[arg(long, value_name = "N")]
     speculate: Option<usize>,
     /// The tokens that the cache holds [default: 2048, more for a long prompt, or a compiled folder's own]
@@ -63,6 +64,9 @@ pub struct RunArguments {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    /// Print one JSON object, with the reply and its figures
+    #[arg(long)]
+    json: bool,
 }
 
 impl ChatArguments {
@@ -103,6 +107,17 @@ pub async fn run(arguments: RunArguments) -> Result<()> {
     let mut loaded = model.language_for_reply(generation.prompt_len(), needed)?;
     give_notices(&mut model);
 
+    if arguments.json {
+        let reply = generation.stream(&mut *loaded, |_| true).await?;
+        let object = json!({
+            "text": reply.text,
+            "stop_reason": reply.stop_reason,
+            "prompt_tokens": generation.prompt_len(),
+            "tokens": reply.tokens,
+            "reply_steps": reply.steps.saturating_sub(1),
+        });
+        return print(&format!("{object}\n"));
+    }
     let mut printer = ReplyPrinter::new();
     let reply = generation
         .stream(&mut *loaded, |text| printer.print(text))

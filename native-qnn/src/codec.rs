@@ -58,7 +58,7 @@ impl CodecStep for HtpCodec {
             // The graph's shape is fixed, so a short last frame is filled with silence.
             let mut frame = samples.to_vec();
             frame.resize(frame_len, 0.0);
-            let frame_codes = self.encoder.run(position, 1, &frame, 0..1)?;
+            let frame_codes = self.encoder.run(position, 1, &frame)?;
             codes.extend(frame_codes.into_iter().map(|code| code as u16));
         }
         Ok(codes)
@@ -68,7 +68,7 @@ impl CodecStep for HtpCodec {
         let mut samples = Vec::new();
         for (position, frame) in (position..).zip(codes.chunks(self.codebooks)) {
             let frame: Vec<f32> = frame.iter().map(|&code| f32::from(code)).collect();
-            samples.extend(self.decoder.run(position, 1, &frame, 0..1)?);
+            samples.extend(self.decoder.run(position, 1, &frame)?);
         }
         Ok(samples)
     }

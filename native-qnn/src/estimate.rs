@@ -23,6 +23,8 @@ pub struct Estimate {
     pub soc: &'static str,
     /// QNN can't price every chip. If it can't price this one, the times are scaled from those of this other chip.
     pub scaled_from: Option<&'static str>,
+    /// If no speed is published for this chip either, it is taken to be as fast as this nearest one.
+    pub taken_as: Option<&'static str>,
     pub context: usize,
     pub prompt_tokens: usize,
     /// The time to read the prompt, and to score the reply's first token.
@@ -106,6 +108,7 @@ impl<'a> Estimator<'a> {
         Ok(Estimate {
             soc: self.soc.part,
             scaled_from: (priced != self.soc).then_some(priced.part),
+            taken_as: self.pricing.taken_as,
             context,
             prompt_tokens,
             first_token_ms,

@@ -5,17 +5,25 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hexquant_core::artifact::Artifact;
+use hexquant_core::export::onnx::Role;
 use hexquant_core::models::TEXT_GRAPH;
-use hexquant_core::runtime::{Guesses, Logits, Step};
+use hexquant_core::quant::Rescorer;
+use hexquant_core::runtime::{Choose, Guesses, Logits, Step, Tree};
+use hexquant_core::text::successors::Successors;
 use hexquant_core::{Result, ensure};
+use pollster::block_on;
 
-use crate::shard::Shard;
+use crate::shard::{Shard, append};
 use crate::{Compiled, Runtime};
 
 pub struct Htp {
     artifact: Artifact,
+    /// The last shard is the head, and the others hold the layers.
     shards: Vec<Shard>,
     context: usize,
+    /// The host has this if the NPU's head is a rough one.
+    rescorer: Option<Rescorer>,
+    successors: Successors,
 }
 
 impl Htp {
@@ -25,15 +33,20 @@ impl Htp {
         compiled: &Compiled,
     ) -> Result<Self> {
         artifact.language()?;
-        let mut shards = Vec::new();
-        for index in 0..compiled.manifest.shards.len() {
-            shards.push(compiled.load(runtime, artifact, index)?);
-        }
-        Ok(Self {
+        let mut model = Self {
             artifact: artifact.clone(),
-            shards,
+            shards: Vec::new(),
             context: compiled.shape().past,
-        })
+            rescorer: None,
+            successors: block_on(artifact.successors())?,
+        };
+        if let Some(head) = artifact.plan.rough_head() {
+            model.rescorer = Some(Rescorer::new(block_on(artifact.weight(head))?));
+        }
+        for index in 0..compiled.manifest.shards.len() {
+            model.shards.push(compiled.load(runtime, artifact, index)?);
+        }
+        Ok(model)
     }
 
     /// The most tokens that the graphs take at once.
@@ -41,36 +54,58 @@ impl Htp {
         self.shards[0].width()
     }
 
-    /// Runs at most [`Htp::width`] tokens through every shard, and returns the logits of the `wanted` rows.
-    async fn run_chunk(
+    fn layers(&mut self) -> &mut [Shard] {
+        let count = self.shards.len() - 1;
+        &mut self.shards[..count]
+    }
+
+    fn head(&mut self) -> &mut Shard {
+        self.shards.last_mut().expect("a model has a head")
+    }
+
+    fn check_room(&self, end: usize) -> Result<()> {
+        ensure!(
+            end <= self.context,
+            Input,
+            "the context of {} tokens is full",
+            self.context
+        );
+        Ok(())
+    }
+
+    /// Takes at most [`Htp::width`] tokens through the layers, and returns what they give the head. No cache changes.
+    async fn compute_layers(
         &mut self,
         position: usize,
         tokens: &[u32],
-        wanted: Range<usize>,
+        tree: Option<&Tree>,
     ) -> Result<Vec<f32>> {
-        let table = self
-            .artifact
-            .plan
-            .network
-            .graph(TEXT_GRAPH)
-            .table()
-            .expect("a language model reads tokens");
+        let table = self.artifact.plan.network.graph(TEXT_GRAPH).table();
+        let table = table.expect("a language model reads tokens");
         let mut signal = self.artifact.rows(table, tokens).await?;
-        let (last, earlier) = self.shards.split_last_mut().expect("a model has a shard");
-        for shard in earlier {
-            signal = shard.run(position, tokens.len(), &signal, 0..tokens.len())?;
+        for shard in self.layers() {
+            shard.compute(position, tokens.len(), tree, &signal)?;
+            signal = shard.read(0..tokens.len(), |role| role == Role::Hidden);
         }
-        if last.has_state() {
-            return last.run(position, tokens.len(), &signal, wanted);
+        Ok(signal)
+    }
+
+    /// Adds some rows of the last step to the caches, from `position` on.
+    fn keep(&mut self, rows: Range<usize>, position: usize) {
+        for shard in self.layers() {
+            shard.keep(rows.clone(), position);
         }
-        let row_len = signal.len() / tokens.len();
-        let wanted_rows = &signal[wanted.start * row_len..wanted.end * row_len];
-        let mut logits = Vec::new();
-        for rows in wanted_rows.chunks(last.width() * row_len) {
-            let count = rows.len() / row_len;
-            append(&mut logits, last.run(position, count, rows, 0..count)?);
+    }
+
+    /// The logits of some rows that the head has just computed.
+    fn logits(&mut self, rows: Range<usize>) -> Vec<f32> {
+        let head = self.head();
+        let input = head.read(rows.clone(), |role| role == Role::HeadInput);
+        let mut logits = head.read(rows, |role| role == Role::Logits);
+        if let Some(rescorer) = &self.rescorer {
+            rescorer.rescore(&input, &mut logits);
         }
-        Ok(logits)
+        logits
     }
 
     /// The time spent inside QNN so far.
@@ -104,6 +139,10 @@ impl Step for Htp {
         }
     }
 
+    fn successors(&self) -> &Successors {
+        &self.successors
+    }
+
     fn rest(&mut self) {
         for shard in &mut self.shards {
             shard.rest();
@@ -111,36 +150,44 @@ impl Step for Htp {
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
-        ensure!(
-            position + tokens.len() <= self.context,
-            Input,
-            "the context of {} tokens is full",
-            self.context
-        );
+        let end = position + tokens.len();
+        self.check_room(end)?;
         let width = self.width();
         let mut logits = Vec::new();
-        for (index, chunk) in tokens.chunks(width).enumerate() {
-            let start = index * width;
-            let is_last_chunk = start + chunk.len() == tokens.len();
-            let rows = match wanted {
-                Logits::All => 0..chunk.len(),
-                Logits::Last if is_last_chunk => chunk.len() - 1..chunk.len(),
-                Logits::Last => 0..0,
+        for (start, chunk) in (position..).step_by(width).zip(tokens.chunks(width)) {
+            let signal = self.compute_layers(start, chunk, None).await?;
+            self.keep(0..chunk.len(), start);
+
+            let row_len = signal.len() / chunk.len();
+            let wanted_rows = match wanted {
+                Logits::All => &signal[..],
+                Logits::Last if start + chunk.len() == end => &signal[signal.len() - row_len..],
+                Logits::Last => &[],
             };
-            append(
-                &mut logits,
-                self.run_chunk(position + start, chunk, rows).await?,
-            );
+            for rows in wanted_rows.chunks(self.head().width() * row_len) {
+                let count = rows.len() / row_len;
+                self.head().compute(0, count, None, rows)?;
+                append(&mut logits, self.logits(0..count));
+            }
         }
         Ok(logits)
     }
-}
 
-/// Most steps have one part, whose logits are then not copied.
-fn append(logits: &mut Vec<f32>, part: Vec<f32>) {
-    if logits.is_empty() {
-        *logits = part;
-    } else {
-        logits.extend(part);
+    /// The host reads, scores and caches only the rows that are reached.
+    async fn check(&mut self, position: usize, tree: &Tree, choose: &mut Choose<'_>) -> Result<()> {
+        let tokens = tree.tokens();
+        let deepest = (0..tokens.len()).map(|row| tree.depth(row)).max();
+        self.check_room(position + deepest.unwrap_or_default() + 1)?;
+        let signal = self.compute_layers(position, tokens, Some(tree)).await?;
+        self.head().compute(0, tokens.len(), None, &signal)?;
+
+        let mut row = Tree::ROOT;
+        while let Some(next) = choose(self.logits(row..row + 1)) {
+            row = next;
+        }
+        for run in tree.path(row).chunk_by(|a, b| a + 1 == *b) {
+            self.keep(run[0]..run[0] + run.len(), position + tree.depth(run[0]));
+        }
+        Ok(())
     }
 }

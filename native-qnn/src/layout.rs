@@ -25,6 +25,8 @@ const MEGABYTE: u64 = 1_000_000;
 const SHARD_BYTES: u64 = 420 * MEGABYTE;
 /// A phone has far less memory to compile in.
 const DEVICE_SHARD_BYTES: u64 = 120 * MEGABYTE;
+/// The time to compile a graph grows faster than its layers do.
+const SHARD_LAYERS: usize = 6;
 /// Weights may take this much of the 3.5 GB that one process can address on the NPU.
 const NPU_WEIGHT_BYTES: u64 = 3000 * MEGABYTE;
 /// The search for the smallest shards raises its limit by one part in this many at each try.
@@ -171,6 +173,7 @@ impl CompileOptions {
             SHARD_BYTES
         };
         let needed = total_bytes(blocks).div_ceil(shard_bytes) as usize;
+        let needed = needed.max(blocks.len().div_ceil(SHARD_LAYERS));
         self.shards.unwrap_or(needed.min(blocks.len()))
     }
 }

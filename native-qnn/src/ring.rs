@@ -2,50 +2,90 @@
 
 use std::ops::Range;
 
+use hexquant_core::runtime::Tree;
+
 use crate::buffer::{Buffer, fill};
 
 /// This is far below any score, and still finite in fp16 after a score is added. Integer masks saturate.
 const MASKED: f32 = -30_000.0;
 
-/// Lets each row of a step see itself and the rows before it, up to `window` rows in all if there is one.
+/// The rows of attention that a graph computes in one step.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    /// The first is this row of the stream.
+    pub start: usize,
+    pub len: usize,
+    /// The first rows may form a tree. Any other row follows the one before it.
+    pub tree: Option<&'a Tree>,
+}
+
+impl Rows<'_> {
+    /// The rows of the step that lead to `row` and include it, if it is in a tree.
+    fn path(&self, row: usize) -> Option<&[usize]> {
+        let tree = self.tree.filter(|tree| row < tree.tokens().len())?;
+        Some(tree.path(row))
+    }
+
+    /// Which row of the stream each one stands for.
+    pub fn in_stream(&self) -> impl Iterator<Item = usize> {
+        let depth = |row| self.path(row).map_or(row, |path| path.len() - 1);
+        (0..self.len).map(move |row| self.start + depth(row))
+    }
+}
+
+/// Lets each row of a step see itself and the rows that lead to it, up to `window` rows in all if there is one.
 /// A line of the mask has an element for each place in the ring, and then one for each row of the step.
-pub fn write_mask(mask: &mut Buffer, step: Range<usize>, past: usize, window: Option<usize>) {
+pub fn write_mask(mask: &mut Buffer, step: Rows, past: usize, window: Option<usize>) {
     let seen = mask.port.encode(&[0.0]);
     let hidden = mask.port.encode(&[MASKED]);
     let element_bytes = seen.len();
-    let line_bytes = (past + step.len()) * element_bytes;
-    for (index, line) in mask.bytes().chunks_mut(line_bytes).enumerate() {
-        // The step's rows repeat, once for each head that shares the keys.
-        let row = step.start + index % step.len();
-        let oldest = window.map_or(0, |window| (row + 1).saturating_sub(window));
+    let lines = mask.bytes().chunks_mut((past + step.len) * element_bytes);
+    // The step's rows repeat, once for each head that shares the keys.
+    let rows = Vec::from_iter(step.in_stream().enumerate());
+    for (line, &(row, stream_row)) in lines.zip(rows.iter().cycle()) {
+        fill(line, &hidden);
+        let mut show = |places: Range<usize>| {
+            let bytes = places.start * element_bytes..places.end * element_bytes;
+            fill(&mut line[bytes], &seen);
+        };
+        let oldest = window.map_or(0, |window| (stream_row + 1).saturating_sub(window));
 
         let cached_start = oldest % past;
         let cached_end = cached_start + step.start.saturating_sub(oldest).min(past);
-        let before_wrapping = cached_start..cached_end.min(past);
-        let after_wrapping = 0..cached_end.saturating_sub(past);
-        let fresh_start = past + oldest.saturating_sub(step.start);
-        let fresh_end = past + (row - step.start) + 1;
+        show(cached_start..cached_end.min(past));
+        // The rest has wrapped round.
+        show(0..cached_end.saturating_sub(past));
 
-        fill(line, &hidden);
-        for places in [before_wrapping, after_wrapping, fresh_start..fresh_end] {
-            let bytes = places.start * element_bytes..places.end * element_bytes;
-            fill(&mut line[bytes], &seen);
+        let least_depth = oldest.saturating_sub(step.start);
+        match step.path(row) {
+            Some(path) => {
+                for ancestor in &path[least_depth..] {
+                    show(past + ancestor..past + ancestor + 1);
+                }
+            }
+            None => show(past + least_depth..past + row + 1),
         }
     }
 }
 
-/// Writes the first rows of a step into the cache, as `rows` of the stream. A step never straddles the ring's end.
-pub fn append(cache: &mut Buffer, new: &mut Buffer, position_axis: usize, rows: Range<usize>) {
+/// Writes some `rows` of a step into the cache, as the stream's rows from `first` on. They never straddle the ring's end.
+pub fn append(
+    cache: &mut Buffer,
+    new: &mut Buffer,
+    position_axis: usize,
+    rows: Range<usize>,
+    first: usize,
+) {
     let past = cache.port.shape[position_axis];
     let step_len = new.port.shape[position_axis];
     let row_elements: usize = new.port.shape[position_axis + 1..].iter().product();
     let row_bytes = row_elements * new.port.element_bytes();
-    let start = rows.start % past * row_bytes;
+    let start = first % past * row_bytes;
     let len = rows.len() * row_bytes;
 
     let stored_lines = cache.bytes().chunks_exact_mut(past * row_bytes);
     let new_lines = new.bytes().chunks_exact(step_len * row_bytes);
-    let lines = stored_lines.zip(new_lines);
+    let lines = stored_lines.zip(new_lines.map(|line| &line[rows.start * row_bytes..]));
     match len {
         // A key is one value in each of thousands of lines. A copy of a fixed length spares a call for each.
         1 => lines.for_each(|(stored, new)| stored[start] = new[0]),

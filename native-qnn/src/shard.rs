@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 use hexquant_core::Result;
 use hexquant_core::export::onnx::{Port, Role, Shape};
 use hexquant_core::graph::Network;
+use hexquant_core::runtime::Tree;
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::{IoBinding, Session};
 
 use crate::buffer::Buffer;
 use crate::compiled::{CompiledGraph, CompiledShard, Manifest};
 use crate::layout::fastest_fit;
+use crate::ring::Rows;
 use crate::session::{Sharing, failed, vote_for_power};
 use crate::{Runtime, Soc, ring};
 
@@ -26,12 +28,14 @@ pub struct Shard {
     rate: usize,
     /// Graphs share the buffer of any port that they have in common.
     buffers: Vec<Buffer>,
-    /// This is `None` only while the shard is dropped.
     /// For each buffer, all that have its name. Those of a cache are its copies for each context.
     namesakes: Vec<Vec<usize>>,
+    /// This is `None` only while the shard is dropped.
     allocator: Option<Allocator>,
     /// The graph of the longest step comes first.
     graphs: Vec<LoadedGraph>,
+    /// The place of the graph that ran last.
+    latest: usize,
     is_bursting: bool,
     /// The time spent inside QNN.
     pub busy: Duration,
@@ -76,6 +80,7 @@ impl Shard {
             buffers,
             graphs,
             allocator: Some(allocator),
+            latest: 0,
             is_bursting: false,
             busy: Duration::ZERO,
         })
@@ -89,11 +94,6 @@ impl Shard {
     /// The positions of its shortest step.
     pub fn least_width(&self) -> usize {
         self.graphs[self.graphs.len() - 1].shape.tokens
-    }
-
-    /// Whether later steps depend on this one. If they don't, it need run only for the positions that are read.
-    pub fn has_state(&self) -> bool {
-        self.buffers.iter().any(|buffer| is_state(&buffer.port))
     }
 
     fn shapes(&self) -> Vec<Shape> {
@@ -115,39 +115,82 @@ impl Shard {
         Ok(())
     }
 
-    /// Runs `count` positions of `signal`, and returns the output of the `wanted` ones. Codes go frame by frame.
-    pub fn run(
+    /// Runs `count` positions of `signal`, keeps them all, and returns their output. Codes go frame by frame.
+    pub fn run(&mut self, position: usize, count: usize, signal: &[f32]) -> Result<Vec<f32>> {
+        self.compute(position, count, None, signal)?;
+        self.keep(0..count, position);
+        Ok(self.read(0..count, |role| role != Role::HeadInput))
+    }
+
+    /// Runs `count` positions, which follow one another unless they form a `tree`. The state does not change.
+    pub fn compute(
         &mut self,
         position: usize,
         count: usize,
+        tree: Option<&Tree>,
         signal: &[f32],
-        wanted: Range<usize>,
-    ) -> Result<Vec<f32>> {
+    ) -> Result<()> {
         if !self.is_bursting {
             self.vote(true)?;
         }
-        let index = fastest_fit(&self.shapes(), position, count);
-        let longest_past = self.graphs[0].shape.past;
-        let graph = &mut self.graphs[index];
+        self.latest = fastest_fit(&self.shapes(), position, count);
+        let graph = &mut self.graphs[self.latest];
 
         // The graph computes its whole step, but only the rows of the first `count` positions mean anything.
-        let first_row = position * self.rate;
-        let computed_rows = first_row..first_row + graph.shape.tokens * self.rate;
-        let real_rows = first_row..first_row + count * self.rate;
-        graph.write_inputs(&mut self.buffers, &self.model, signal, computed_rows)?;
+        let rows = Rows {
+            start: position * self.rate,
+            len: graph.shape.tokens * self.rate,
+            tree,
+        };
+        graph.write_inputs(&mut self.buffers, &self.model, signal, rows)?;
 
         // Taking turns costs a device nothing, since it has one NPU.
-        let turn = self.runtime.turn();
+        let _turn = self.runtime.turn();
         let start = Instant::now();
         graph
             .session
             .run_binding(&graph.binding)
             .map_err(|cause| self.runtime.explained(cause, Some(self.soc)))?;
         self.busy += start.elapsed();
-        drop(turn);
+        Ok(())
+    }
 
-        graph.update_state(&mut self.buffers, &self.namesakes, real_rows, longest_past);
-        Ok(graph.read_outputs(&mut self.buffers, wanted))
+    /// Adds some positions of the last step to the state, from `position` on.
+    pub fn keep(&mut self, kept: Range<usize>, position: usize) {
+        self.graphs[self.latest].update_state(
+            &mut self.buffers,
+            &self.namesakes,
+            kept.start * self.rate..kept.end * self.rate,
+            position * self.rate,
+            self.graphs[0].shape.past,
+        );
+    }
+
+    /// Some positions of the last step's outputs, one output after another.
+    pub fn read(&mut self, positions: Range<usize>, is_wanted: impl Fn(Role) -> bool) -> Vec<f32> {
+        let graph = &self.graphs[self.latest];
+        let mut result = Vec::new();
+        for &index in &graph.outputs {
+            let buffer = &mut self.buffers[index];
+            if is_state(&buffer.port) || !is_wanted(buffer.port.role) {
+                continue;
+            }
+            let port = buffer.port.clone();
+            let bytes = buffer.bytes();
+            let position_bytes = bytes.len() / graph.shape.tokens;
+            let wanted = positions.start * position_bytes..positions.end * position_bytes;
+            append(&mut result, port.decode(&bytes[wanted]));
+        }
+        result
+    }
+}
+
+/// Most results have one part, whose values are then not copied.
+pub fn append(result: &mut Vec<f32>, part: Vec<f32>) {
+    if result.is_empty() {
+        *result = part;
+    } else {
+        result.extend(part);
     }
 }
 
@@ -200,7 +243,7 @@ impl LoadedGraph {
         buffers: &mut [Buffer],
         model: &Network,
         signal: &[f32],
-        rows: Range<usize>,
+        rows: Rows,
     ) -> Result<()> {
         let starts_stream = rows.start == 0;
         for &index in &self.inputs {
@@ -210,15 +253,20 @@ impl LoadedGraph {
                 Role::Codes { codebook } => buffer.write(&[signal[codebook]]),
                 Role::Rotary(phase) => {
                     let rope = &model.ropes[buffer.port.index];
-                    buffer.write(&rope.table(phase, rows.clone()));
+                    let table_of = |row| rope.table(phase, row..row + 1);
+                    buffer.write(&Vec::from_iter(rows.in_stream().flat_map(table_of)));
                 }
                 Role::Mask => {
                     let window = model.masks()[buffer.port.index].window();
-                    ring::write_mask(buffer, rows.clone(), self.shape.past, window);
+                    ring::write_mask(buffer, rows, self.shape.past, window);
                 }
                 Role::Start => buffer.write(&[f32::from(starts_stream)]),
                 Role::History if starts_stream => buffer.clear(),
-                Role::History | Role::Cache { .. } | Role::Zeros | Role::Logits => {}
+                Role::History
+                | Role::Cache { .. }
+                | Role::Zeros
+                | Role::Logits
+                | Role::HeadInput => {}
             }
             self.binding
                 .bind_input(&buffer.port.name, &buffer.tensor)
@@ -227,12 +275,14 @@ impl LoadedGraph {
         Ok(())
     }
 
-    /// Moves what a step added to the state into the next step's inputs. Both list the state in the same order.
+    /// Moves some `rows` of a step into the next step's inputs, as the stream's rows from `start` on.
+    /// Inputs and outputs list the state in the same order.
     fn update_state(
         &self,
         buffers: &mut [Buffer],
         namesakes: &[Vec<usize>],
         rows: Range<usize>,
+        start: usize,
         longest_past: usize,
     ) {
         let inputs = state_among(&self.inputs, buffers);
@@ -248,39 +298,21 @@ impl LoadedGraph {
                 };
                 // A shorter cache keeps the start of the text, so that any step may go back to it.
                 let len = past.port.shape[position_axis];
-                let end = if len < longest_past {
-                    rows.end.min(len)
-                } else {
-                    rows.end
-                };
-                if rows.start < end {
-                    ring::append(past, new, position_axis, rows.start..end);
+                let mut count = rows.len();
+                if len < longest_past {
+                    count = count.min(len.saturating_sub(start));
+                }
+                if count > 0 {
+                    ring::append(
+                        past,
+                        new,
+                        position_axis,
+                        rows.start..rows.start + count,
+                        start,
+                    );
                 }
             }
         }
-    }
-
-    /// The `wanted` positions of each output that is not state, one output after another.
-    fn read_outputs(&self, buffers: &mut [Buffer], wanted: Range<usize>) -> Vec<f32> {
-        let mut result = Vec::new();
-        for &index in &self.outputs {
-            let buffer = &mut buffers[index];
-            if is_state(&buffer.port) {
-                continue;
-            }
-            let port = buffer.port.clone();
-            let bytes = buffer.bytes();
-            let position_bytes = bytes.len() / self.shape.tokens;
-            let wanted_bytes = wanted.start * position_bytes..wanted.end * position_bytes;
-            let values = port.decode(&bytes[wanted_bytes]);
-            // Most graphs have one such output, whose values are then not copied.
-            if result.is_empty() {
-                result = values;
-            } else {
-                result.extend(values);
-            }
-        }
-        result
     }
 }
 

@@ -43,12 +43,24 @@ const ELITE_GEN_5: Published = Published {
     decode: 75.5,
     prefill: 4604.0,
 };
-const PUBLISHED: [Published; 3] = [X_ELITE, ELITE, ELITE_GEN_5];
+const PUBLISHED: [Published; 4] = [QCS9100, X_ELITE, ELITE, ELITE_GEN_5];
+
+/// Qualcomm publishes no such speed for the first chip of each pair. The second is the nearest that has one.
+/// The smaller chips are left out, since they may be half as fast as any of these.
+const NEAREST: [(&str, &str); 5] = [
+    ("SM8550", "QCS9100"),
+    ("QCS8550", "QCS9100"),
+    ("SM8650", "SC8380XP"),
+    ("SM8845", "SM8750"),
+    ("SM8975", "SM8850"),
+];
 
 /// How to price graphs for one chip.
 pub(crate) struct Pricing {
     /// QNN prices the graphs for this chip.
     pub priced: Soc,
+    /// The chip is taken to be as fast as this one, for want of a figure of its own.
+    pub taken_as: Option<&'static str>,
     /// The time of a reply's step is multiplied by this.
     pub step_factor: f64,
     /// The time of a prompt is multiplied by this.
@@ -60,17 +72,18 @@ impl Pricing {
         if PRICED.contains(&soc.part) {
             return Ok(Self {
                 priced: soc,
+                taken_as: None,
                 step_factor: 1.0,
                 prompt_factor: 1.0,
             });
         }
-        let Some(published) = PUBLISHED
-            .iter()
-            .find(|published| published.part == soc.part)
-        else {
-            let parts = PRICED
-                .into_iter()
-                .chain(PUBLISHED.map(|published| published.part));
+        let nearest = NEAREST.into_iter().find(|(part, _)| *part == soc.part);
+        let taken_as = nearest.map(|(_, other)| other);
+        let part = taken_as.unwrap_or(soc.part);
+        let Some(published) = PUBLISHED.iter().find(|published| published.part == part) else {
+            let scaled = PUBLISHED.map(|published| published.part);
+            let others = scaled.into_iter().filter(|part| !PRICED.contains(part));
+            let parts = PRICED.into_iter().chain(others);
             return Err(error!(
                 Unsupported,
                 "QNN can't price graphs for {}, and we know of no published speed to scale by. Choose the nearest of {}.",
@@ -81,6 +94,7 @@ impl Pricing {
         // This is the priced chip whose estimates come closest to what is published for it.
         Ok(Self {
             priced: QCS9100.part.parse()?,
+            taken_as,
             step_factor: QCS9100.decode / published.decode,
             prompt_factor: QCS9100.prefill / published.prefill,
         })

@@ -157,7 +157,7 @@ fn run(shard: &mut Shard, input: &[f32], positions: usize) -> Result<Vec<f32>> {
     let mut output = Vec::new();
     for (index, rows) in input.chunks(width * row_len).enumerate() {
         let count = rows.len() / row_len;
-        output.extend(shard.run(index * width, count, rows, 0..count)?);
+        output.extend(shard.run(index * width, count, rows)?);
     }
     Ok(output)
 }

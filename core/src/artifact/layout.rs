@@ -18,6 +18,7 @@ use crate::{Result, ensure, error};
 
 pub const FORMAT_VERSION: u32 = 2;
 pub(super) const MANIFEST_KEY: &str = "hexquant";
+pub(super) const SUCCESSORS: &str = "successors";
 pub(super) const TOKENIZER: &str = "tokenizer";
 pub(super) const TRAILER: &str = "trailer";
 /// A checksum's entry in the trailer has this much punctuation.
@@ -116,7 +117,12 @@ impl TensorNames {
 }
 
 /// The header, which follows from the plan alone, so that the file can be written front to back.
-pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Header {
+pub(super) fn header(
+    plan: &Plan,
+    manifest: String,
+    successors_len: usize,
+    tokenizer_len: usize,
+) -> Header {
     const WORD_BYTES: usize = size_of::<u32>();
     let mut header = Header {
         metadata: [(MANIFEST_KEY.into(), manifest)].into(),
@@ -140,6 +146,9 @@ pub(super) fn header(plan: &Plan, manifest: String, tokenizer_len: usize) -> Hea
             "U8",
             &[weight.outputs, WORD_BYTES * code_words],
         );
+    }
+    if successors_len > 0 {
+        header.push(SUCCESSORS.into(), "U8", &[successors_len]);
     }
     header.push(TOKENIZER.into(), "U8", &[tokenizer_len]);
     header

@@ -17,7 +17,7 @@ pub use layout::{FORMAT_VERSION, Manifest, Provenance, compress_tokenizer, has_s
 pub use probe::Probe;
 pub use writer::{Extras, Writer};
 
-use self::layout::{TOKENIZER, TensorNames};
+use self::layout::{SUCCESSORS, TOKENIZER, TensorNames};
 use crate::backend::{Backend, Matrix};
 use crate::checksum::checksum;
 use crate::graph::{Node, WeightId};
@@ -29,6 +29,7 @@ use crate::recipe::{Plan, Summary};
 use crate::report::Report;
 use crate::safetensors::Header;
 use crate::text::Tokenizer;
+use crate::text::successors::Successors;
 use crate::{Error, ErrorKind, Result, error};
 
 /// An open artifact. Opening checks the header and the trailer, and each tensor is checked when it is read.
@@ -129,11 +130,20 @@ impl Artifact {
         tokenizer.map_err(|error| error.at(self.name()))
     }
 
+    /// The table that guesses are made from. It is empty if the file has none, as those of version 1 don't.
+    pub async fn successors(&self) -> Result<Successors> {
+        if !self.header.tensors.contains_key(SUCCESSORS) {
+            return Ok(Successors::default());
+        }
+        Ok(Successors::from_bytes(&self.tensor(SUCCESSORS).await?))
+    }
+
     /// Reads and checks every tensor.
     pub async fn verify(&self) -> Result<()> {
         for (id, ..) in self.plan.weights() {
             self.weight(id).await?;
         }
+        self.successors().await?;
         self.tensor(TOKENIZER).await?;
         Ok(())
     }
@@ -167,9 +177,8 @@ impl Artifact {
 #[async_trait(?Send)]
 impl WeightSource for Artifact {
     async fn resident(&self, program: &Program, node: &Node) -> Result<Resident> {
-        let packed = self
-            .weight(node.reads().expect("the node has a weight"))
-            .await?;
+        let id = node.reads().expect("the node has a weight");
+        let packed = self.plan.for_npu(id, self.weight(id).await?);
         Ok(Resident::packed(program, node, &packed))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::layout::{self, MANIFEST_KEY, TOKENIZER, TRAILER, Trailer};
+use super::layout::{self, MANIFEST_KEY, SUCCESSORS, TOKENIZER, TRAILER, Trailer};
 use super::{Artifact, FORMAT_VERSION, Manifest, version_1};
 use crate::checksum::checksum;
 use crate::io::{MAX_TEXT_BYTES, Source};
@@ -93,11 +93,12 @@ fn plan_of(manifest: &Manifest) -> Result<Plan> {
 }
 
 fn has_planned_tensors(header: &Header, trailer: &Trailer, plan: &Plan) -> bool {
-    let tokenizer_len = header
-        .tensors
-        .get(TOKENIZER)
-        .map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES));
-    let planned = layout::header(plan, String::new(), tokenizer_len as usize).tensors;
+    let len_of = |name: &str| {
+        let info = header.tensors.get(name);
+        info.map_or(0, |info| info.byte_len().min(MAX_TEXT_BYTES) as usize)
+    };
+    let planned =
+        layout::header(plan, String::new(), len_of(SUCCESSORS), len_of(TOKENIZER)).tensors;
     // The one tensor more is the trailer.
     header.tensors.len() == planned.len() + 1
         && planned.iter().all(|(name, info)| {

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use async_trait::async_trait;
 
 use super::Artifact;
-use super::layout::{TOKENIZER, TRAILER, TensorNames};
+use super::layout::{SUCCESSORS, TOKENIZER, TRAILER, TensorNames};
 use crate::io::{Sink, Source};
 use crate::{Error, Result, error};
 
 const NUMBER_BYTES: u64 = size_of::<u64>() as u64;
-const MAX_SPANS: usize = 8;
+const MAX_SPANS: usize = 16;
 const COPY_BYTES: u64 = 1 << 24;
 const ONLY_FOR_THE_HTP: &str = "a compiled folder's weights are only for the HTP";
 
@@ -31,11 +31,14 @@ struct KeptSpan {
 }
 
 impl Artifact {
-    /// The tensors of any embedding table, and the tokenizer.
+    /// The tensors of any embedding table and of a head that the host scores again, the successors and the tokenizer.
     fn host_tensors(&self) -> Vec<String> {
         let network = &self.plan.network;
+        let mut tables = Vec::from_iter(network.graphs.iter().filter_map(|graph| graph.table()));
+        tables.extend(self.plan.rough_head());
+        tables.dedup();
         let mut names = Vec::new();
-        for table in network.graphs.iter().filter_map(|graph| graph.table()) {
+        for table in tables {
             let TensorNames {
                 scales,
                 multipliers,
@@ -43,7 +46,7 @@ impl Artifact {
             } = TensorNames::of(&network[table]);
             names.extend([scales, multipliers, codes]);
         }
-        names.push(TOKENIZER.into());
+        names.extend([SUCCESSORS.into(), TOKENIZER.into()]);
         names.retain(|name| self.header.tensors.contains_key(name));
         names
     }

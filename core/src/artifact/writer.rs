@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::layout::{
-    self, FORMAT_VERSION, Manifest, Provenance, TOKENIZER, TRAILER, TensorNames, Trailer,
+    self, FORMAT_VERSION, Manifest, Provenance, SUCCESSORS, TOKENIZER, TRAILER, TensorNames,
+    Trailer,
 };
 use super::{Artifact, Probe};
 use crate::Result;
@@ -22,6 +23,8 @@ use crate::text::ChatConfig;
 #[derive(Clone, Default)]
 pub struct Extras {
     pub compressed_tokenizer: Vec<u8>,
+    /// The size of the table of successors, which only a language model has.
+    pub successors_bytes: usize,
     pub chat: ChatConfig,
     pub provenance: Provenance,
     pub licence: Option<String>,
@@ -49,6 +52,7 @@ impl Extras {
         let mut header = layout::header(
             plan,
             serde_json::json!(manifest).to_string(),
+            self.successors_bytes,
             self.compressed_tokenizer.len(),
         );
         let trailer_len = layout::trailer_len(plan, &header, self.probe_bytes);
@@ -153,6 +157,11 @@ impl Writer {
                 .await?;
         }
         self.add_tensor(names.codes, packed.code_bytes(rows)).await
+    }
+
+    /// It must come after the last weight.
+    pub async fn add_successors(&mut self, table: &[u8]) -> Result<()> {
+        self.add_tensor(SUCCESSORS.into(), table).await
     }
 
     /// Ends the weights, and returns the artifact as it stands: enough to run it, and so to report on it.

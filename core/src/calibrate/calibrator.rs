@@ -67,6 +67,8 @@ pub struct Solved {
     /// The weights are in the file's order.
     pub weights: Vec<(WeightId, PackedWeight)>,
     pub encodings: StoredEncodings,
+    /// A head brings the table that guesses are made from.
+    pub successors: Option<Vec<u8>>,
     /// The error that a block adds to a few positions, as a share of their size. The block that
     /// ends a codec's encoder has none, since its output is codebook indices.
     pub error: Option<f32>,
@@ -200,6 +202,7 @@ impl<'a> Calibrator<'a> {
         Ok(Solved {
             weights,
             encodings,
+            successors: None,
             error,
         })
     }

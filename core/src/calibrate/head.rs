@@ -5,7 +5,7 @@ use super::shared_input::shared_inputs;
 use super::solve::Solver;
 use super::statistics::{Rows, Statistics};
 use super::windows::{Window, WindowSet};
-use super::{Context, ranges};
+use super::{Context, ranges, successors};
 use crate::Result;
 use crate::backend::{Backend, Matrix};
 use crate::graph::{NodeId, Span};
@@ -26,6 +26,8 @@ pub async fn solve(
     let nodes = Span::single(head);
     let shared = shared_inputs(network, nodes).remove(0);
     let weight = &network[shared.first_weight(network)];
+
+    let successors = successors::table(context, shared.first_weight(network), windows).await?;
 
     let mut statistics = Statistics::new(backend, weight.inputs);
     let mut samples = Vec::new();
@@ -68,6 +70,7 @@ pub async fn solve(
     Ok(Solved {
         weights,
         encodings,
+        successors: Some(successors),
         error: None,
     })
 }

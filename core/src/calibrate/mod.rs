@@ -27,6 +27,7 @@ mod ranges;
 mod shared_input;
 mod solve;
 mod statistics;
+mod successors;
 mod windows;
 
 pub use calibrator::{Calibrator, Context, Milestone, Solved};

@@ -78,6 +78,9 @@ impl Draft {
         for (id, packed) in &solved.weights {
             self.writer.add_weight(*id, packed).await?;
         }
+        if let Some(table) = &solved.successors {
+            self.writer.add_successors(table).await?;
+        }
         self.encodings.extend(solved.encodings);
         Ok(())
     }

@@ -3,9 +3,11 @@
 mod activation;
 mod encodings;
 mod kv;
+mod rough_head;
 mod weight;
 
 pub use activation::{Affine, Encoding, Precision};
 pub use encodings::{Encodings, StoredEncodings};
 pub use kv::{CacheEncoding, KvFormat, TokenScale};
+pub use rough_head::{Likelihood, Rescorer, roughened};
 pub use weight::{BlockSize, MAX_MULTIPLIER, PackedWeight, WeightBits, WeightFormat, words_for};

@@ -6,6 +6,7 @@ mod conversions;
 mod encodings;
 mod plan;
 mod presets;
+mod rough_head;
 mod rule;
 mod summary;
 

@@ -9,8 +9,8 @@ use tokenizers::DecodeStream;
 
 use super::context::{check_prompt_fits, longest_context};
 use super::sampler::{discourage, sample};
-use super::speculation::guess;
-use super::{Logits, Prompt, Step};
+use super::speculation::Guesser;
+use super::{Logits, Prompt, Step, Tree};
 use crate::text::{ChatOptions, Sampling, Tokenizer};
 use crate::{Result, ensure, error};
 
@@ -100,6 +100,8 @@ pub struct Generation {
     position: usize,
     /// The last step chose these tokens, and they have not been given out yet.
     chosen: VecDeque<u32>,
+    /// These logits chose the latest token.
+    logits: Vec<f32>,
     generated: usize,
     steps: usize,
     /// How many guesses in a row have been right.
@@ -140,6 +142,7 @@ impl Generation {
             decoded: prompt.len(),
             tokens: prompt,
             chosen: VecDeque::new(),
+            logits: Vec::new(),
             steps: 0,
             streak: 0,
             position: 0,
@@ -237,57 +240,65 @@ impl Generation {
         text.map_err(|cause| error!(Input, "the tokenizer failed: {cause}"))
     }
 
-    /// Runs the tokens that the model has not seen, with any guesses after them, and chooses one token or more.
-    ///
-    /// Each token is drawn as it would be alone, so a guess only saves steps. A later step overwrites what a wrong
-    /// guess left in the cache.
+    /// Runs the prompt, or else the last token with any guesses after it, and chooses one token or more.
     async fn step(&mut self, model: &mut dyn Step) -> Result<()> {
-        let guesses = self.guesses(model);
-        let input = [&self.tokens[self.position..], &guesses].concat();
-        let wanted = if guesses.is_empty() {
-            Logits::Last
+        if self.steps == 0 {
+            let unseen = &self.tokens[self.position..];
+            let logits = model.step(self.position, unseen, Logits::Last).await?;
+            self.choose(logits);
         } else {
-            Logits::All
-        };
-        let mut all_logits = model.step(self.position, &input, wanted).await?;
-
-        let vocabulary_size = all_logits.len() / (guesses.len() + 1);
-        for (index, logits) in all_logits.chunks_mut(vocabulary_size).enumerate() {
-            discourage(logits, &self.sampling, &[&self.tokens, &guesses[..index]]);
-            let token = sample(logits, &self.sampling, &mut self.random);
-            self.chosen.push_back(token);
-            // The next row of logits follows from the guess, so it is of use only if the guess was right.
-            if guesses.get(index) != Some(&token) {
-                break;
-            }
+            self.check_guesses(model).await?;
         }
-        let were_all_right = !guesses.is_empty() && self.chosen.len() > guesses.len();
-        self.streak = if were_all_right {
-            self.streak + guesses.len()
-        } else {
-            0
-        };
         // The model has seen every chosen token but the last.
         self.position = self.tokens.len() + self.chosen.len() - 1;
         self.steps += 1;
         Ok(())
     }
 
-    /// The tokens to check in the next step. A step that runs the prompt gets none.
-    fn guesses(&self, model: &dyn Step) -> Vec<u32> {
+    /// Each token is drawn as it would be alone, so a guess only saves steps.
+    async fn check_guesses(&mut self, model: &mut dyn Step) -> Result<()> {
+        let tree = self.guesses(model);
+        let position = self.position;
+        let mut row = Tree::ROOT;
+        let mut follow = |logits| {
+            let token = self.choose(logits);
+            let mut guesses = tree.children(row);
+            row = guesses.find(|&guess| tree.tokens()[guess] == token)?;
+            Some(row)
+        };
+        model.check(position, &tree, &mut follow).await?;
+
+        let were_all_right = self.chosen.len() > tree.guess_count();
+        self.streak = if were_all_right {
+            self.streak + tree.guess_count()
+        } else {
+            0
+        };
+        Ok(())
+    }
+
+    fn choose(&mut self, mut logits: Vec<f32>) -> u32 {
+        let written = [&self.tokens[..], self.chosen.make_contiguous()];
+        discourage(&mut logits, &self.sampling, &written);
+        let token = sample(&logits, &self.sampling, &mut self.random);
+        self.chosen.push_back(token);
+        self.logits = logits;
+        token
+    }
+
+    fn guesses(&self, model: &dyn Step) -> Tree {
+        let guesser = Guesser {
+            table: model.successors(),
+            text: &self.tokens,
+            logits: &self.logits,
+        };
+        let count = match self.options.speculate {
+            Some(asked) => asked.min(model.guesses().most),
+            None => guesser.worthwhile(model.guesses(), self.streak),
+        };
         let context_room = model.context() - self.tokens.len();
         // A step chooses one token more than it has right guesses.
         let reply_room = self.options.max_tokens - self.generated - 1;
-        let wanted = self
-            .options
-            .speculate
-            .unwrap_or(model.guesses().worthwhile(self.streak));
-        let count = wanted.min(context_room).min(reply_room);
-        let prompt_has_run = self.position + 1 == self.tokens.len();
-        if count > 0 && prompt_has_run {
-            guess(&self.tokens, count)
-        } else {
-            Vec::new()
-        }
+        guesser.tree(count, context_room.min(reply_room))
     }
 }

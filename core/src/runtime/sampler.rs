@@ -68,8 +68,8 @@ fn ban(logits: &mut [f32], token: u32) {
 }
 
 /// Draws from the softmax of `logits / temperature`, among the top-k, then the top-p, and then those above min-p.
-/// At a temperature of zero it takes the largest logit. It may overwrite the logits.
-pub fn sample(logits: &mut [f32], sampling: &Sampling, random: &mut ChaCha8Rng) -> u32 {
+/// At a temperature of zero it takes the largest logit.
+pub fn sample(logits: &[f32], sampling: &Sampling, random: &mut ChaCha8Rng) -> u32 {
     let mut run_tops = Vec::with_capacity(logits.len().div_ceil(RUN));
     vectorized!(for run in logits.chunks(RUN) {
         run_tops.push(largest(run));
@@ -81,7 +81,7 @@ pub fn sample(logits: &mut [f32], sampling: &Sampling, random: &mut ChaCha8Rng) 
         return best;
     }
 
-    let weights = Weights::new(logits, run_tops, top, sampling.temperature);
+    let weights = Weights::new(logits.into(), run_tops, top, sampling.temperature);
     let chance = random.random::<f32>();
     let keeps_all = sampling.top_k == 0 && sampling.top_p == 1.0 && sampling.min_p == 0.0;
     let drawn = if keeps_all {
@@ -102,16 +102,16 @@ fn position_of(wanted: f32, values: &[f32]) -> usize {
 }
 
 /// Every token's weight, with a summary of each run.
-struct Weights<'a> {
-    tokens: &'a [f32],
+struct Weights {
+    tokens: Vec<f32>,
     run_tops: Vec<f32>,
     run_totals: Vec<f32>,
     total: f32,
 }
 
-impl<'a> Weights<'a> {
-    /// Turns the logits, and the largest of each run, into weights where they lie. `top` is the largest of all.
-    fn new(logits: &'a mut [f32], mut run_tops: Vec<f32>, top: f32, temperature: f32) -> Self {
+impl Weights {
+    /// Turns the logits, and the largest of each run, into weights. `top` is the largest of all.
+    fn new(mut logits: Vec<f32>, mut run_tops: Vec<f32>, top: f32, temperature: f32) -> Self {
         let inverse = temperature.recip().min(f32::MAX);
         let mut run_totals = Vec::with_capacity(run_tops.len());
         vectorized!({

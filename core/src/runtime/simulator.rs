@@ -8,8 +8,10 @@ use super::{Logits, Step};
 use crate::artifact::Artifact;
 use crate::backend::Backend;
 use crate::graph::{NodeId, Span};
-use crate::interpreter::{Activations, Input, Program, Stream};
+use crate::interpreter::{Activations, Input, Program, Resident, Stream};
 use crate::models::TEXT_GRAPH;
+use crate::quant::{Rescorer, roughened};
+use crate::text::successors::Successors;
 use crate::{Result, ensure};
 
 /// This many tokens go through at once, which bounds the memory of a long prompt.
@@ -20,6 +22,9 @@ pub struct Simulator {
     program: Program,
     stream: Stream,
     context: usize,
+    /// The host has this if the NPU's head is a rough one.
+    rescorer: Option<Rescorer>,
+    successors: Successors,
 }
 
 impl Simulator {
@@ -29,10 +34,11 @@ impl Simulator {
         artifact: &Artifact,
         context: usize,
     ) -> Result<Self> {
-        Self::within(artifact.summary().file_bytes, backend, artifact, context).await
+        Self::within(u64::MAX, backend, artifact, context).await
     }
 
     /// A simulator that holds at most `memory` bytes of weights, and reads the others again at every step.
+    /// A head that is scored again is held in any case.
     pub async fn within(
         mut memory: u64,
         backend: Arc<dyn Backend>,
@@ -49,9 +55,20 @@ impl Simulator {
             artifact.weight(table).await?;
         }
         let mut program = artifact.program(backend);
+        let mut rescorer = None;
+        if let Some(id) = artifact.plan.rough_head() {
+            let head = artifact.weight(id).await?;
+            let node = &network[graph.head.expect("a language model has a head")];
+            let rough = Resident::packed(&program, node, &roughened(&head));
+            program = program.with_weight(id, rough);
+            rescorer = Some(Rescorer::new(head));
+            // The rough copy is half as large as the head.
+            memory = memory.saturating_sub(artifact.plan.weight_bytes(id) * 3 / 2);
+        }
         // The head is the largest weight, so it gets its room first.
         for node in graph.nodes.ids().rev() {
             if let Some(weight) = network[node].reads()
+                && program.weight(weight).is_none()
                 && let Some(left) = memory.checked_sub(artifact.plan.weight_bytes(weight))
             {
                 memory = left;
@@ -63,6 +80,8 @@ impl Simulator {
             program,
             stream: Stream::with_context(context),
             context,
+            rescorer,
+            successors: artifact.successors().await?,
         })
     }
 
@@ -82,12 +101,31 @@ impl Simulator {
         }
         Ok(())
     }
+
+    /// Runs the head, which the activations must have reached.
+    async fn logits(&mut self, mut activations: Activations) -> Result<Vec<f32>> {
+        let input = activations.output().clone();
+        let after_head = activations.next_node().next();
+        self.run(&mut activations, after_head).await?;
+        let backend = self.program.backend();
+        let Some(rescorer) = &self.rescorer else {
+            return backend.read(activations.output()).await;
+        };
+        let mut both = backend.read_each(&[activations.output(), &input]).await?;
+        let mut logits = both.remove(0);
+        rescorer.rescore(&both[0], &mut logits);
+        Ok(logits)
+    }
 }
 
 #[async_trait(?Send)]
 impl Step for Simulator {
     fn context(&self) -> usize {
         self.context
+    }
+
+    fn successors(&self) -> &Successors {
+        &self.successors
     }
 
     async fn step(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Vec<f32>> {
@@ -117,8 +155,7 @@ impl Step for Simulator {
                 }
                 activations = activations.last_position(self.program.backend());
             }
-            self.run(&mut activations, head.next()).await?;
-            logits.extend(self.program.backend().read(activations.output()).await?);
+            logits.extend(self.logits(activations).await?);
         }
         Ok(logits)
     }

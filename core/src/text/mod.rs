@@ -7,6 +7,7 @@ mod records;
 mod replies;
 mod sampling;
 mod settings;
+pub mod successors;
 mod template;
 mod text_file;
 mod tiktoken;

@@ -5,12 +5,17 @@ use std::path::Path;
 use async_trait::async_trait;
 use hexquant_core::Result;
 use hexquant_core::export::onnx::{DECODE_TOKENS, HEAD_TOKENS};
-use hexquant_core::runtime::{Generation, GenerationOptions, Guesses, Logits, Prompt, Step};
+use hexquant_core::runtime::{
+    Choose, Generation, GenerationOptions, Guesses, Logits, Prompt, Step, Tree,
+};
+use hexquant_core::text::successors::Successors;
 use hexquant_qnn::{Device, Model, Settings};
 
 /// These everyday questions are model-written, one to a line.
 const QUESTIONS: &str = include_str!("questions.txt");
 const CONTEXT: usize = 512;
+/// With Llama 3.2 1B's shape and a short context, a long step is estimated to take this many decode steps.
+const LONG_STEP_COST: f64 = 1.6;
 
 struct Counted {
     simulator: Box<dyn Step>,
@@ -32,18 +37,26 @@ impl Step for Counted {
         }
     }
 
+    fn successors(&self) -> &Successors {
+        self.simulator.successors()
+    }
+
     async fn step(&mut self, position: usize, tokens: &[u32], logits: Logits) -> Result<Vec<f32>> {
-        let is_prompt = position == 0;
-        if !is_prompt && tokens.len() <= DECODE_TOKENS {
+        self.simulator.step(position, tokens, logits).await
+    }
+
+    async fn check(&mut self, position: usize, tree: &Tree, choose: &mut Choose<'_>) -> Result<()> {
+        if tree.tokens().len() <= DECODE_TOKENS {
             self.decode_steps += 1;
-        } else if !is_prompt {
+        } else {
             self.long_steps += 1;
         }
-        self.simulator.step(position, tokens, logits).await
+        self.simulator.check(position, tree, choose).await
     }
 }
 
-pub async fn count(path: &Path, temperature: Option<f32>) -> Result<()> {
+/// Prints the counts, and returns the tokens for the time of one decode step.
+pub async fn count(path: &Path, temperature: Option<f32>) -> Result<f64> {
     let settings = Settings {
         device: Device::Cpu,
         ..Settings::default()
@@ -76,5 +89,6 @@ pub async fn count(path: &Path, temperature: Option<f32>) -> Result<()> {
         counted.decode_steps,
         counted.long_steps
     );
-    Ok(())
+    let cost = counted.decode_steps as f64 + LONG_STEP_COST * counted.long_steps as f64;
+    Ok(tokens as f64 / cost)
 }

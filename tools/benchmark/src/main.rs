@@ -1,6 +1,7 @@
 //! One self-contained program for a machine with a GPU or an NPU. docs/performance.md has its figures.
 
 mod guesses;
+mod host;
 mod kernels;
 mod random;
 mod speed;
@@ -18,15 +19,9 @@ use hexquant_core::checkpoint::Checkpoint;
 use hexquant_core::io::MemoryWorkspace;
 use hexquant_core::job::{Options, quantize};
 use hexquant_core::recipe::Recipe;
-use hexquant_core::runtime::{Generation, GenerationOptions};
 use hexquant_qnn::files::DiskFolder;
 use hexquant_qnn::output::write_folder;
-use hexquant_qnn::{Device, Htp, Model, Runtime, Settings};
 use pollster::block_on;
-
-/// The host is timed over this many tokens, which follow a prompt of one arbitrary token.
-const TIMED_TOKENS: usize = 10;
-const PROMPT_TOKEN: u32 = 300;
 
 #[derive(Parser)]
 enum Command {
@@ -49,7 +44,14 @@ enum Command {
         fast: bool,
     },
     /// Print the estimated speed on the NPU of a few shapes of model
-    Speed,
+    Speed {
+        /// Also count the tokens that a step gives with this artifact, and so the tokens a second
+        #[arg(long, value_name = "ARTIFACT")]
+        guesses: Option<PathBuf>,
+        /// A command that prices the baseline, in place of the recorded figures
+        #[arg(last = true)]
+        peer: Vec<String>,
+    },
     /// Count the tokens that a step gives in everyday chat, with the HTP's way of guessing ahead
     Guesses {
         artifact: PathBuf,
@@ -57,10 +59,10 @@ enum Command {
         #[arg(long)]
         temperature: Option<f32>,
     },
-    /// Time what the host does in a decode step, outside the HTP call
+    /// Time what the host does in a decode step, outside the HTP call, with guessing and rescoring
     Host {
         artifact: PathBuf,
-        #[arg(long, default_value_t = 4096)]
+        #[arg(long, default_value_t = 2048)]
         context: usize,
     },
 }
@@ -84,12 +86,12 @@ fn main() -> Result<()> {
             let effort = if fast { Effort::Fast } else { Effort::Standard };
             block_on(quantize_on_gpu(&folder, &preset, effort))
         }
-        Command::Speed => block_on(speed::table()),
+        Command::Speed { guesses, peer } => block_on(speed::table(guesses.as_deref(), &peer)),
         Command::Guesses {
             artifact,
             temperature,
-        } => block_on(guesses::count(&artifact, temperature)),
-        Command::Host { artifact, context } => block_on(host_time(&artifact, context)),
+        } => block_on(guesses::count(&artifact, temperature)).map(drop),
+        Command::Host { artifact, context } => block_on(host::time(&artifact, context)),
     }
 }
 
@@ -115,37 +117,4 @@ async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<
         gpu.waits()
     );
     Ok(())
-}
-
-async fn host_time(path: &Path, context: usize) -> Result<()> {
-    let settings = Settings {
-        device: Device::Htp,
-        context: Some(context),
-        ..Settings::default()
-    };
-    let model = Model::open(path, settings)?;
-    let runtime = Runtime::get(None)?;
-    let compiled = model.compiled(model.language_options(context))?;
-    let mut htp = Htp::load(runtime, &model.artifact, &compiled)?;
-
-    let options = GenerationOptions {
-        max_tokens: TIMED_TOKENS,
-        speculate: Some(0),
-        ..GenerationOptions::default()
-    };
-    let tokenizer = model.artifact.tokenizer().await?;
-    let mut generation = Generation::new(&tokenizer, vec![PROMPT_TOKEN], options)?;
-    loop {
-        let start = Instant::now();
-        let busy_before = htp.busy();
-        let steps_before = generation.steps();
-        if generation.next(&mut htp).await?.is_none() {
-            return Ok(());
-        }
-        let elapsed = start.elapsed();
-        let inside = htp.busy() - busy_before;
-        let steps = generation.steps() - steps_before;
-        let outside = (elapsed - inside) / steps as u32;
-        println!("{:.3} ms outside the HTP call", 1e3 * outside.as_secs_f32());
-    }
 }

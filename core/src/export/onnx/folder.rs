@@ -43,7 +43,14 @@ pub async fn export(
             create("tokenizer.json")?
                 .append(tokenizer.definition.as_bytes())
                 .await?;
-            write_embeddings(artifact, table, create).await?;
+            write_table(artifact, table, "embeddings", create).await?;
+            if let Some(head) = artifact.plan.rough_head() {
+                let name = if head == table { "embeddings" } else { "head" };
+                interface["rescoring_table"] = json!(name);
+                if head != table {
+                    write_table(artifact, head, name, create).await?;
+                }
+            }
         }
     }
     write_json(create, "interface.json", &interface).await
@@ -88,15 +95,17 @@ fn positions_interface(network: &Network) -> Value {
     })
 }
 
-async fn write_embeddings(artifact: &Artifact, id: WeightId, create: &Create<'_>) -> Result<()> {
+/// Writes a weight as floats, in a file that is named after its one tensor.
+async fn write_table(
+    artifact: &Artifact,
+    id: WeightId,
+    name: &str,
+    create: &Create<'_>,
+) -> Result<()> {
     let table = artifact.weight(id).await?;
     let mut header = Header::default();
-    header.push(
-        "embeddings".into(),
-        "F32",
-        &[table.outputs(), table.inputs()],
-    );
-    let sink = create("embeddings.safetensors")?;
+    header.push(name.into(), "F32", &[table.outputs(), table.inputs()]);
+    let sink = create(&format!("{name}.safetensors"))?;
     sink.append(&header.to_bytes()).await?;
     for rows in artifact.plan.network[id].slices() {
         sink.append(bytemuck::cast_slice(&table.decode(rows)))

@@ -185,8 +185,12 @@ impl Lowering<'_> {
             Op::Embed(_) => builder.input("embeddings".into(), Role::Embeddings, &shape, encoding),
             Op::Audio => builder.input("audio".into(), Role::Audio, &shape, encoding),
             Op::Linear(weight) => {
-                let rows = codec::rows_for(builder, input(0), &network[weight]);
-                let product = builder.linear(&rows, &source.weight(weight).await?, encoding);
+                let mut rows = codec::rows_for(builder, input(0), &network[weight]);
+                if source.plan().rough_head() == Some(weight) {
+                    rows = builder.output("head_input".into(), Role::HeadInput, rows);
+                }
+                let packed = source.plan().for_npu(weight, source.weight(weight).await?);
+                let product = builder.linear(&rows, &packed, encoding);
                 builder.reshape(&product, &shape)
             }
             Op::History { rows, padding } => codec::history(builder, input(0), rows, padding),

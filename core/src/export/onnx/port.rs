@@ -11,6 +11,9 @@ pub enum Role {
     /// The tokens' rows of the embedding table.
     Embeddings,
     Logits,
+    /// What a 4-bit head multiplied. The host multiplies it by the 8-bit rows of the likely tokens.
+    #[serde(rename = "head-input")]
+    HeadInput,
     /// The residual stream, from one shard to the next.
     Hidden,
     Audio,

@@ -17,6 +17,7 @@ use crate::graph::EdgeRole;
 use crate::interpreter::Input;
 use crate::recipe::Plan;
 use crate::tasks::{DataRequest, Prepared, Quantizing};
+use crate::text::successors::{Entry, Successors};
 use crate::text::{ChatConfig, Corpus, DEFAULT_WINDOW_LEN, Tokenizer, Windows};
 
 /// No window of a built-in text is longer than this. The held-out text has about 5,000 tokens.
@@ -111,6 +112,7 @@ impl Text<'_> {
     fn extras_with(&self, tokenizer_definition: &str, chat: ChatConfig) -> Extras {
         Extras {
             compressed_tokenizer: compress_tokenizer(tokenizer_definition),
+            successors_bytes: Successors::capacity(self.0.vocab_size) * size_of::<Entry>(),
             chat,
             probe_bytes: probe::shape(self.0).bytes(),
             ..Extras::default()

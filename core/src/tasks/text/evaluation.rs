@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::backend::{Accuracy, Backend, Matrix};
+use super::head::{Patch, SimulatedHead, logits_of, scored_runs};
+use crate::backend::Accuracy;
 use crate::graph::{BlockRole, Graph};
 use crate::interpreter::{Activations, Loader, Program, WeightSource};
 use crate::models::TEXT_GRAPH;
@@ -13,8 +14,6 @@ use crate::tasks::{Scoring, clipping};
 use crate::text::Passage;
 use crate::{Result, ensure};
 
-/// The logits of this many positions are compared at once.
-const POSITIONS_AT_ONCE: usize = 512;
 /// The blocks take about this share of the time, and the head the rest.
 const BLOCKS_SHARE: f32 = 0.75;
 
@@ -28,13 +27,6 @@ struct Reference {
     loader: Loader,
     empty: Program,
     windows: Vec<Activations>,
-}
-
-/// A part of one window's logits.
-struct Patch {
-    window: usize,
-    positions: Range<usize>,
-    tokens: Range<usize>,
 }
 
 impl<'a> Evaluation<'a> {
@@ -204,33 +196,19 @@ impl<'a> Evaluation<'a> {
         program: &Program,
         simulated: &[Activations],
     ) -> Result<Vec<Tally>> {
-        let backend = program.backend();
-        let network = program.network();
-        let graph = network.graph(TEXT_GRAPH);
-        let head = self
-            .scoring
-            .artifact
-            .weight(
-                network
-                    .head_weight(graph)
-                    .expect("a language model has a head"),
-            )
-            .await?;
-        let mut loaded: Option<(Range<usize>, Matrix)> = None;
-        let logits = async |Patch {
-                                window,
-                                positions,
-                                tokens,
-                            }| {
-            loaded.take_if(|(own, _)| *own != tokens);
-            let (_, slice) = loaded.get_or_insert_with(|| {
-                let share = tokens.start as f32 / head.outputs() as f32;
-                (self.scoring.on_progress)(BLOCKS_SHARE + (1.0 - BLOCKS_SHARE) * share);
-                (tokens.clone(), backend.unpack_transposed(&head, tokens))
-            });
-            let mut logits = logits_of(backend, &simulated[window], positions, slice);
-            program.round(graph.output.edge, &mut logits);
-            backend.read(&logits).await
+        let Scoring {
+            artifact,
+            on_progress,
+            ..
+        } = self.scoring;
+        let mut head = SimulatedHead::load(artifact, program, simulated, self.windows).await?;
+        let vocabulary_size = artifact.language()?.vocab_size;
+        let logits = async |patch: Patch| {
+            if patch.window == 0 {
+                let share = patch.tokens.start as f32 / vocabulary_size as f32;
+                on_progress(BLOCKS_SHARE + (1.0 - BLOCKS_SHARE) * share);
+            }
+            head.logits(patch).await
         };
         self.compare(reference, 0..self.windows.len(), logits).await
     }
@@ -301,15 +279,6 @@ impl Reference {
     }
 }
 
-fn logits_of(
-    backend: &dyn Backend,
-    window: &Activations,
-    positions: Range<usize>,
-    head_slice: &Matrix,
-) -> Matrix {
-    backend.product(window.output().view().rows(positions), head_slice.view())
-}
-
 /// The error of the residual stream, as a share of its size. It is finite, as JSON needs.
 async fn layer_error(
     program: &Program,
@@ -332,16 +301,4 @@ async fn layer_error(
         .relative_errors(&[[found.output(), &expected]])
         .await?[0];
     Ok(squared.sqrt().min(f32::MAX))
-}
-
-/// The positions that count, in runs of at most [`POSITIONS_AT_ONCE`].
-fn scored_runs(window: &Passage) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    for position in (0..window.scored.len()).filter(|&position| window.scored[position]) {
-        match runs.last_mut() {
-            Some(run) if run.end == position && run.len() < POSITIONS_AT_ONCE => run.end += 1,
-            _ => runs.push(position..position + 1),
-        }
-    }
-    runs
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "quantizer")]
 mod calibration;
 mod evaluation;
+mod head;
 mod probe;
 #[cfg(feature = "quantizer")]
 mod report;

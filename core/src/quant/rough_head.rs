@@ -1,0 +1,149 @@
+//! A head that the NPU runs at four bits, and whose likely tokens the host scores again at eight.
+//!
+//! A step waits on memory, so this halves the head's time. The file holds only the 8-bit head, from which both follow.
+
+use super::{PackedWeight, WeightBits, WeightFormat};
+use crate::simd::{LANES, exp, lanes, largest, load, max, sum, vectorized};
+
+/// A token is scored again if its rough probability is above e to the minus this, which is six in a million.
+/// A fixed number of tokens would be too many for chat, and too few for text that is hard to predict.
+const DEPTH: f32 = 12.0;
+/// Four bits round normally distributed values best with a step of this many standard deviations.
+const STEP_DEVIATIONS: f32 = 0.34;
+/// The step is raised, if need be, so that a row's largest weight is at most this many steps.
+const MOST_STEPS: f32 = 14.0;
+/// Logits are searched in runs of this many, most of which have none that is likely.
+const RUN: usize = 64;
+
+/// Rounds an 8-bit head to four bits.
+pub fn roughened(head: &PackedWeight) -> PackedWeight {
+    let format = WeightFormat::PerChannel(WeightBits::Four);
+    let (words, _) = format.row_words(head.inputs());
+    let row_bytes = words * size_of::<u32>();
+    let mut codes = vec![0; head.outputs() * row_bytes];
+    let mut scales = head.scales().to_vec();
+    for (token, rough) in codes.chunks_mut(row_bytes).enumerate() {
+        scales[token] *= vectorized!(roughen_row(row_of(head, token), rough));
+    }
+    PackedWeight::new(format, head.inputs(), codes, Vec::new(), scales)
+        .expect("it follows from a sound weight")
+}
+
+#[inline(always)]
+fn row_of(head: &PackedWeight, token: usize) -> &[i8] {
+    bytemuck::cast_slice(head.code_bytes(token..token + 1))
+}
+
+/// Writes two codes to a byte, and returns their step in units of the 8-bit one.
+#[inline(always)]
+fn roughen_row(codes: &[i8], rough: &mut [u8]) -> f32 {
+    let energy: i32 = codes.iter().map(|&code| i32::from(code).pow(2)).sum();
+    let magnitudes = codes.iter().map(|code| code.unsigned_abs());
+    let deviation = (energy as f32 / codes.len() as f32).sqrt();
+    let least_step = f32::from(magnitudes.fold(1, u8::max)) / MOST_STEPS;
+    let step = max(STEP_DEVIATIONS * deviation, least_step);
+
+    // Rounding is done in integers with this many bits after the point, which is faster than in floats.
+    const FRACTION_BITS: u32 = 16;
+    let factor = ((1 << FRACTION_BITS) as f32 / step) as i32;
+    let nibble = |code: i8| {
+        let steps = (i32::from(code) * factor + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
+        steps.clamp(-8, 7) as u8 & 0xf
+    };
+    for (byte, &[low, high]) in rough.iter_mut().zip(codes.as_chunks().0) {
+        *byte = nibble(low) | nibble(high) << 4;
+    }
+    step
+}
+
+/// Adds up one position's rough logits, which may come in parts, to find which of them are likely.
+#[derive(Clone, Copy)]
+pub struct Likelihood {
+    top: f32,
+    /// The sum of the probabilities so far, where that of `top` counts as one.
+    total: f32,
+}
+
+impl Likelihood {
+    pub const EMPTY: Self = Self {
+        top: f32::MIN,
+        total: 0.0,
+    };
+
+    pub fn add(&mut self, logits: &[f32]) {
+        vectorized!({
+            let top = max(self.top, largest(logits));
+            let mut totals = [0.0; LANES];
+            for chunk in logits.chunks(LANES) {
+                let chunk = load(chunk, f32::MIN);
+                totals = lanes(|lane| totals[lane] + exp(chunk[lane] - top));
+            }
+            self.total = self.total * exp(self.top - top) + sum(&totals);
+            self.top = top;
+        });
+    }
+
+    /// The lowest logit that is scored again.
+    fn floor(self) -> f32 {
+        self.top + self.total.ln() - DEPTH
+    }
+}
+
+/// Holds the 8-bit head on the host.
+pub struct Rescorer {
+    head: PackedWeight,
+}
+
+impl Rescorer {
+    pub fn new(head: PackedWeight) -> Self {
+        assert_eq!(head.format().bits(), 8);
+        Self { head }
+    }
+
+    /// Corrects the likely logits of each position, given the rows of the head's `input` that made them.
+    pub fn rescore(&self, input: &[f32], logits: &mut [f32]) {
+        let rows = input.chunks(self.head.inputs());
+        for (input, logits) in rows.zip(logits.chunks_mut(self.head.outputs())) {
+            let mut likelihood = Likelihood::EMPTY;
+            likelihood.add(logits);
+            self.rescore_part(input, likelihood, 0, logits);
+        }
+    }
+
+    /// Does the same for some of one position's logits, which start at the token `first`.
+    pub fn rescore_part(
+        &self,
+        input: &[f32],
+        likelihood: Likelihood,
+        first: usize,
+        logits: &mut [f32],
+    ) {
+        let floor = likelihood.floor();
+        vectorized!(for (index, run) in logits.chunks_mut(RUN).enumerate() {
+            if largest(run) < floor {
+                continue;
+            }
+            for (token, logit) in (first + index * RUN..).zip(run) {
+                if *logit >= floor {
+                    *logit = self.exact_logit(input, token);
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn exact_logit(&self, input: &[f32], token: usize) -> f32 {
+        let codes = &row_of(&self.head, token)[..input.len()];
+        let (codes, last_codes) = codes.as_chunks::<LANES>();
+        let (values, last_values) = input.as_chunks::<LANES>();
+        let mut totals = [0.0; LANES];
+        for (codes, values) in codes.iter().zip(values) {
+            totals = lanes(|lane| totals[lane] + f32::from(codes[lane]) * values[lane]);
+        }
+        let mut total = sum(&totals);
+        for (&code, value) in last_codes.iter().zip(last_values) {
+            total += f32::from(code) * value;
+        }
+        total * self.head.scales()[token]
+    }
+}
