@@ -19,7 +19,7 @@ use crate::{EMULATED, GraphAudit, Runtime, Soc, is_newer};
 
 /// The manifest is written last, so a folder without it is unfinished.
 const MANIFEST: &str = "manifest.json";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// A binary is hashed in pieces of this many bytes, since it may be larger than a phone's free memory.
 const READ_LEN: usize = 1 << 20;
 

@@ -14,12 +14,12 @@ use hexquant_core::quant::{
 };
 use hexquant_core::recipe::{Recipe, preset_names};
 use hexquant_core::runtime::{
-    CodecSimulator, CodecStep, Generation, GenerationOptions, Logits, Step, StopReason,
+    CodecSimulator, CodecStep, Generation, GenerationOptions, Logits, Step, StopReason, Tree,
 };
 use hexquant_core::tasks::text::Evaluation;
 use hexquant_core::tasks::{codec, text};
 use hexquant_qnn::{
-    CompileOptions, Compiled, GraphAudit, Htp, HtpCodec, SOCS, Soc, provider_options,
+    CompileOptions, Compiled, GraphAudit, Htp, HtpCodec, Model, SOCS, Soc, provider_options, verify,
 };
 use on_emulator::*;
 use pollster::block_on;
@@ -193,6 +193,62 @@ fn rejected_guesses_and_a_full_context_change_no_token() {
         block_on(model.step(0, &too_many, Logits::Last)),
         &["context of 64 tokens is full"],
     );
+}
+
+/// Checks a tree whose right guesses are not its first ones, at several places, and goes on from each.
+#[test]
+fn a_tree_gives_the_bits_that_its_path_gives_alone() {
+    const WRONG: u32 = 9;
+    // Mistral's sliding window is shorter than the text.
+    for (model, kv) in [("tied", "int8"), ("mistral", "int8-per-token")] {
+        let recipe = format!("extends = '16a4w-block'\ndefault.kv = '{kv}'");
+        let artifact = quantized(&tiny(model), &quick(&recipe));
+        let tokens = sample_tokens(&artifact);
+        let mut model = on_htp(&artifact, SOC, CompileOptions::default());
+        let expected = decoded_logits(&mut model, &tokens, 0);
+        block_on(model.step(0, &vec![WRONG; tokens.len()], Logits::Last)).unwrap();
+
+        let mut found = Vec::new();
+        for (index, right) in tokens.chunks(3).enumerate() {
+            let mut tree = Tree::new(right[0]);
+            let wrong = tree.add(Tree::ROOT, WRONG);
+            let second = tree.add(Tree::ROOT, right[1]);
+            // Every other tree is too large for the decode graph.
+            if index % 2 == 1 {
+                tree.add(wrong, right[2]);
+            }
+            let mut path = [second, tree.add(second, right[2])].into_iter();
+            let mut follow = |logits| {
+                found.extend(logits);
+                path.next()
+            };
+            block_on(model.check(3 * index, &tree, &mut follow)).unwrap();
+        }
+        assert!(found == expected, "{kv}: {:.1} dB", sqnr(&expected, &found));
+    }
+}
+
+#[test]
+fn a_rough_head_is_scored_again_as_in_the_simulator() {
+    let tied = quantized(&with_large_vocabulary("tied"), &quick("16a4w-block"));
+    assert!(tied.plan.rough_head().is_some());
+    let tokens = sample_tokens(&tied);
+    let simulated = simulated_logits(&tied, &tokens);
+    let mut model = on_htp(&tied, SOC, CompileOptions::default());
+    let found = block_on(model.step(0, &tokens, Logits::All)).unwrap();
+    let decibels = sqnr(&simulated, &found);
+    assert!(decibels > least_decibels(&tied), "{decibels:.1} dB");
+
+    // A compiled folder must keep an untied head for the host, beside the embedding.
+    let untied = quantized(&with_large_vocabulary("llama2"), &quick("16a4w-block"));
+    let folder = tempfile::tempdir().unwrap();
+    let compiled = compiled(&untied, SOC, CompileOptions::default(), folder.path());
+    let stub = block_on(Model::read(folder.path())).unwrap();
+    let mut model = Htp::load(emulator(), &stub, &compiled).unwrap();
+    block_on(text::check_probe(&stub, &mut model)).unwrap();
+    drop(model);
+    let pieces = block_on(verify(emulator(), &untied, SOC, Some(&compiled), &|_| ())).unwrap();
+    assert!(pieces.iter().all(|piece| piece.agrees), "{pieces:?}");
 }
 
 fn share_that_is_equal(expected: &[u16], found: &[u16]) -> f64 {

@@ -76,6 +76,7 @@ fn a_layer_of_llama_is_as_fast_as_was_recorded() {
 #[test]
 fn a_chip_with_no_figure_to_go_by_is_refused_with_those_that_have_one() {
     let model = one_layer();
+    assert!(estimator(&model, "8 Gen 3").is_ok());
     let refusal = estimator(&model, "7s Gen 3").err().unwrap().message;
     assert!(
         refusal.contains("SM7635") && refusal.contains("SM8750"),

@@ -161,6 +161,33 @@ fn a_long_step_is_taken_only_while_guesses_keep_coming_right() {
 }
 
 #[test]
+fn a_tree_guesses_right_where_either_of_two_tokens_may_follow() {
+    const TOKENS: usize = 300;
+    fn coin(_: &[u32]) -> Vec<f32> {
+        let mut logits = favouring(70, 99.0);
+        logits[71] = 99.0;
+        logits
+    }
+    let reply_with = |guesses| {
+        let options = GenerationOptions {
+            temperature: Some(1.0),
+            speculate: Some(guesses),
+            ..up_to(TOKENS)
+        };
+        let mut generation = Generation::new(&tokenizer(), vec![70, 71], options).unwrap();
+        let mut model = scripted(500, coin);
+        let reply = block_on(generation.stream(&mut model, |_| true)).unwrap();
+        (reply, model.cache)
+    };
+    let (plain, plain_cache) = reply_with(0);
+    let (guessing, cache) = reply_with(3);
+    assert_eq!(guessing.text, plain.text);
+    assert!(cache.starts_with(&plain_cache));
+    // Three guesses in a row would give 1.875 tokens a step. The best tree gives 2.25.
+    assert!(2 * guessing.steps < TOKENS, "{} steps", guessing.steps);
+}
+
+#[test]
 fn top_k_and_top_p_draw_from_the_likeliest_in_proportion() {
     const DRAWS: usize = 4000;
     const TOKENS: [u32; 4] = [150, 70, 199, 71];

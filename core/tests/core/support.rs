@@ -27,6 +27,7 @@ use pollster::block_on;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 
 /// Each of these fixtures is a random model of a family or a layout other than that of `tied`.
 pub const FAMILIES: [&str; 8] = [
@@ -95,6 +96,44 @@ pub fn tied_with_an_outlier() -> Checkpoint {
     let mut files = read_files(&fixture("tied"));
     let table = weight_bytes(&mut files, "model.embed_tokens.weight");
     table[..outlier.len()].copy_from_slice(&outlier);
+    open_files(files).unwrap()
+}
+
+/// A tiny model whose vocabulary is large enough to get a rough head. Each added token is like one of the model's own,
+/// but less likely.
+pub fn with_large_vocabulary(name: &str) -> Checkpoint {
+    const VOCABULARY_SIZE: usize = 4200;
+    let mut files = read_files(&fixture(name));
+    edit_json(&mut files, "config.json", |config| {
+        config["vocab_size"] = VOCABULARY_SIZE.into();
+    });
+    edit_json(&mut files, "tokenizer.json", |tokenizer| {
+        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+        for id in vocabulary.len()..VOCABULARY_SIZE {
+            vocabulary.insert(format!("unused{id}"), id.into());
+        }
+    });
+    let original = files["model.safetensors"].clone();
+    let mut tensors = Vec::new();
+    for (name, tensor) in SafeTensors::deserialize(&original).unwrap().tensors() {
+        let mut shape = tensor.shape().to_vec();
+        let mut bytes = tensor.data().to_vec();
+        if name.contains("embed_tokens") || name.contains("lm_head") {
+            let own_values = tensor.data().as_chunks().0.iter().cycle();
+            let added = noise(0, (VOCABULARY_SIZE - shape[0]) * shape[1]);
+            for (&[low, high], noise) in own_values.zip(added) {
+                let value = f32::from_le_bytes([0, 0, low, high]);
+                bytes.extend(bf16_bytes(value * (0.4 + 0.2 * noise)));
+            }
+            shape[0] = VOCABULARY_SIZE;
+        }
+        tensors.push((name, tensor.dtype(), shape, bytes));
+    }
+    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
+        (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+    });
+    let widened = safetensors::serialize(views, None).unwrap();
+    files.insert("model.safetensors".into(), widened);
     open_files(files).unwrap()
 }
 
