@@ -58,6 +58,15 @@ fn every_family_and_layout_agrees_with_the_simulator() {
     }
 }
 
+#[test]
+fn qwens_balanced_keys_agree_with_the_simulator_in_an_8_bit_cache() {
+    let options = quick("extends = '16a8w'\ndefault.kv = 'int8'");
+    for family in ["qwen2", "qwen3"] {
+        let artifact = quantized(&qwen_with_key_outliers(family), &options);
+        assert_random_model_agrees(family, &artifact);
+    }
+}
+
 /// Sets one element of a bias in the first layer's attention.
 fn set_bias(files: &mut Files, projection: &str, value: f32) {
     const ELEMENT: usize = 7;
@@ -69,19 +78,26 @@ fn set_bias(files: &mut Files, projection: &str, value: f32) {
 /// Real Qwen2 models have such biases in their first layer. They leave few of a 16-bit range's steps for the rest.
 #[test]
 fn qwen2_with_biases_in_the_hundreds_is_as_the_simulator_says() {
-    for (query, key) in [(30.0, 300.0), (220.0, 300.0)] {
+    // The default cache comes with balanced and rotated keys, and a 16-bit one without.
+    let wide_cache = "extends = '16a8w'\ndefault.kv = 'int16'";
+    for (recipe, query, key) in [
+        ("16a8w", 30.0, 300.0),
+        ("16a8w", 220.0, 300.0),
+        (wide_cache, 30.0, 300.0),
+        (wide_cache, 220.0, 300.0),
+    ] {
         let mut files = read_files(&fixture("qwen2"));
         set_bias(&mut files, "q_proj", query);
         set_bias(&mut files, "k_proj", key);
         let reference = &open_files(files).unwrap();
-        let artifact = &quantized(reference, &quick("16a8w"));
+        let artifact = &quantized(reference, &quick(recipe));
         let windows = &held_out(artifact, 2, CONTEXT);
         let backend = &cpu();
         let evaluation = Evaluation::new(scoring(backend, artifact, reference), windows);
         let simulated = block_on(evaluation.simulate(None)).unwrap().kl;
         let mut model = on_htp(artifact, SOC, CompileOptions::default());
         let found = block_on(evaluation.run_on(&mut model)).unwrap().kl;
-        let figures = format!("{query} and {key}: a KL of {found} against {simulated}");
+        let figures = format!("{recipe:?}, {query} and {key}: a KL of {found} against {simulated}");
         println!("{figures}");
         // KL grows with the power of the noise. The HTP may add as much as the formats' own rounding has, and no more.
         assert!(found < 2.0 * simulated, "{figures}");

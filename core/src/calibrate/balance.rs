@@ -5,8 +5,8 @@
 
 use rayon::prelude::*;
 
-use super::Context;
 use super::windows::WindowSet;
+use super::{Context, key_balance};
 use crate::Result;
 use crate::graph::{Balance, Block, NodeId, Span};
 use crate::interpreter::{Activations, BalanceFactors, Program, Stream};
@@ -49,22 +49,28 @@ pub async fn load_balanced(
     samples: &[Activations],
 ) -> Result<Program> {
     let network = &context.plan.network;
+    let is_due = |edge| context.method.balances && block.nodes.contains(network.producer(edge));
     let mut balances = Vec::from_iter(&network.balances);
-    balances.retain(|balance| {
-        context.method.balances && block.nodes.contains(network.producer(balance.edge))
-    });
+    balances.retain(|balance| is_due(balance.edge));
     let ends = Vec::from_iter(
         balances
             .iter()
             .map(|balance| network.producer(balance.edge).next()),
     );
 
+    let mut key_balances = Vec::from_iter(&network.key_balances);
+    key_balances.retain(|balance| is_due(balance.keys.edge));
+    let key_ends = key_balances
+        .iter()
+        .flat_map(|balance| [balance.queries.edge, balance.keys.edge])
+        .map(|edge| network.producer(edge).next());
+
     let mut scales = BalanceFactors::default();
-    if let Some(&end) = ends.last() {
+    if let Some(end) = key_ends.chain(ends.last().copied()).max() {
         let unbalanced = empty
             .loaded(context.loader, Span::new(block.nodes.start, end))
             .await?;
-        let activation_energies = activation_energies(&unbalanced, &ends, samples).await?;
+        let activation_energies = channel_energies(&unbalanced, &ends, samples, add_shares).await?;
         for (balance, activation_energy) in balances.into_iter().zip(activation_energies) {
             let weight_energy = weight_energy(context, balance).await?;
             scales.add(
@@ -73,17 +79,25 @@ pub async fn load_balanced(
                 &factors(&activation_energy, &weight_energy),
             );
         }
+        for balance in key_balances {
+            key_balance::add_factors(&mut scales, context.plan, balance, &unbalanced, samples)
+                .await?;
+        }
     }
     empty
         .loaded(&context.loader.with_scales(scales), block.nodes)
         .await
 }
 
+/// Updates a figure for each channel with some more rows.
+pub type ChannelMeasure = fn(&mut [f32], &[f32]);
+
 /// How large each channel is, in the output of the node before each of `ends`.
-async fn activation_energies(
+pub async fn channel_energies(
     program: &Program,
     ends: &[NodeId],
     samples: &[Activations],
+    measure: ChannelMeasure,
 ) -> Result<Vec<Vec<f32>>> {
     let backend = program.backend();
     let outputs = backend.side_by_side(samples.iter().cloned(), |mut sample| {
@@ -102,7 +116,7 @@ async fn activation_energies(
             .read_each(&Vec::from_iter(outputs.iter().map(|output| &**output)))
             .await?;
         for (activation_energy, rows) in activation_energies.iter_mut().zip(values) {
-            add_shares(activation_energy, &rows);
+            measure(activation_energy, &rows);
         }
     }
     Ok(activation_energies)
@@ -124,7 +138,7 @@ async fn weight_energy(context: &Context<'_>, balance: &Balance) -> Result<Vec<f
 }
 
 /// Adds each column's share of each row's energy, so that no one row decides.
-fn add_shares(totals: &mut [f32], rows: &[f32]) {
+pub fn add_shares(totals: &mut [f32], rows: &[f32]) {
     /// Rows are summed in batches of a fixed size, so that the number of threads changes no bit.
     const BATCH_ROWS: usize = 64;
     /// This keeps the shares finite for a row of zeros.

@@ -3,7 +3,7 @@
 //! A [`Calibrator`] takes windows of calibration data through the network one block at a time. Each block has five
 //! stages, and each stage has a file:
 //!
-//! 1. `balance` rescales channels, so that large weights meet small activations.
+//! 1. `balance` rescales channels, so that large weights meet small activations. `key_balance` does so for keys.
 //! 2. `gather` sums up what the windows bring to an input that some linear layers share.
 //! 3. `solve` rounds those linear layers' weights, so that their errors cancel on those inputs.
 //! 4. `advance` takes the windows to the end of the block.
@@ -20,6 +20,7 @@ pub mod cost;
 mod gather;
 mod gptq;
 mod head;
+mod key_balance;
 mod lanes;
 mod method;
 pub mod panels;

@@ -2,8 +2,8 @@
 
 use super::{
     Balance, Block, BlockId, BlockRole, Bounds, CacheKind, Edge, EdgeId, EdgeRole, Extent, Form,
-    Function, Graph, Mask, Network, Node, NodeId, NodeRole, Op, OpKind, Phase, Port, Rope, RopeId,
-    Search, Signal, Span, Weight, WeightId,
+    Function, Graph, KeyBalance, Mask, Network, Node, NodeId, NodeRole, Op, OpKind, Phase, Port,
+    Rope, RopeId, Scalable, Search, Signal, Span, Weight, WeightId,
 };
 
 /// Spans are worked out when the network is finished, and hold this until then.
@@ -235,18 +235,35 @@ impl Builder {
 
     /// Lets calibration rescale `edge`. The makers and the readers are given by their outputs.
     pub fn allow_balancing(&mut self, edge: EdgeId, makers: &[EdgeId], readers: &[EdgeId]) {
-        let weights = |outputs: &[EdgeId]| {
-            outputs
-                .iter()
-                .map(|&output| self.weight_of(output))
-                .collect()
-        };
         let balance = Balance {
             edge,
-            makers: weights(makers),
-            readers: weights(readers),
+            makers: self.weights_of(makers),
+            readers: self.weights_of(readers),
         };
         self.network.balances.push(balance);
+    }
+
+    /// Lets calibration move scale from keys into queries. Each is given by the outputs of its makers, in their order.
+    pub fn allow_key_balancing(&mut self, queries: &[EdgeId], keys: &[EdgeId], head_size: usize) {
+        let scalable = |outputs: &[EdgeId]| Scalable {
+            edge: outputs[outputs.len() - 1],
+            makers: self.weights_of(outputs),
+        };
+        let first_maker = &self.network[self.network.producer(keys[0])];
+        let balance = KeyBalance {
+            queries: scalable(queries),
+            keys: scalable(keys),
+            head_size,
+            heads_share_makers: matches!(first_maker.op, Op::Gain(_)),
+        };
+        self.network.key_balances.push(balance);
+    }
+
+    fn weights_of(&self, outputs: &[EdgeId]) -> Vec<WeightId> {
+        outputs
+            .iter()
+            .map(|&output| self.weight_of(output))
+            .collect()
     }
 
     /// Adds any node. Its output takes the node's path as its name.

@@ -34,6 +34,7 @@ pub struct Network {
     pub graphs: Vec<Graph>,
     pub ropes: Vec<Rope>,
     pub balances: Vec<Balance>,
+    pub key_balances: Vec<KeyBalance>,
     blocks: Vec<Block>,
     nodes: Vec<Node>,
     edges: Vec<Edge>,
@@ -111,6 +112,24 @@ pub struct Balance {
     /// These are a matrix with a row for each channel, or a gain and its bias.
     pub makers: Vec<WeightId>,
     pub readers: Vec<WeightId>,
+}
+
+/// One attention's queries and keys, before RoPE. Dividing a pair of channels that RoPE turns together by some factor
+/// in the keys, and multiplying it by that factor in the queries, changes no score.
+#[derive(Clone, Debug)]
+pub struct KeyBalance {
+    pub queries: Scalable,
+    pub keys: Scalable,
+    pub head_size: usize,
+    /// Whether each maker is one head wide, and is repeated for every head.
+    pub heads_share_makers: bool,
+}
+
+/// An edge, and the weights that together scale each of its channels: a matrix and its bias, or a gain.
+#[derive(Clone, Debug)]
+pub struct Scalable {
+    pub edge: EdgeId,
+    pub makers: Vec<WeightId>,
 }
 
 macro_rules! indexed_by {

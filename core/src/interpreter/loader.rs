@@ -40,7 +40,15 @@ pub struct BalanceFactors {
 impl BalanceFactors {
     /// Multiplies the columns of a balance's readers by `factors`, and has its makers divide by them.
     pub fn add(&mut self, network: &Network, balance: &Balance, factors: &[f32]) {
-        for &maker in &balance.makers {
+        self.divide(network, &balance.makers, factors);
+        for &reader in &balance.readers {
+            self.columns.insert(reader, factors.into());
+        }
+    }
+
+    /// Has `makers` divide each channel of their output by its factor.
+    pub fn divide(&mut self, network: &Network, makers: &[WeightId], factors: &[f32]) {
+        for &maker in makers {
             // A gain or a bias is one row, so its channels are its columns.
             let is_vector = network[maker].source.is_none();
             let side = if is_vector {
@@ -49,9 +57,6 @@ impl BalanceFactors {
                 &mut self.rows
             };
             side.insert(maker, factors.iter().map(|factor| factor.recip()).collect());
-        }
-        for &reader in &balance.readers {
-            self.columns.insert(reader, factors.into());
         }
     }
 }

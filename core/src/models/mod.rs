@@ -32,10 +32,12 @@ pub enum ModelConfig {
 }
 
 /// What a recipe leaves to the model.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct RecipeDefaults {
     /// The cache's format, if the recipe names none.
     pub kv: KvFormat,
+    /// The paths of the caches that get 16 bits in place of that format.
+    pub wide_caches: Vec<String>,
     /// The budget of the preset `auto` suits only language models. If this names a preset, `auto` drops its budget, uses
     /// 4-bit weights in groups of 16, and adds that preset's last rule.
     pub instead_of_budget: Option<&'static str>,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::choice::{Choice, choose};
-use super::{Recipe, Rule, checks, conversions};
+use super::{QuantType, Recipe, Rule, checks, conversions};
 use crate::graph::{Network, Node, NodeId, Op, Span, WeightId};
-use crate::models::{Hadamards, ModelConfig, Transforms};
+use crate::models::{Hadamards, ModelConfig, RecipeDefaults, Transforms};
 use crate::quant::{BlockSize, KvFormat, Precision, WeightFormat};
 use crate::{Result, ensure};
 
@@ -31,17 +31,9 @@ impl Plan {
         {
             replace_budget(&mut recipe, preset)?;
         }
-        let precision = recipe
-            .default
-            .quant_type
-            .map(|quant_type| quant_type.precision());
-        // Attention in 8 bits can read only an 8-bit cache.
-        let kv = if precision == Some(Precision::Uint8) {
-            KvFormat::Int8
-        } else {
-            defaults.kv
-        };
-        recipe.default.kv.get_or_insert(kv);
+        if recipe.default.kv.is_none() {
+            choose_caches(&mut recipe, &defaults)?;
+        }
         Self::with_transforms(config, &recipe, transforms_for(&recipe))
     }
 
@@ -121,6 +113,27 @@ impl Plan {
                 })
         })
     }
+}
+
+/// Gives the model's own caches to a recipe whose default names none.
+fn choose_caches(recipe: &mut Recipe, defaults: &RecipeDefaults) -> Result<()> {
+    let precision = recipe.default.quant_type.map(QuantType::precision);
+    // Attention in 8 bits can read only an 8-bit cache.
+    if precision == Some(Precision::Uint8) {
+        recipe.default.kv = Some(KvFormat::Int8);
+        return Ok(());
+    }
+    recipe.default.kv = Some(defaults.kv);
+    for path in defaults.wide_caches.iter().rev() {
+        let rule = Rule {
+            origin: "the model's default".into(),
+            from_preset: true,
+            ..Rule::default().path(&regex_lite::escape(path))?
+        };
+        // It goes first, so that every other rule can overrule it.
+        recipe.rules.insert(0, rule.kv(KvFormat::Int16));
+    }
+    Ok(())
 }
 
 /// Gives a model that a preset's budget does not suit 4-bit weights in groups, and the last rule of `preset`.

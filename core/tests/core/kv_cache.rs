@@ -2,11 +2,16 @@
 
 use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::backend::{Backend, Matrix};
+use hexquant_core::calibrate::{Effort, Method};
+use hexquant_core::export::hugging_face;
 use hexquant_core::job::Options;
+use hexquant_core::models::{ModelConfig, Transforms};
 use hexquant_core::quant::{Affine, CacheEncoding, KvFormat};
+use hexquant_core::recipe::Plan;
 use hexquant_core::runtime::{Logits, Simulator, Step};
 use pollster::block_on;
 
+use crate::reference::float_logits;
 use crate::support::*;
 
 fn encoding(format: KvFormat) -> CacheEncoding {
@@ -106,4 +111,70 @@ fn prefill_in_chunks_and_decoding_agree_with_one_pass() {
             );
         }
     }
+}
+
+#[test]
+fn balancing_takes_outliers_out_of_qwens_keys() {
+    let with_int8_cache = |balances| Options {
+        method: Some(Method {
+            balances,
+            ..Effort::Standard.method()
+        }),
+        ..quick("extends = '16a16w'\ndefault.kv = 'int8'")
+    };
+    for family in ["qwen2", "qwen3"] {
+        let checkpoint = qwen_with_key_outliers(family);
+        let without_outliers = kl_of(&tiny(family), &with_int8_cache(false));
+        let unbalanced = kl_of(&checkpoint, &with_int8_cache(false));
+        let balanced = kl_of(&checkpoint, &with_int8_cache(true));
+        let figures = format!("{family}: {balanced}, from {unbalanced}, beside {without_outliers}");
+        println!("{figures}");
+        assert!(unbalanced > 20.0 * without_outliers, "{figures}");
+        assert!(balanced < 1.5 * without_outliers, "{figures}");
+    }
+}
+
+#[test]
+fn balanced_keys_export_as_the_same_model() {
+    let tokens = Vec::from_iter(5..45);
+    let options = quick("extends = '16a16w'\nrotation.keys = true");
+    for family in ["qwen2", "qwen3"] {
+        let checkpoint = qwen_with_key_outliers(family);
+        let artifact = quantized(&checkpoint, &options);
+        let files = files_written_by(async |create| hugging_face::export(&artifact, create).await);
+        let exported = open_files(files).unwrap();
+        let logits = |model| float_logits(cpu(), model, Transforms::default(), &tokens);
+        let agreement = sqnr(&logits(&checkpoint), &logits(&exported));
+        assert!(agreement > 50.0, "{family}: {agreement} dB");
+    }
+}
+
+#[test]
+fn qwens_cache_has_8_bits_but_for_the_keys_at_each_end_of_qwen2() {
+    let wide_caches = |family: &str, text: &str| {
+        let config = serde_json::json!({
+            "model_type": family,
+            "vocab_size": 64,
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_hidden_layers": 12,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        });
+        let config = ModelConfig::from_hugging_face(config).unwrap();
+        let plan = Plan::new(&config, &recipe(text)).unwrap();
+        let wide = plan
+            .nodes()
+            .filter(|(_, choice)| choice.kv == Some(KvFormat::Int16));
+        Vec::from_iter(wide.map(|(node, _)| node.path.clone()))
+    };
+    let first = "model.layers.0.self_attn.k_cache";
+    let last = "model.layers.11.self_attn.k_cache";
+    assert!(wide_caches("qwen3", "auto").is_empty());
+    assert_eq!(wide_caches("qwen2", "auto"), [first, last]);
+
+    // What the user says comes first.
+    assert!(wide_caches("qwen2", "extends = 'auto'\ndefault.kv = 'int8'").is_empty());
+    let one_rule = "extends = 'auto'\nrule = [{ path = 'layers.0.*k_cache', kv = 'int8' }]";
+    assert_eq!(wide_caches("qwen2", one_rule), [last]);
 }

@@ -98,6 +98,34 @@ pub fn tied_with_an_outlier() -> Checkpoint {
     open_files(files).unwrap()
 }
 
+/// The tiny `qwen2` or `qwen3`, with one pair of channels far larger in each head's keys. The queries make up for it,
+/// so the model computes what it did.
+pub fn qwen_with_key_outliers(family: &str) -> Checkpoint {
+    const FACTOR: f32 = 64.0;
+    let config = tiny(family).config;
+    let config = config.language().unwrap();
+    let pairs = config.head_dim / 2;
+    let makers: &[(&str, usize)] = match family {
+        "qwen2" => &[("proj.weight", config.hidden_size), ("proj.bias", 1)],
+        _ => &[("norm.weight", 1)],
+    };
+    let mut files = read_files(&fixture(family));
+    for layer in 0..config.num_hidden_layers {
+        for (side, factor) in [("k", FACTOR), ("q", FACTOR.recip())] {
+            for (maker, row_len) in makers {
+                let name = format!("model.layers.{layer}.self_attn.{side}_{maker}");
+                let elements = weight_bytes(&mut files, &name).as_chunks_mut().0;
+                let slowest = elements.chunks_mut(*row_len).skip(pairs - 1).step_by(pairs);
+                for element in slowest.flatten() {
+                    let [low, high] = *element;
+                    *element = bf16_bytes(factor * f32::from_le_bytes([0, 0, low, high]));
+                }
+            }
+        }
+    }
+    open_files(files).unwrap()
+}
+
 /// The files of a model that `npm test` downloads: [`SMOLLM2`], or `mimi`.
 pub fn real_model_files(name: &str) -> Files {
     let models = match std::env::var_os("HEXQUANT_TEST_MODELS") {

@@ -207,10 +207,11 @@ impl DecoderBuilder<'_> {
         }
 
         let weights = [query, key, value];
-        let mut outputs = weights
+        let products = weights
             .clone()
             .map(|weight| self.graph.linear(weight, normed.edge));
-        self.allow_balancing(normed, &outputs);
+        self.allow_balancing(normed, &products);
+        let mut outputs = products;
         if spec.has_biases {
             for (output, weight) in outputs.iter_mut().zip(&weights) {
                 *output = self.bias(weight, *output);
@@ -220,6 +221,10 @@ impl DecoderBuilder<'_> {
         if spec.has_head_norms {
             queries = self.head_norm(self.names.query_norm, queries, scale);
             keys = self.head_norm(self.names.key_norm, keys, 1.0);
+            self.allow_key_balancing(&[queries], &[keys]);
+        } else if spec.has_biases {
+            let [query_product, key_product, _] = products;
+            self.allow_key_balancing(&[query_product, queries], &[key_product, keys]);
         }
         AttentionInputs {
             queries,
@@ -337,6 +342,14 @@ impl DecoderBuilder<'_> {
     fn allow_balancing(&mut self, normed: &Normed, readers: &[EdgeId]) {
         if let Gain::Applied(gained) = normed.gain {
             self.graph.allow_balancing(gained, &[gained], readers);
+        }
+    }
+
+    /// Lets calibration take large biases or gains out of the keys. Its factors suit only keys that a Hadamard mixes.
+    fn allow_key_balancing(&mut self, queries: &[EdgeId], keys: &[EdgeId]) {
+        if self.transforms.rotate_keys {
+            self.graph
+                .allow_key_balancing(queries, keys, self.config.head_dim);
         }
     }
 

@@ -130,8 +130,16 @@ impl Decoder {
     }
 
     pub(super) fn recipe_defaults(&self) -> RecipeDefaults {
+        let mut wide_caches = Vec::new();
+        for layer in 0..self.num_hidden_layers {
+            if (self.family.layer)(self, layer).is_ok_and(|spec| spec.needs_wide_keys) {
+                let stack = self.family.names.layers;
+                wide_caches.push(format!("{stack}.{layer}.self_attn.k_cache"));
+            }
+        }
         RecipeDefaults {
             kv: self.family.default_kv,
+            wide_caches,
             instead_of_budget: None,
         }
     }
@@ -161,6 +169,7 @@ impl Decoder {
             mask: Mask::Causal,
             has_biases: false,
             has_head_norms: false,
+            needs_wide_keys: false,
         }
     }
 

@@ -10,6 +10,8 @@ pub struct LayerSpec {
     pub has_biases: bool,
     /// Whether each head's queries and keys have a norm.
     pub has_head_norms: bool,
+    /// Whether the keys get a 16-bit cache, unless the recipe names a format.
+    pub needs_wide_keys: bool,
 }
 
 /// The path of each part in a checkpoint, without `.weight`. The map works both ways: the builder reads tensors by

@@ -14,8 +14,7 @@ const FIRST_SLIDING_LAYER: u64 = 28;
 pub static FAMILY: Family = Family {
     name: "Qwen2",
     names: Names::LLAMA,
-    // The keys' large biases would leave one 8-bit scale too few steps.
-    default_kv: KvFormat::Int16,
+    default_kv: KvFormat::Int8,
     complete,
     own_keys: &[],
     layer,
@@ -41,9 +40,12 @@ pub(super) fn complete_any_qwen(config: &mut Value) -> Result<()> {
     require_full_attention(config, has_window && reaches_it)
 }
 
-fn layer(config: &Decoder, _number: usize) -> Result<LayerSpec> {
+fn layer(config: &Decoder, number: usize) -> Result<LayerSpec> {
     Ok(LayerSpec {
         has_biases: true,
+        // The first and the last layer have biases in the hundreds. Where the queries' are large too, balancing has
+        // nowhere to move them.
+        needs_wide_keys: number == 0 || number + 1 == config.num_hidden_layers,
         ..config.usual_layer()
     })
 }

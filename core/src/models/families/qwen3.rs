@@ -11,8 +11,7 @@ use crate::quant::KvFormat;
 pub static FAMILY: Family = Family {
     name: "Qwen3",
     names: Names::LLAMA,
-    // The keys' large gains would leave one 8-bit scale too few steps.
-    default_kv: KvFormat::Int16,
+    default_kv: KvFormat::Int8,
     complete,
     own_keys: &[],
     layer,

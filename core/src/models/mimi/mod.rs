@@ -17,6 +17,7 @@ pub const DECODER: &str = "decoder";
 
 pub(super) const RECIPE_DEFAULTS: RecipeDefaults = RecipeDefaults {
     kv: KvFormat::Int16,
+    wide_caches: Vec::new(),
     instead_of_budget: Some("mimi-w4-conv8"),
 };
 
