@@ -57,6 +57,7 @@ test("with no WebGPU: a language model, from a drop to a chat, and its file drop
   await shown(page, "This browser has no WebGPU");
   await shown(page, "A Llama language model");
   await shown(page, "bits a weight");
+  assert.match(await page.textContent(".figures"), /Speed\d+ tokens\/sa rough estimate/);
   await audit(page, "setup");
   await configure(page, {});
   await writeRecipe(page, 'extends = "auto"\n[[rule]]\npath = "v_prj"\ntype = "16a8w"');

@@ -64,12 +64,21 @@ fn totals(summary: &Summary, model: &ModelConfig, bound: &str) -> String {
     let position = size(summary.kv_bytes_per_position);
     let cache = size(summary.kv_bytes_per_position * context as u64);
     let memory = size(summary.device_memory_bytes);
+    let speed = summary.estimated_step_ms.map(speed).unwrap_or_default();
     format!(
         "Linear layers     {bound}{bits:.2} bits a weight\n\
          File              {bound}{file}\n\
          Read each {unit}   {bound}{read}\n\
          KV cache          {kv_formats}, {position} a position, {cache} for {context}\n\
-         Device memory     {bound}{memory} with that cache\n"
+         Device memory     {bound}{memory} with that cache\n\
+         {speed}"
+    )
+}
+
+fn speed(step_ms: f64) -> String {
+    let tokens = 1000.0 / step_ms;
+    format!(
+        "Estimated speed   roughly {tokens:.0} tokens a second on a QCS9100, at {step_ms:.1} ms a step\n"
     )
 }
 

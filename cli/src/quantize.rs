@@ -42,6 +42,9 @@ pub struct RecipeArguments {
     /// Choose formats by measurement, for the least error within this file size, such as 91.7MB
     #[arg(long, value_name = "SIZE")]
     budget: Option<Budget>,
+    /// Keep what the budget chooses within this estimated time for a step of a reply, as `plan` shows it
+    #[arg(long, value_name = "MS")]
+    max_step_ms: Option<f64>,
     /// The KV cache's format, in place of the recipe's
     #[arg(long, ignore_case = true, value_parser = one_of::<KvFormat>(&["int8", "int8-per-token", "int16"]))]
     kv: Option<KvFormat>,
@@ -104,11 +107,15 @@ fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {
 
 impl RecipeArguments {
     pub fn is_given(&self) -> bool {
-        self.recipe.is_some() || self.budget.is_some() || self.kv.is_some()
+        self.recipe.is_some()
+            || self.budget.is_some()
+            || self.max_step_ms.is_some()
+            || self.kv.is_some()
     }
 
     pub async fn read(&self) -> Result<Recipe> {
-        let recipe = read_recipe(self.recipe.as_deref().unwrap_or("auto")).await?;
+        let mut recipe = read_recipe(self.recipe.as_deref().unwrap_or("auto")).await?;
+        recipe.max_step_ms = self.max_step_ms.or(recipe.max_step_ms);
         Ok(recipe.overridden(self.budget, self.kv))
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! They have a program of their own, because the emulator's tests keep their process on another chip.
 
-use hexquant_core::export::onnx::StandIn;
+use hexquant_core::export::onnx::{Quantized, StandIn};
 use hexquant_core::models::ModelConfig;
+use hexquant_core::quant::KvFormat;
 use hexquant_core::recipe::{Plan, Recipe};
 use hexquant_qnn::{CompileOptions, Estimate, Estimator, Platform, Result, Runtime, install};
 use pollster::block_on;
@@ -14,6 +15,10 @@ const TOLERANCE: f64 = 1.05;
 
 /// One layer of Llama 3.2 1B, and a head that is too small to matter.
 fn one_layer() -> StandIn {
+    one_layer_with(&Recipe::preset("16a4w-block").unwrap())
+}
+
+fn one_layer_with(recipe: &Recipe) -> StandIn {
     let config = json!({
         "model_type": "llama",
         "vocab_size": 1024,
@@ -25,7 +30,7 @@ fn one_layer() -> StandIn {
         "tie_word_embeddings": true,
     });
     let config = ModelConfig::from_hugging_face(config).unwrap();
-    let plan = Plan::new(&config, &Recipe::preset("16a4w-block").unwrap()).unwrap();
+    let plan = Plan::new(&config, recipe).unwrap();
     StandIn::new("one layer", plan).unwrap()
 }
 
@@ -71,6 +76,24 @@ fn a_layer_of_llama_is_as_fast_as_was_recorded() {
             .message
             .contains("from 1 to 2047 tokens")
     );
+}
+
+/// If the lowering changes enough to fail this, fit the constants in `core/src/recipe/speed.rs` again.
+#[test]
+fn a_plans_rough_estimate_is_near_qnns() {
+    const MOST_ERROR: f64 = 0.15;
+    for (preset, kv) in [
+        ("16a4w", KvFormat::Int8),
+        ("16a4w-block", KvFormat::Int16),
+        ("16a8w", KvFormat::Int8),
+    ] {
+        let model = one_layer_with(&Recipe::preset(preset).unwrap().with_kv(kv));
+        let rough = model.plan().estimated_step_ms().unwrap();
+        let priced = after(&mut estimator(&model, "QCS9100").unwrap(), 512).step_ms;
+        let figures = format!("{preset}: {rough:.3} ms, against {priced:.3}");
+        println!("{figures}");
+        assert!((rough / priced - 1.0).abs() < MOST_ERROR, "{figures}");
+    }
 }
 
 #[test]

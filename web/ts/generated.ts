@@ -65,7 +65,11 @@ bytes_per_token: number, kv_formats: Array<KvFormat>, kv_bytes_per_position: num
 /**
  * The NPU's weights, the host's embedding table, and a cache of `context` positions.
  */
-device_memory_bytes: number, };
+device_memory_bytes: number,
+/**
+ * A rough estimate of one step of a reply on a QCS9100's NPU, which gives at least one token. A codec has none.
+ */
+estimated_step_ms: number | null, };
 
 export type Progress = { stage: Stage,
 /**
@@ -119,7 +123,11 @@ extends?: string,
 /**
  * Lets measurement choose the formats of the linear layers, within this size.
  */
-budget?: Budget, rotation?: Rotation, default?: Settings, rule?: Array<Rule>, };
+budget?: Budget,
+/**
+ * Keeps what the budget chooses within this estimated time for a step of a reply, in milliseconds.
+ */
+max_step_ms?: number, rotation?: Rotation, default?: Settings, rule?: Array<Rule>, };
 
 /**
  * Which of [`crate::models::Transforms`] to apply.
@@ -151,7 +159,11 @@ bytes_per_token: number, kv_formats: Array<KvFormat>, kv_bytes_per_position: num
 /**
  * The NPU's weights, the host's embedding table, and a cache of `context` positions.
  */
-device_memory_bytes: number, };
+device_memory_bytes: number,
+/**
+ * A rough estimate of one step of a reply on a QCS9100's NPU, which gives at least one token. A codec has none.
+ */
+estimated_step_ms: number | null, };
 
 export type TensorSummary = { name: string, shape: [number, number], format: string, activations: Precision, bytes: number, bits_per_weight: number,
 /**

@@ -93,11 +93,19 @@ function expectedTime(planned: Plan, check: DeviceCheck | undefined): string {
   return duration(planned.quantize_flops / flopsPerSecond);
 }
 
+/** A codec makes no tokens, and so has no such figure. */
+function speedOf({ estimated_step_ms: stepMs }: Plan): Figure[] {
+  if (stepMs === null) return [];
+  const value = `${(1000 / stepMs).toFixed(0)} tokens/s`;
+  return [{ label: "Speed", value, note: "a rough estimate, for a QCS9100" }];
+}
+
 function costsOf(planned: Plan, check: DeviceCheck | undefined): Figure[] {
   const atMost = planned.budget ? "≤ " : "";
   const bits = planned.bits_per_weight.toFixed(2);
   return [
     { label: "File", value: size(planned.file_bytes), note: `${atMost}${bits} bits a weight` },
+    ...speedOf(planned),
     { label: "Time", value: expectedTime(planned, check), note: "roughly" },
     { label: "Memory", value: size(planned.quantize_memory_bytes), note: "while it works" },
     { label: "Storage", value: size(planned.quantize_disk_bytes), note: "while it works" },

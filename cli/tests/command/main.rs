@@ -49,7 +49,10 @@ fn bytes_of(workspace: &Workspace, name: &str) -> Vec<u8> {
 #[test]
 fn from_a_model_to_a_reply() {
     let workspace = Workspace::new();
-    assert_mentions(&workspace.succeeds("plan model"), "at most");
+    let planned = workspace.succeeds("plan model");
+    assert_mentions(&planned, "at most");
+    assert_mentions(&planned, "Estimated speed");
+    workspace.refuses("plan model --max-step-ms 0.01", &["0.01 ms is too short"]);
     assert_mentions(&workspace.succeeds(QUANTIZE), "Top-1 agreement");
     let inspected = workspace.json("inspect a.hexq --json");
     let artifact = bytes_of(&workspace, "a.hexq");

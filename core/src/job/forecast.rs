@@ -105,6 +105,8 @@ fn ceilings(plan: &Plan, extras: &Extras) -> Result<Summary> {
             tensor.rule = "budget: to be measured".into();
         }
     }
+    // The formats are not known yet, but the time depends little on which layers get the bits.
+    summary.estimated_step_ms = budget::spend_evenly_beside(plan, extras)?.estimated_step_ms();
     let planned = plan.linear_totals();
     let allowed = budget::linear_allowance(plan, budget, extras)?
         .min(planned.bytes + MOST_BYTES_A_WEIGHT * planned.count);

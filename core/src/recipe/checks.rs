@@ -1,7 +1,7 @@
 //! Refuses a recipe that can't mean what its author wanted, or that the HTP can't run.
 
 use super::choice::{Choice, is_trained};
-use super::{Recipe, Rule, nearest};
+use super::{Plan, Recipe, Rule, nearest};
 use crate::graph::{Network, Node, Op};
 use crate::quant::{KvFormat, Precision};
 use crate::{Result, ensure, error};
@@ -72,6 +72,28 @@ pub(super) fn rules_have_effect(recipe: &Recipe, network: &Network) -> Result<()
             "{origin}: this rule sets a granularity but selects none of the model's weights"
         );
     }
+    Ok(())
+}
+
+pub(super) fn step_limit_has_effect(plan: &Plan) -> Result<()> {
+    let Some(limit) = plan.recipe.max_step_ms else {
+        return Ok(());
+    };
+    ensure!(
+        limit.is_finite() && limit > 0.0,
+        Recipe,
+        "max_step_ms must be a positive number"
+    );
+    ensure!(
+        plan.estimated_step_ms().is_some(),
+        Recipe,
+        "max_step_ms is only for language models"
+    );
+    ensure!(
+        plan.recipe.budget.is_some(),
+        Recipe,
+        "max_step_ms limits what a budget chooses. Give a budget too, such as 8bits."
+    );
     Ok(())
 }
 

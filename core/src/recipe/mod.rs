@@ -7,6 +7,7 @@ mod encodings;
 mod plan;
 mod presets;
 mod rule;
+mod speed;
 mod summary;
 
 use std::ops::Range;
@@ -17,6 +18,7 @@ pub use choice::Choice;
 pub use plan::Plan;
 pub use presets::preset_names;
 pub use rule::{Granularity, Observer, Pattern, QuantType, Rule};
+pub(crate) use speed::weight_ms;
 pub use summary::{LinearTotals, Summary, TensorSummary};
 
 use crate::quant::KvFormat;
@@ -36,6 +38,9 @@ pub struct Recipe {
     /// Lets measurement choose the formats of the linear layers, within this size.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
+    /// Keeps what the budget chooses within this estimated time for a step of a reply, in milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_step_ms: Option<f64>,
     /// Whether the budget came from a preset rather than from the user.
     #[serde(skip)]
     budget_is_preset: bool,
@@ -255,6 +260,7 @@ impl Recipe {
         Ok(Self {
             extends: None,
             budget: self.budget.or(inherited_budget),
+            max_step_ms: self.max_step_ms.or(base.max_step_ms),
             budget_is_preset: self.budget.is_none() && inherited_budget.is_some(),
             rotation: self.rotation.over(base.rotation),
             default: self.default.over(&base.default),

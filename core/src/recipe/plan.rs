@@ -34,7 +34,9 @@ impl Plan {
         if recipe.default.kv.is_none() {
             choose_caches(&mut recipe, &defaults)?;
         }
-        Self::with_transforms(config, &recipe, transforms_for(&recipe))
+        let plan = Self::with_transforms(config, &recipe, transforms_for(&recipe))?;
+        checks::step_limit_has_effect(&plan)?;
+        Ok(plan)
     }
 
     /// The plan of a file, whose manifest leaves nothing open.

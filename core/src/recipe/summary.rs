@@ -41,6 +41,8 @@ pub struct Summary {
     pub context: usize,
     /// The NPU's weights, the host's embedding table, and a cache of `context` positions.
     pub device_memory_bytes: u64,
+    /// A rough estimate of one step of a reply on a QCS9100's NPU, which gives at least one token. A codec has none.
+    pub estimated_step_ms: Option<f64>,
 }
 
 /// The weights of all linear layers together.
@@ -104,6 +106,7 @@ impl Plan {
             device_memory_bytes: bytes_per_token
                 + table_bytes
                 + kv_bytes_per_position * context as u64,
+            estimated_step_ms: self.estimated_step_ms(),
         }
     }
 

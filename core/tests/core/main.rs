@@ -22,6 +22,7 @@ mod releases;
 mod report;
 mod resume;
 mod solver;
+mod speed;
 mod spellings;
 mod support;
 mod text;

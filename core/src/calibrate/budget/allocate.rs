@@ -1,7 +1,8 @@
-//! Chooses the formats that remove the most error for each byte, and writes that choice as a recipe.
+//! Works out what a budget allows, has formats chosen within that, and writes the choice as a recipe.
 
 use std::collections::BTreeMap;
 
+use super::greedy::{self, Allowance};
 use crate::artifact::Extras;
 use crate::graph::{BlockRole, Node, WeightId};
 use crate::quant::{BlockSize, Precision, WeightBits, WeightFormat};
@@ -18,7 +19,7 @@ pub struct Candidate {
 /// The candidates of each weight that a budget may change, in the order of [`formats`].
 pub type Costs = BTreeMap<WeightId, Vec<Candidate>>;
 
-type Allocation = BTreeMap<WeightId, WeightFormat>;
+pub type Allocation = BTreeMap<WeightId, WeightFormat>;
 
 /// The formats that the HTP runs for this weight, smallest first.
 pub fn formats(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
@@ -34,18 +35,23 @@ pub fn formats(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
     formats
 }
 
-/// The bytes that the linear layers may take together. It fails if even the smallest formats don't fit.
-pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
-    let mut smallest = Allocation::new();
+/// The plan in which each layer that the budget may change has its smallest format.
+fn smallest(plan: &Plan) -> Result<Plan> {
+    let mut allocation = Allocation::new();
     for (id, _, choice) in plan.weights().filter(|(.., choice)| choice.open) {
         ensure!(
             choice.precision != Precision::Fp16,
             Recipe,
             "a budget needs an integer type as the default, not fp16"
         );
-        smallest.insert(id, formats(plan, id)[0]);
+        allocation.insert(id, formats(plan, id)[0]);
     }
-    let smallest = planned(plan, &smallest)?;
+    planned(plan, &allocation)
+}
+
+/// The bytes that the linear layers may take together. It fails if even the smallest formats don't fit.
+pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
+    let smallest = smallest(plan)?;
     let least = smallest.linear_totals();
     match budget {
         Budget::Bytes(bytes) => {
@@ -67,26 +73,62 @@ pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<
     }
 }
 
+/// The milliseconds that upgrades may add to a step. It fails if even the smallest formats take too long.
+fn spare_ms(plan: &Plan) -> Result<Option<f64>> {
+    let Some(limit) = plan.recipe.max_step_ms else {
+        return Ok(None);
+    };
+    let least = smallest(plan)?.estimated_step_ms().unwrap_or_default();
+    // It is rounded up to hundredths, so that asking for the time that is shown works.
+    let shown = (100.0 * least).ceil() / 100.0;
+    ensure!(
+        limit >= least,
+        Recipe,
+        "a step of {limit} ms is too short: the smallest formats take an estimated {shown} ms. Allow at least that."
+    );
+    Ok(Some(limit - least))
+}
+
 pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> Result<Plan> {
+    /// A choice that turns out too slow is made again, with this share of the time that its upgrades took.
+    const RETRIED_SHARE: f64 = 0.99;
+
     let open_bytes: u64 = costs.keys().map(|&id| plan.weight_bytes(id)).sum();
     let fixed_bytes = plan.linear_totals().bytes - open_bytes;
-    let mut allowance = linear_allowance(plan, budget, extras)? - fixed_bytes;
+    let mut allowance = Allowance {
+        bytes: linear_allowance(plan, budget, extras)? - fixed_bytes,
+        spare_ms: spare_ms(plan)?,
+    };
     loop {
-        let chosen = planned(plan, &upgrade_greedily(plan, costs, allowance))?;
+        let spending = greedy::spend(plan, costs, allowance);
+        let chosen = planned(plan, &spending.allocation)?;
         // The choice itself takes room in the header, which is known only now.
         let excess = match budget {
             Budget::Bytes(bytes) => extras.file_size(&chosen).saturating_sub(bytes),
             Budget::BitsPerWeight(_) => 0,
         };
-        if excess == 0 {
+        // The head slows down too, once no layer is left at 4 bits.
+        let is_too_slow = match (chosen.estimated_step_ms(), plan.recipe.max_step_ms) {
+            (Some(step), Some(limit)) => step > limit,
+            _ => false,
+        };
+        if excess > 0 {
+            allowance.bytes = (chosen.linear_totals().bytes - fixed_bytes).saturating_sub(excess);
+        } else if is_too_slow {
+            allowance.spare_ms = Some(RETRIED_SHARE * spending.added_ms);
+        } else {
             return Ok(chosen);
         }
-        allowance = (chosen.linear_totals().bytes - fixed_bytes).saturating_sub(excess);
     }
 }
 
 /// Spends a plan's budget as if all layers mattered alike, which needs no weights. It is for estimates.
 pub fn spend_evenly(plan: &Plan) -> Result<Plan> {
+    spend_evenly_beside(plan, &Extras::default())
+}
+
+/// Does the same for a file that also holds `extras`.
+pub fn spend_evenly_beside(plan: &Plan, extras: &Extras) -> Result<Plan> {
     let Some(budget) = plan.recipe.budget else {
         return Ok(plan.clone());
     };
@@ -104,56 +146,7 @@ pub fn spend_evenly(plan: &Plan) -> Result<Plan> {
         };
         costs.insert(id, formats(plan, id).into_iter().map(candidate).collect());
     }
-    allocate(plan, budget, &Extras::default(), &costs)
-}
-
-/// Starts from the smallest formats, and takes the upgrade that gains most for each byte until none fits.
-fn upgrade_greedily(plan: &Plan, costs: &Costs, allowance: u64) -> Allocation {
-    let bytes = |id: WeightId, candidate: Candidate| {
-        let weight = &plan.network[id];
-        candidate.format.bytes(weight.outputs, weight.inputs)
-    };
-    let mut chosen = BTreeMap::from_iter(costs.iter().map(|(&id, candidates)| (id, candidates[0])));
-    loop {
-        let spent = chosen
-            .iter()
-            .map(|(&id, &current)| bytes(id, current))
-            .sum();
-        let left = allowance.saturating_sub(spent);
-        let mut best: Option<Upgrade> = None;
-        for (&id, &current) in &chosen {
-            for &to in &costs[&id] {
-                let extra = bytes(id, to).saturating_sub(bytes(id, current));
-                let gain_a_byte = (current.error - to.error) / extra as f32;
-                let fits = left > 0 && extra <= left;
-                if fits
-                    && to.error < current.error
-                    && best
-                        .as_ref()
-                        .is_none_or(|best| gain_a_byte >= best.gain_a_byte)
-                {
-                    best = Some(Upgrade {
-                        id,
-                        to,
-                        gain_a_byte,
-                    });
-                }
-            }
-        }
-        let Some(Upgrade { id, to, .. }) = best else {
-            return chosen
-                .into_iter()
-                .map(|(id, candidate)| (id, candidate.format))
-                .collect();
-        };
-        chosen.insert(id, to);
-    }
-}
-
-struct Upgrade {
-    id: WeightId,
-    to: Candidate,
-    gain_a_byte: f32,
+    allocate(plan, budget, extras, &costs)
 }
 
 /// The linear layers that one rule can select. They have the same format, and their paths differ only in the number of
@@ -184,6 +177,7 @@ fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
     }
     let mut recipe = plan.recipe.clone();
     recipe.budget = None;
+    recipe.max_step_ms = None;
     for (key, numbers) in numbers {
         recipe = recipe.with_rule(key.rule(&numbers)?);
     }

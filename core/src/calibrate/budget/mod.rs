@@ -1,9 +1,11 @@
 //! Spends a recipe's budget: finds which linear layers need the most bits, and gives them more.
 
 mod allocate;
+mod greedy;
 mod rounding;
 mod sensitivity;
 
+pub(crate) use allocate::spend_evenly_beside;
 pub use allocate::{linear_allowance, spend_evenly};
 
 use super::Context;

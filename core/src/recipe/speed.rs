@@ -1,0 +1,78 @@
+//! A rough estimate of the time of a reply's step on the NPU, from a plan alone.
+//!
+//! The constants are a least-squares fit to `hexquant estimate` on the QCS9100, with its default prompt and context.
+//! docs/performance.md gives the method and the error.
+
+use super::Plan;
+use crate::graph::{NodeRole, Op, Weight};
+use crate::quant::{KvFormat, WeightBits, WeightFormat};
+
+/// A step waits on memory, so most of its time goes on reading the weights' codes.
+const MS_A_GIGABYTE: f64 = 20.0;
+/// Weights in groups take this much more for each output, whatever the size of a group.
+const MS_A_GROUPED_OUTPUT: f64 = 6.6e-6;
+/// This covers the small operators around each attention and its feed-forward network.
+const MS_A_LAYER: f64 = 0.046;
+/// These are for the keys or the values of one head. The head's size matters too little to fit.
+const MS_AN_8_BIT_HEAD: f64 = 0.009;
+const MS_A_16_BIT_HEAD: f64 = 0.016;
+/// A per-token cache is rounded inside the graph, by many small operators.
+const MS_A_PER_TOKEN_CACHE: f64 = 0.24;
+
+/// What a matrix in this format adds to a step, in milliseconds.
+pub fn weight_ms(weight: &Weight, format: WeightFormat) -> f64 {
+    let gigabytes = weight.elements() as f64 * format.bits() as f64 / 8e9;
+    let reading = MS_A_GIGABYTE * gigabytes;
+    match format {
+        WeightFormat::Lpbq(_) => reading + MS_A_GROUPED_OUTPUT * weight.outputs as f64,
+        _ => reading,
+    }
+}
+
+fn cache_ms(format: KvFormat, heads: usize) -> f64 {
+    let heads = heads as f64;
+    match format {
+        KvFormat::Int8 => MS_AN_8_BIT_HEAD * heads,
+        KvFormat::Int8PerToken => MS_AN_8_BIT_HEAD * heads + MS_A_PER_TOKEN_CACHE,
+        KvFormat::Int16 => MS_A_16_BIT_HEAD * heads,
+    }
+}
+
+impl Plan {
+    /// The estimate in milliseconds. A model that makes no logits has no reply, and so has none.
+    pub fn estimated_step_ms(&self) -> Option<f64> {
+        let network = &self.network;
+        network.first_graph().head?;
+        let mut total = 0.0;
+        for (node, choice) in self.nodes() {
+            total += match (node.op, choice.format, choice.kv) {
+                (Op::Linear(id), Some(format), _) => {
+                    if node.role == NodeRole::Head && self.head_runs_in_4_bits() {
+                        weight_ms(&network[id], WeightFormat::PerChannel(WeightBits::Four))
+                    } else {
+                        weight_ms(&network[id], format)
+                    }
+                }
+                (Op::Cache { head_size, .. }, _, Some(kv)) => {
+                    cache_ms(kv, network[node.output].width / head_size)
+                }
+                (Op::Attention { .. }, ..) => MS_A_LAYER,
+                _ => 0.0,
+            };
+        }
+        Some(total)
+    }
+
+    fn head_runs_in_4_bits(&self) -> bool {
+        const LEAST_VOCABULARY: usize = 4096;
+        let has_bits = |choice: &super::Choice, bits| {
+            choice.format.is_some_and(|format| format.bits() == bits)
+        };
+        let has_large_int8_head = self.nodes().any(|(node, choice)| {
+            node.role == NodeRole::Head
+                && has_bits(choice, 8)
+                && self.network[node.output].width >= LEAST_VOCABULARY
+        });
+        has_large_int8_head && self.nodes().any(|(_, choice)| has_bits(choice, 4))
+    }
+}
