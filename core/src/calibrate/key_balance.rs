@@ -16,8 +16,6 @@ use crate::recipe::Plan;
 
 /// No channel moves further than this, so that 16-bit edges keep enough steps for the others.
 const MAX_FACTOR: f32 = 32.0;
-/// The limit where all channels share a coarse grid, as 8-bit edges and per-tensor weights do.
-const MAX_COARSE_FACTOR: f32 = 4.0;
 /// A pair counts as at least this share of its head's mean energy, since one that the data hardly touched may wake.
 const LEAST_SHARE: f32 = 1e-6;
 
@@ -29,6 +27,9 @@ pub async fn add_factors(
     unbalanced: &Program,
     samples: &[Activations],
 ) -> Result<()> {
+    if has_coarse_projection(plan, balance) {
+        return Ok(());
+    }
     let network = &plan.network;
     let KeyBalance { queries, keys, .. } = balance;
     let energies = async |side: &Scalable, measure: ChannelMeasure| -> Result<Vec<f32>> {
@@ -50,12 +51,11 @@ pub async fn add_factors(
     };
     let query_sets = query_energy.chunks(query_energy.len() / sets);
     let key_sets = key_energy.chunks(key_energy.len() / sets);
-    let limit = limit(plan, balance);
     let mut heads = Vec::new();
     for (queries, keys) in query_sets.zip(key_sets) {
         let queries = by_pair(queries, head_size);
         let keys = by_pair(keys, head_size);
-        heads.push(Head::new(&queries, &keys, limit));
+        heads.push(Head::new(&queries, &keys));
     }
 
     // All heads share the cache's one scale, so each is made to fill it.
@@ -73,7 +73,7 @@ pub async fn add_factors(
         // The two channels of a pair are half a head apart. They get one factor, so that it commutes with RoPE.
         for _ in 0..2 {
             let divisors = head.divisors.iter();
-            key_divisors.extend(divisors.map(|divisor| limited(divisor * level, limit)));
+            key_divisors.extend(divisors.map(|divisor| limited(divisor * level)));
         }
         let own = &key_divisors[key_divisors.len() - head_size..];
         for _ in 0..query_heads_a_set {
@@ -93,7 +93,7 @@ struct Head {
 
 impl Head {
     /// Takes the energy of each pair. The usual pair stays as it is.
-    fn new(queries: &[f32], keys: &[f32], limit: f32) -> Self {
+    fn new(queries: &[f32], keys: &[f32]) -> Self {
         let mut logs = Vec::new();
         for (query, key) in queries.iter().zip(keys) {
             // An energy is a square, and the keys and the queries each go half of the way.
@@ -103,7 +103,7 @@ impl Head {
         let mut divisors = Vec::new();
         let mut energy = 0.0;
         for (log, key) in logs.iter().zip(keys) {
-            let divisor = limited((log - usual).exp(), limit);
+            let divisor = limited((log - usual).exp());
             energy += key / (divisor * divisor);
             divisors.push(divisor);
         }
@@ -131,21 +131,19 @@ fn by_pair(energies: &[f32], head_size: usize) -> Vec<f32> {
     sums
 }
 
-fn limit(plan: &Plan, balance: &KeyBalance) -> f32 {
+/// Whether a projection's channels share a grid that has no steps to spare, as 8-bit outputs and per-tensor weights do.
+/// Its product has none of the bias's outliers, so scaling would add some, and cost more than it gained.
+fn has_coarse_projection(plan: &Plan, balance: &KeyBalance) -> bool {
     let mut makers = balance.queries.makers.iter().chain(&balance.keys.makers);
-    let is_coarse = makers.any(|&maker| {
+    makers.any(|&maker| {
         let choice = plan.weight_choice(maker);
-        choice.precision == Precision::Uint8
-            || matches!(choice.format, Some(WeightFormat::PerTensor(_)))
-    });
-    if is_coarse {
-        MAX_COARSE_FACTOR
-    } else {
-        MAX_FACTOR
-    }
+        let is_matrix = plan.network[maker].source.is_some();
+        let is_per_tensor = matches!(choice.format, Some(WeightFormat::PerTensor(_)));
+        is_matrix && (choice.precision == Precision::Uint8 || is_per_tensor)
+    })
 }
 
 /// Unlike `clamp`, this turns a NaN into a number, and the solver then names the layer that overflowed.
-fn limited(factor: f32, limit: f32) -> f32 {
-    factor.max(limit.recip()).min(limit)
+fn limited(factor: f32) -> f32 {
+    factor.max(MAX_FACTOR.recip()).min(MAX_FACTOR)
 }
