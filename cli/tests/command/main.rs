@@ -49,7 +49,10 @@ fn bytes_of(workspace: &Workspace, name: &str) -> Vec<u8> {
 #[test]
 fn from_a_model_to_a_reply() {
     let workspace = Workspace::new();
-    assert_mentions(&workspace.succeeds("plan model"), "at most");
+    let planned = workspace.succeeds("plan model");
+    assert_mentions(&planned, "at most");
+    assert_mentions(&planned, "Estimated speed");
+    workspace.refuses("plan model --max-step-ms 0.01", &["0.01 ms is too short"]);
     assert_mentions(&workspace.succeeds(QUANTIZE), "Top-1 agreement");
     let inspected = workspace.json("inspect a.hexq --json");
     let artifact = bytes_of(&workspace, "a.hexq");
@@ -85,6 +88,10 @@ fn from_a_model_to_a_reply() {
     let reply = workspace.succeeds(&format!("{run} --device cpu"));
     assert!(reply.len() > 3, "{reply:?}");
     assert_eq!(workspace.succeeds(&format!("{run} --device htp")), reply);
+    let figures = workspace.json(&format!("{run} --device cpu --speculate 0 --json"));
+    assert_eq!(figures["text"], reply.strip_suffix('\n').unwrap());
+    assert_eq!(figures["stop_reason"], "max-tokens");
+    assert_eq!(figures["reply_steps"], 2);
 
     workspace.succeeds("export a.hexq --to hf -o hf");
     workspace.succeeds("plan hf");

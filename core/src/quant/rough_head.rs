@@ -5,6 +5,7 @@
 use super::{PackedWeight, WeightBits, WeightFormat};
 use crate::simd::{LANES, exp, lanes, largest, load, max, sum, vectorized};
 
+pub const ROUGH_FORMAT: WeightFormat = WeightFormat::PerChannel(WeightBits::Four);
 /// A token is scored again if its rough probability is above e to the minus this, which is six in a million.
 /// A fixed number of tokens would be too many for chat, and too few for text that is hard to predict.
 const DEPTH: f32 = 12.0;
@@ -17,15 +18,14 @@ const RUN: usize = 64;
 
 /// Rounds an 8-bit head to four bits.
 pub fn roughened(head: &PackedWeight) -> PackedWeight {
-    let format = WeightFormat::PerChannel(WeightBits::Four);
-    let (words, _) = format.row_words(head.inputs());
+    let (words, _) = ROUGH_FORMAT.row_words(head.inputs());
     let row_bytes = words * size_of::<u32>();
     let mut codes = vec![0; head.outputs() * row_bytes];
     let mut scales = head.scales().to_vec();
     for (token, rough) in codes.chunks_mut(row_bytes).enumerate() {
         scales[token] *= vectorized!(roughen_row(row_of(head, token), rough));
     }
-    PackedWeight::new(format, head.inputs(), codes, Vec::new(), scales)
+    PackedWeight::new(ROUGH_FORMAT, head.inputs(), codes, Vec::new(), scales)
         .expect("it follows from a sound weight")
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Choice, Plan};
 use crate::graph::{Op, OpKind, Signal, WeightId};
-use crate::quant::{KvFormat, Precision};
+use crate::quant::{KvFormat, Precision, ROUGH_FORMAT};
 
 /// Memory on the device is stated for a context of this length.
 const CONTEXT: usize = 4096;
@@ -41,6 +41,8 @@ pub struct Summary {
     pub context: usize,
     /// The NPU's weights, the host's embedding table, and a cache of `context` positions.
     pub device_memory_bytes: u64,
+    /// A rough estimate of one step of a reply on a QCS9100's NPU, which gives at least one token. A codec has none.
+    pub estimated_step_ms: Option<f64>,
 }
 
 /// The weights of all linear layers together.
@@ -69,12 +71,12 @@ impl Plan {
 
     pub fn summary(&self, file_bytes: u64) -> Summary {
         let mut bytes_per_token = 0;
-        let mut table_bytes = 0;
+        let mut host_bytes = 0;
         let mut kv_bytes_per_position = 0;
         let mut kv_formats = BTreeSet::new();
         for (node, choice) in self.nodes() {
             if let Op::Embed(table) = node.op {
-                table_bytes += self.weight_bytes(table);
+                host_bytes += self.weight_bytes(table);
             } else if let Some(weight) = node.weight() {
                 bytes_per_token += self.weight_bytes(weight);
             }
@@ -85,6 +87,14 @@ impl Plan {
                 let heads = edge.rate * edge.width / head_size;
                 kv_bytes_per_position += (heads * kv.head_bytes(head_size)) as u64;
                 kv_formats.insert(kv);
+            }
+        }
+        if let Some(id) = self.rough_head() {
+            let head = &self.network[id];
+            bytes_per_token -= self.weight_bytes(id);
+            bytes_per_token += ROUGH_FORMAT.bytes(head.outputs, head.inputs);
+            if !self.network.is_tied(self.network.first_graph()) {
+                host_bytes += self.weight_bytes(id);
             }
         }
         let linear = self.linear_totals();
@@ -102,8 +112,9 @@ impl Plan {
             kv_bytes_per_position,
             context,
             device_memory_bytes: bytes_per_token
-                + table_bytes
+                + host_bytes
                 + kv_bytes_per_position * context as u64,
+            estimated_step_ms: self.estimated_step_ms(),
         }
     }
 

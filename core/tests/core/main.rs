@@ -24,6 +24,7 @@ mod report;
 mod resume;
 mod rough_head;
 mod solver;
+mod speed;
 mod spellings;
 mod support;
 mod text;
