@@ -6,9 +6,9 @@ use super::{PackedWeight, WeightBits, WeightFormat};
 use crate::simd::{LANES, exp, lanes, largest, load, max, sum, vectorized};
 
 pub const ROUGH_FORMAT: WeightFormat = WeightFormat::PerChannel(WeightBits::Four);
-/// A token is scored again if its rough probability is above e to the minus this, which is six in a million.
+/// A token is scored again if its rough probability is above e to the minus this, which is two in a million.
 /// A fixed number of tokens would be too many for chat, and too few for text that is hard to predict.
-const DEPTH: f32 = 12.0;
+const DEPTH: f32 = 13.0;
 /// Four bits round normally distributed values best with a step of this many standard deviations.
 const STEP_DEVIATIONS: f32 = 0.34;
 /// The step is raised, if need be, so that a row's largest weight is at most this many steps.

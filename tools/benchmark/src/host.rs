@@ -8,10 +8,8 @@ use hexquant_core::runtime::{Generation, GenerationOptions, Prompt};
 use hexquant_qnn::{Device, Htp, Model, Runtime, Settings};
 
 const QUESTION: &str = "Why is the sea salty?";
-/// The emulator is slow, so the reply is short.
-const REPLY_TOKENS: usize = 24;
 
-pub async fn time(path: &Path, context: usize) -> Result<()> {
+pub async fn time(path: &Path, context: usize, max_tokens: usize) -> Result<()> {
     let settings = Settings {
         device: Device::Htp,
         context: Some(context),
@@ -24,7 +22,7 @@ pub async fn time(path: &Path, context: usize) -> Result<()> {
 
     for temperature in [0.0, 0.6] {
         let options = GenerationOptions {
-            max_tokens: REPLY_TOKENS,
+            max_tokens,
             temperature: Some(temperature),
             ..GenerationOptions::default()
         };

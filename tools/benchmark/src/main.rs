@@ -64,6 +64,9 @@ enum Command {
         artifact: PathBuf,
         #[arg(long, default_value_t = 2048)]
         context: usize,
+        /// The length of each reply, which is short because the emulator is slow
+        #[arg(long, default_value_t = 12)]
+        tokens: usize,
     },
 }
 
@@ -91,7 +94,11 @@ fn main() -> Result<()> {
             artifact,
             temperature,
         } => block_on(guesses::count(&artifact, temperature)).map(drop),
-        Command::Host { artifact, context } => block_on(host::time(&artifact, context)),
+        Command::Host {
+            artifact,
+            context,
+            tokens,
+        } => block_on(host::time(&artifact, context, tokens)),
     }
 }
 
