@@ -98,12 +98,12 @@ impl Htp {
     }
 
     /// The logits of some rows that the head has just computed.
-    fn logits(&mut self, rows: Range<usize>) -> Vec<f32> {
+    fn logits(&mut self, rows: Range<usize>, temperature: f32) -> Vec<f32> {
         let head = self.head();
         let input = head.read(rows.clone(), |role| role == Role::HeadInput);
         let mut logits = head.read(rows, |role| role == Role::Logits);
         if let Some(rescorer) = &self.rescorer {
-            rescorer.rescore(&input, &mut logits);
+            rescorer.rescore(&input, &mut logits, temperature);
         }
         logits
     }
@@ -167,14 +167,20 @@ impl Step for Htp {
             for rows in wanted_rows.chunks(self.head().width() * row_len) {
                 let count = rows.len() / row_len;
                 self.head().compute(0, count, None, rows)?;
-                append(&mut logits, self.logits(0..count));
+                append(&mut logits, self.logits(0..count, 1.0));
             }
         }
         Ok(logits)
     }
 
     /// The host reads, scores and caches only the rows that are reached.
-    async fn check(&mut self, position: usize, tree: &Tree, choose: &mut Choose<'_>) -> Result<()> {
+    async fn check(
+        &mut self,
+        position: usize,
+        tree: &Tree,
+        temperature: f32,
+        choose: &mut Choose<'_>,
+    ) -> Result<()> {
         let tokens = tree.tokens();
         let deepest = (0..tokens.len()).map(|row| tree.depth(row)).max();
         self.check_room(position + deepest.unwrap_or_default() + 1)?;
@@ -182,7 +188,7 @@ impl Step for Htp {
         self.head().compute(0, tokens.len(), None, &signal)?;
 
         let mut row = Tree::ROOT;
-        while let Some(next) = choose(self.logits(row..row + 1)) {
+        while let Some(next) = choose(self.logits(row..row + 1, temperature)) {
             row = next;
         }
         for run in tree.path(row).chunk_by(|a, b| a + 1 == *b) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use hexquant_core::Result;
 use hexquant_core::export::onnx::{Port, Role, Shape};
-use hexquant_core::graph::Network;
+use hexquant_core::graph::{Mask, Network};
 use hexquant_core::runtime::Tree;
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::{IoBinding, Session};
@@ -26,6 +26,8 @@ pub struct Shard {
     model: Arc<Network>,
     /// How many rows attention has for each position.
     rate: usize,
+    /// The model's masks, which are slow to list.
+    masks: Vec<Mask>,
     /// Graphs share the buffer of any port that they have in common.
     buffers: Vec<Buffer>,
     /// For each buffer, all that have its name. Those of a cache are its copies for each context.
@@ -75,6 +77,7 @@ impl Shard {
             runtime,
             soc,
             rate: model.attention_rate(),
+            masks: model.masks(),
             model,
             namesakes: namesakes(&buffers),
             buffers,
@@ -142,7 +145,7 @@ impl Shard {
             len: graph.shape.tokens * self.rate,
             tree,
         };
-        graph.write_inputs(&mut self.buffers, &self.model, signal, rows)?;
+        graph.write_inputs(&mut self.buffers, &self.model, &self.masks, signal, rows)?;
 
         // Taking turns costs a device nothing, since it has one NPU.
         let _turn = self.runtime.turn();
@@ -242,6 +245,7 @@ impl LoadedGraph {
         &mut self,
         buffers: &mut [Buffer],
         model: &Network,
+        masks: &[Mask],
         signal: &[f32],
         rows: Rows,
     ) -> Result<()> {
@@ -257,7 +261,7 @@ impl LoadedGraph {
                     buffer.write(&Vec::from_iter(rows.in_stream().flat_map(table_of)));
                 }
                 Role::Mask => {
-                    let window = model.masks()[buffer.port.index].window();
+                    let window = masks[buffer.port.index].window();
                     ring::write_mask(buffer, rows, self.shape.past, window);
                 }
                 Role::Start => buffer.write(&[f32::from(starts_stream)]),

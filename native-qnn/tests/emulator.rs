@@ -238,7 +238,7 @@ fn a_tree_gives_the_bits_that_its_path_gives_alone() {
                 found.extend(logits);
                 path.next()
             };
-            block_on(model.check(3 * index, &tree, &mut follow)).unwrap();
+            block_on(model.check(3 * index, &tree, 1.0, &mut follow)).unwrap();
         }
         assert!(found == expected, "{kv}: {:.1} dB", sqnr(&expected, &found));
     }

@@ -2,6 +2,8 @@
 //!
 //! A step waits on memory, so this halves the head's time. The file holds only the 8-bit head, from which both follow.
 
+use prefetch_index::prefetch_index;
+
 use super::{PackedWeight, WeightBits, WeightFormat};
 use crate::simd::{LANES, exp, lanes, largest, load, max, sum, vectorized};
 
@@ -9,12 +11,17 @@ pub const ROUGH_FORMAT: WeightFormat = WeightFormat::PerChannel(WeightBits::Four
 /// A token is scored again if its rough probability is above e to the minus this, which is two in a million.
 /// A fixed number of tokens would be too many for chat, and too few for text that is hard to predict.
 const DEPTH: f32 = 13.0;
+/// A lower temperature counts as this one, which leaves a margin of many times a rough logit's error.
+const LEAST_TEMPERATURE: f32 = 0.6;
 /// Four bits round normally distributed values best with a step of this many standard deviations.
 const STEP_DEVIATIONS: f32 = 0.34;
 /// The step is raised, if need be, so that a row's largest weight is at most this many steps.
 const MOST_STEPS: f32 = 14.0;
 /// Logits are searched in runs of this many, most of which have none that is likely.
 const RUN: usize = 64;
+/// The likely tokens' rows lie far apart, so each is asked for this many rows ahead.
+const ROWS_AHEAD: usize = 2;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// Rounds an 8-bit head to four bits.
 pub fn roughened(head: &PackedWeight) -> PackedWeight {
@@ -73,9 +80,10 @@ impl Likelihood {
     pub fn add(&mut self, logits: &[f32]) {
         vectorized!({
             let top = max(self.top, largest(logits));
-            let mut totals = [0.0; LANES];
-            for chunk in logits.chunks(LANES) {
-                let chunk = load(chunk, f32::MIN);
+            let (whole, rest) = logits.as_chunks::<LANES>();
+            let rest = load(rest, f32::MIN);
+            let mut totals = lanes(|lane| exp(rest[lane] - top));
+            for chunk in whole {
                 totals = lanes(|lane| totals[lane] + exp(chunk[lane] - top));
             }
             self.total = self.total * exp(self.top - top) + sum(&totals);
@@ -84,7 +92,7 @@ impl Likelihood {
     }
 
     /// The lowest logit that is scored again.
-    fn floor(self) -> f32 {
+    pub fn floor(self) -> f32 {
         self.top + self.total.ln() - DEPTH
     }
 }
@@ -101,32 +109,40 @@ impl Rescorer {
     }
 
     /// Corrects the likely logits of each position, given the rows of the head's `input` that made them.
-    pub fn rescore(&self, input: &[f32], logits: &mut [f32]) {
+    /// Below a `temperature` of one, far fewer tokens are likely to be drawn, and only those are corrected.
+    pub fn rescore(&self, input: &[f32], logits: &mut [f32], temperature: f32) {
         let rows = input.chunks(self.head.inputs());
         for (input, logits) in rows.zip(logits.chunks_mut(self.head.outputs())) {
-            let mut likelihood = Likelihood::EMPTY;
-            likelihood.add(logits);
-            self.rescore_part(input, likelihood, 0, logits);
+            let floor = if temperature < 1.0 {
+                vectorized!(largest(logits)) - DEPTH * max(temperature, LEAST_TEMPERATURE)
+            } else {
+                let mut likelihood = Likelihood::EMPTY;
+                likelihood.add(logits);
+                likelihood.floor()
+            };
+            self.rescore_above(floor, input, 0, logits);
         }
     }
 
-    /// Does the same for some of one position's logits, which start at the token `first`.
-    pub fn rescore_part(
-        &self,
-        input: &[f32],
-        likelihood: Likelihood,
-        first: usize,
-        logits: &mut [f32],
-    ) {
-        let floor = likelihood.floor();
-        vectorized!(for (index, run) in logits.chunks_mut(RUN).enumerate() {
-            if largest(run) < floor {
-                continue;
-            }
-            for (token, logit) in (first + index * RUN..).zip(run) {
-                if *logit >= floor {
-                    *logit = self.exact_logit(input, token);
+    /// Corrects those that reach `floor`, among some of one position's logits, which start at the token `first`.
+    pub fn rescore_above(&self, floor: f32, input: &[f32], first: usize, logits: &mut [f32]) {
+        vectorized!({
+            let mut likely = Vec::new();
+            for (index, run) in logits.chunks(RUN).enumerate() {
+                if largest(run) >= floor {
+                    let tokens = (first + index * RUN..).zip(run);
+                    let above = tokens.filter(|(_, logit)| **logit >= floor);
+                    likely.extend(above.map(|(token, _)| token));
                 }
+            }
+            for (index, &token) in likely.iter().enumerate() {
+                if let Some(&later) = likely.get(index + ROWS_AHEAD) {
+                    let row = row_of(&self.head, later);
+                    for start in (0..row.len()).step_by(CACHE_LINE_BYTES) {
+                        prefetch_index(row, start);
+                    }
+                }
+                logits[token - first] = self.exact_logit(input, token);
             }
         });
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokenizers::DecodeStream;
 
 use super::context::{check_prompt_fits, longest_context};
-use super::sampler::{discourage, sample};
+use super::sampler::{discourage, discourages, sample};
 use super::speculation::Guesser;
 use super::{Logits, Prompt, Step, Tree};
 use crate::text::{ChatOptions, Sampling, Tokenizer};
@@ -259,6 +259,12 @@ impl Generation {
     async fn check_guesses(&mut self, model: &mut dyn Step) -> Result<()> {
         let tree = self.guesses(model);
         let position = self.position;
+        // A token that was far behind can win if those ahead of it are discouraged.
+        let temperature = if discourages(&self.sampling) {
+            1.0
+        } else {
+            self.sampling.temperature
+        };
         let mut row = Tree::ROOT;
         let mut follow = |logits| {
             let token = self.choose(logits);
@@ -266,7 +272,9 @@ impl Generation {
             row = guesses.find(|&guess| tree.tokens()[guess] == token)?;
             Some(row)
         };
-        model.check(position, &tree, &mut follow).await?;
+        model
+            .check(position, &tree, temperature, &mut follow)
+            .await?;
 
         let were_all_right = self.chosen.len() > tree.guess_count();
         self.streak = if were_all_right {

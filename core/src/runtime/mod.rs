@@ -59,10 +59,16 @@ pub trait Step {
     async fn step(&mut self, position: usize, tokens: &[u32], logits: Logits) -> Result<Vec<f32>>;
 
     /// Runs a tree with its root at `position`, and follows it from there for as long as `choose` names a row.
-    /// The cache is left with the rows that were followed.
+    /// The cache is left with the rows that were followed. A logit need not be exact if it can't matter at the temperature.
     ///
     /// An NPU runs the whole tree at once. Elsewhere each row costs time, so a branch runs only when it is reached.
-    async fn check(&mut self, position: usize, tree: &Tree, choose: &mut Choose<'_>) -> Result<()> {
+    async fn check(
+        &mut self,
+        position: usize,
+        tree: &Tree,
+        _temperature: f32,
+        choose: &mut Choose<'_>,
+    ) -> Result<()> {
         let mut next = Some(Tree::ROOT);
         while let Some(first) = next {
             let likeliest_child = |&row: &usize| tree.children(row).next();

@@ -24,6 +24,13 @@ struct Candidate {
     weight: f32,
 }
 
+/// Whether [`discourage`] can change a logit.
+pub fn discourages(sampling: &Sampling) -> bool {
+    sampling.repetition_penalty != 1.0
+        || sampling.no_repeat_ngram_size > 0
+        || !sampling.suppress_tokens.is_empty()
+}
+
 /// Lowers the logits of the tokens that would repeat what is `written`, and of those that are never to be chosen.
 /// The text comes in parts, which are joined only if a setting needs them.
 pub fn discourage(logits: &mut [f32], sampling: &Sampling, written: &[&[u32]]) {

@@ -113,7 +113,7 @@ impl Simulator {
         };
         let mut both = backend.read_each(&[activations.output(), &input]).await?;
         let mut logits = both.remove(0);
-        rescorer.rescore(&both[0], &mut logits);
+        rescorer.rescore(&both[0], &mut logits, 1.0);
         Ok(logits)
     }
 }

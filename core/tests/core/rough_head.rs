@@ -51,13 +51,25 @@ fn scoring_the_likely_tokens_again_removes_nearly_all_of_the_error() {
         let exact = logits_of(&head, &input);
         let before = logits_of(&rough, &input);
         let mut after = before.clone();
-        Rescorer::new(head.clone()).rescore(&input, &mut after);
+        Rescorer::new(head.clone()).rescore(&input, &mut after, 1.0);
 
         let figures = format!("{} and then {}", kl(&exact, &before), kl(&exact, &after));
         assert!(kl(&exact, &before) > 0.01, "{figures}");
         assert!(kl(&exact, &after) < 0.0005, "{figures}");
         let changed = before.iter().zip(&after).filter(|(a, b)| a != b).count();
         assert!(changed < TOKENS / 3, "{changed} tokens");
+
+        // A lower temperature spares most of that work, and draws as well.
+        const COOL: f32 = 0.6;
+        let mut cool = before.clone();
+        Rescorer::new(head.clone()).rescore(&input, &mut cool, COOL);
+        let cooled = |logits: &[f32]| Vec::from_iter(logits.iter().map(|logit| logit / COOL));
+        assert!(kl(&cooled(&exact), &cooled(&cool)) < 0.0005);
+        let changed_when_cool = before.iter().zip(&cool).filter(|(a, b)| a != b).count();
+        assert!(
+            2 * changed_when_cool < changed,
+            "{changed_when_cool} tokens"
+        );
     }
 }
 

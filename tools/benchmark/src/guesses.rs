@@ -45,13 +45,21 @@ impl Step for Counted {
         self.simulator.step(position, tokens, logits).await
     }
 
-    async fn check(&mut self, position: usize, tree: &Tree, choose: &mut Choose<'_>) -> Result<()> {
+    async fn check(
+        &mut self,
+        position: usize,
+        tree: &Tree,
+        temperature: f32,
+        choose: &mut Choose<'_>,
+    ) -> Result<()> {
         if tree.tokens().len() <= DECODE_TOKENS {
             self.decode_steps += 1;
         } else {
             self.long_steps += 1;
         }
-        self.simulator.check(position, tree, choose).await
+        self.simulator
+            .check(position, tree, temperature, choose)
+            .await
     }
 }
 

@@ -101,11 +101,11 @@ impl<'a> SimulatedHead<'a> {
             let rows = logits.chunks_mut(patch.tokens.len());
             for (position, logits) in patch.positions.zip(rows) {
                 let input = &rescoring.inputs[patch.window][position * width..][..width];
-                let likelihood = rescoring.likelihoods[patch.window][position];
+                let floor = rescoring.likelihoods[patch.window][position].floor();
                 let first = patch.tokens.start;
                 rescoring
                     .rescorer
-                    .rescore_part(input, likelihood, first, logits);
+                    .rescore_above(floor, input, first, logits);
             }
         }
         Ok(logits)
