@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::simd::{max, min, vectorized};
+use crate::simd::{low_bits, max, min, vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -173,10 +173,16 @@ impl Encoding {
                 .iter()
                 .map(|&value| grid.encode(value) as u8)
                 .collect(),
-            Self::Affine(grid) => values
-                .iter()
-                .flat_map(|&value| grid.encode(value).to_le_bytes())
-                .collect(),
+            Self::Affine(grid) => {
+                let mut bytes = vec![0; 2 * values.len()];
+                let zero = f32::from(grid.zero_point);
+                vectorized!(
+                    for (code, &value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
+                        *code = low_bits(grid.steps(value) + zero).to_le_bytes();
+                    }
+                );
+                bytes
+            }
             Self::Half => bytemuck::cast_slice(values).to_vec(),
         }
     }
