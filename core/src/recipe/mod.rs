@@ -19,6 +19,7 @@ pub use choice::Choice;
 pub use plan::Plan;
 pub use presets::preset_names;
 pub use rule::{Granularity, Observer, Pattern, QuantType, Rule};
+#[cfg(feature = "quantizer")]
 pub(crate) use speed::weight_ms;
 pub use summary::{LinearTotals, Summary, TensorSummary};
 
