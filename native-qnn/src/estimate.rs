@@ -167,7 +167,7 @@ fn shape_for(shard: &ShardLayout, position: usize, count: usize) -> Shape {
 fn prompt_steps(plan: &Plan, shard: &ShardLayout, tokens: usize) -> Vec<Shape> {
     let has_cache = plan.network[shard.nodes]
         .iter()
-        .any(|node| matches!(node.op, Op::Cache { .. }));
+        .any(|node| matches!(node.op, Op::Cache { .. } | Op::History { .. }));
     if !has_cache {
         // Only the last token's logits are read.
         return vec![shape_for(shard, 0, 1)];
@@ -200,9 +200,13 @@ fn describe(plan: &Plan, nodes: Span) -> String {
     {
         let op = std::mem::discriminant(&node.op);
         let width = plan.network[node.output].width;
+        let mask = match node.op {
+            Op::Cache { mask, .. } => Some(mask),
+            _ => None,
+        };
         description += &format!(
             "{:?}",
-            (op, width, choice.precision, choice.format, choice.kv)
+            (op, width, mask, choice.precision, choice.format, choice.kv)
         );
     }
     description

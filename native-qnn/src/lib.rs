@@ -30,6 +30,7 @@ mod session;
 mod shard;
 mod skel_path;
 mod soc;
+mod state;
 mod timing;
 mod verify;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hexquant_core::export::onnx::Role;
+use hexquant_core::export::onnx::{Port, Role};
 use hexquant_core::runtime::Tree;
 
 use crate::buffer::{Buffer, fill};
@@ -34,11 +34,23 @@ impl Rows<'_> {
         let depth = |row| self.path(row).map_or(row, |path| path.len() - 1);
         (0..self.len).map(move |row| self.start + depth(row))
     }
+
+    /// For each row, where the one is that lies `distance` before it: among a ring's `places`, or after them in the step.
+    pub fn earlier(&self, distance: usize, places: usize) -> impl Iterator<Item = usize> {
+        self.in_stream().enumerate().map(move |(row, stream_row)| {
+            match (stream_row - self.start).checked_sub(distance) {
+                Some(depth) => places + self.path(row).map_or(depth, |path| path[depth]),
+                // Before the stream's start, this comes to a place that still holds zeros.
+                None => (stream_row + places - distance) % places,
+            }
+        })
+    }
 }
 
 /// Lets each row of a step see itself and the rows that lead to it, up to `window` rows in all if there is one.
 /// A line of the mask has an element for each place in the ring, and then one for each row of the step.
-pub fn write_mask(mask: &mut Buffer, step: Rows, past: usize, window: Option<usize>) {
+pub fn write_mask(mask: &mut Buffer, step: Rows, window: Option<usize>) {
+    let past = mask.port.shape[mask.port.shape.len() - 1] - step.len;
     let seen = mask.port.encode(&[0.0]);
     let hidden = mask.port.encode(&[MASKED]);
     let element_bytes = seen.len();
@@ -71,33 +83,46 @@ pub fn write_mask(mask: &mut Buffer, step: Rows, past: usize, window: Option<usi
     }
 }
 
+/// The axis along which a cache has its places.
+pub fn position_axis(cache: &Port) -> usize {
+    let Role::Cache { position_axis } = cache.role else {
+        unreachable!("only a cache has positions");
+    };
+    position_axis
+}
+
+pub fn places(cache: &Port) -> usize {
+    cache.shape[position_axis(cache)]
+}
+
 /// A cache is a stack of lines, each with all of its places. This gives the first `len` places of each, or all it has.
 pub fn line_starts(cache: &mut Buffer, len: usize) -> impl Iterator<Item = &mut [u8]> {
-    let Role::Cache { position_axis } = cache.port.role else {
-        unreachable!("a language model's only state is its cache");
-    };
-    let past = cache.port.shape[position_axis];
-    let row_bytes = row_bytes(cache, position_axis);
+    let past = places(&cache.port);
+    let row_bytes = row_bytes(&cache.port);
     let lines = cache.bytes().chunks_exact_mut(past * row_bytes);
     lines.map(move |line| &mut line[..len.min(past) * row_bytes])
 }
 
-fn row_bytes(cache: &Buffer, position_axis: usize) -> usize {
-    let row_elements: usize = cache.port.shape[position_axis + 1..].iter().product();
-    row_elements * cache.port.element_bytes()
+fn row_bytes(cache: &Port) -> usize {
+    let row_elements: usize = cache.shape[position_axis(cache) + 1..].iter().product();
+    row_elements * cache.element_bytes()
 }
 
-/// Writes some `rows` of a step into the cache, as the stream's rows from `first` on. They never straddle the ring's end.
-pub fn append(
-    cache: &mut Buffer,
-    new: &mut Buffer,
-    position_axis: usize,
-    rows: Range<usize>,
-    first: usize,
-) {
-    let past = cache.port.shape[position_axis];
-    let step_len = new.port.shape[position_axis];
-    let row_bytes = row_bytes(new, position_axis);
+/// Writes some `rows` of `source` into the cache, as the stream's rows from `first` on. They must all fit in it.
+pub fn append(cache: &mut Buffer, source: &mut Buffer, rows: Range<usize>, first: usize) {
+    let past = places(&cache.port);
+    let wrap = rows.end.min(rows.start + past - first % past);
+    copy_rows(cache, source, rows.start..wrap, first);
+    if wrap < rows.end {
+        copy_rows(cache, source, wrap..rows.end, 0);
+    }
+}
+
+/// Does the same for rows that end before the ring does.
+fn copy_rows(cache: &mut Buffer, new: &mut Buffer, rows: Range<usize>, first: usize) {
+    let past = places(&cache.port);
+    let step_len = places(&new.port);
+    let row_bytes = row_bytes(&new.port);
     let start = first % past * row_bytes;
     let len = rows.len() * row_bytes;
 

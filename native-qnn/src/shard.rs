@@ -1,13 +1,12 @@
 //! Some of a model's blocks on the HTP: a graph for each length of step, over one state that is updated in place.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hexquant_core::Result;
-use hexquant_core::export::onnx::{Port, Role, Shape};
+use hexquant_core::export::onnx::{Role, Shape};
 use hexquant_core::graph::{Mask, Network};
 use hexquant_core::runtime::{CacheParts, Tree};
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
@@ -18,6 +17,7 @@ use crate::compiled::{CompiledGraph, CompiledShard, Manifest};
 use crate::layout::fastest_fit;
 use crate::ring::Rows;
 use crate::session::{Sharing, failed, vote_for_power};
+use crate::state::{State, is_state};
 use crate::{Runtime, Soc, ring};
 
 pub struct Shard {
@@ -28,10 +28,7 @@ pub struct Shard {
     rate: usize,
     /// The model's masks, which are slow to list.
     masks: Vec<Mask>,
-    /// Graphs share the buffer of any port that they have in common.
-    buffers: Vec<Buffer>,
-    /// For each buffer, all that have its name. Those of a cache are its copies for each context.
-    namesakes: Vec<Vec<usize>>,
+    state: State,
     /// This is `None` only while the shard is dropped.
     allocator: Option<Allocator>,
     /// The graph of the longest step comes first.
@@ -70,10 +67,13 @@ impl Shard {
             sessions.push(runtime.open(&folder.join(&graph.file), soc, sharing)?);
         }
         let allocator = allocator(runtime, &sessions[0]);
-        let mut buffers = Vec::new();
+        let context = compiled.graphs[0].shape.past;
+        let mut state = State::default();
         let mut graphs = Vec::new();
         for (session, graph) in sessions.into_iter().zip(&compiled.graphs) {
-            graphs.push(LoadedGraph::new(session, graph, &allocator, &mut buffers)?);
+            graphs.push(LoadedGraph::new(
+                session, graph, &allocator, &mut state, context,
+            )?);
         }
         Ok(Self {
             runtime,
@@ -81,9 +81,8 @@ impl Shard {
             rate: model.attention_rate(),
             masks: model.masks(),
             model,
-            namesakes: namesakes(&buffers),
-            buffers,
-            text_len: graphs[0].shape.past,
+            state,
+            text_len: context,
             graphs,
             allocator: Some(allocator),
             latest: 0,
@@ -150,7 +149,7 @@ impl Shard {
             tree,
             text_len,
         };
-        graph.write_inputs(&mut self.buffers, &self.model, &self.masks, signal, rows)?;
+        graph.write_inputs(&mut self.state, &self.model, &self.masks, signal, rows)?;
 
         // Taking turns costs a device nothing, since it has one NPU.
         let _turn = self.runtime.turn();
@@ -165,48 +164,41 @@ impl Shard {
 
     /// Adds some positions of the last step to the state, from `position` on.
     pub fn keep(&mut self, kept: Range<usize>, position: usize) {
-        self.graphs[self.latest].update_state(
-            &mut self.buffers,
-            &self.namesakes,
-            kept.start * self.rate..kept.end * self.rate,
-            position * self.rate,
-            self.graphs[0].shape.past,
-        );
+        let graph = &self.graphs[self.latest];
+        let rows = kept.start * self.rate..kept.end * self.rate;
+        self.state
+            .keep(&graph.inputs, &graph.outputs, rows, position * self.rate);
     }
 
     fn part_name(&self, cache: usize) -> String {
         let rope_kind = self.model.rope_kind(self.text_len);
-        format!("htp/{rope_kind}/{}", self.buffers[cache].port.name)
+        format!("htp/{rope_kind}/{}", self.state.buffers[cache].port.name)
     }
 
-    /// The first `len` positions of each cache, from its copy for the longest context.
+    /// The first `len` positions of each cache.
     pub fn save_cache(&mut self, len: usize) -> CacheParts {
         let mut parts = CacheParts::new();
-        for index in state_among(&self.graphs[0].inputs, &self.buffers) {
+        for index in self.state.records(&self.graphs[0].inputs) {
             let name = self.part_name(index);
-            let cache = &mut self.buffers[index];
+            let cache = &mut self.state.buffers[index];
             let starts = Vec::from_iter(ring::line_starts(cache, len).map(|start| &*start));
             parts.insert(name, starts.concat());
         }
         parts
     }
 
-    /// Fills the first `len` positions of every copy of each cache, and says whether the parts had them all.
+    /// Fills the first `len` positions of each cache, and says whether the parts had them all.
     pub fn restore_cache(&mut self, len: usize, parts: &CacheParts) -> bool {
-        for index in state_among(&self.graphs[0].inputs, &self.buffers) {
+        self.state.outdate_views(0);
+        for index in self.state.records(&self.graphs[0].inputs) {
             let part = parts.get(&self.part_name(index));
-            let longest = &mut self.buffers[index];
-            let line_lens =
-                Vec::from_iter(ring::line_starts(longest, len).map(|start| start.len()));
-            let Some(part) = part.filter(|part| part.len() == line_lens.iter().sum::<usize>())
-            else {
+            let starts = Vec::from_iter(ring::line_starts(&mut self.state.buffers[index], len));
+            let line_len = starts[0].len();
+            let Some(part) = part.filter(|part| part.len() == starts.len() * line_len) else {
                 return false;
             };
-            for &copy in &self.namesakes[index] {
-                let starts = ring::line_starts(&mut self.buffers[copy], len);
-                for (start, saved) in starts.zip(part.chunks(line_lens[0])) {
-                    start.copy_from_slice(&saved[..start.len()]);
-                }
+            for (start, saved) in starts.into_iter().zip(part.chunks(line_len)) {
+                start.copy_from_slice(saved);
             }
         }
         true
@@ -217,7 +209,7 @@ impl Shard {
         let graph = &self.graphs[self.latest];
         let mut result = Vec::new();
         for &index in &graph.outputs {
-            let buffer = &mut self.buffers[index];
+            let buffer = &mut self.state.buffers[index];
             if is_state(&buffer.port) || !is_wanted(buffer.port.role) {
                 continue;
             }
@@ -245,7 +237,7 @@ impl Drop for Shard {
         let _turn = self.runtime.turn();
         // Memory goes before the session that lent it, and the session that owns shared weights goes last.
         let sessions: Vec<_> = self.graphs.drain(..).map(|graph| graph.session).collect();
-        self.buffers.clear();
+        self.state = State::default();
         self.allocator = None;
         for session in sessions.into_iter().rev() {
             drop(session);
@@ -259,19 +251,20 @@ impl LoadedGraph {
         session: Session,
         graph: &CompiledGraph,
         allocator: &Allocator,
-        buffers: &mut Vec<Buffer>,
+        state: &mut State,
+        context: usize,
     ) -> Result<Self> {
         let mut inputs = Vec::new();
         for port in &graph.inputs {
-            inputs.push(find_or_add_buffer(buffers, allocator, port)?);
+            inputs.push(state.input_for(allocator, port, context)?);
         }
         let mut outputs = Vec::new();
         for port in &graph.outputs {
-            outputs.push(find_or_add_buffer(buffers, allocator, port)?);
+            outputs.push(state.buffer_for(allocator, port)?);
         }
         let mut binding = session.create_binding().map_err(failed)?;
         for &index in &outputs {
-            let Buffer { port, tensor } = &mut buffers[index];
+            let Buffer { port, tensor } = &mut state.buffers[index];
             binding.bind_output(&port.name, tensor).map_err(failed)?;
         }
         Ok(Self {
@@ -286,7 +279,7 @@ impl LoadedGraph {
     /// Fills and binds every input, for a step that computes these `rows` of attention.
     fn write_inputs(
         &mut self,
-        buffers: &mut [Buffer],
+        state: &mut State,
         model: &Network,
         masks: &[Mask],
         signal: &[f32],
@@ -294,7 +287,8 @@ impl LoadedGraph {
     ) -> Result<()> {
         let starts_stream = rows.start == 0;
         for &index in &self.inputs {
-            let buffer = &mut buffers[index];
+            state.catch_up(index, rows.start);
+            let buffer = &mut state.buffers[index];
             match buffer.port.role {
                 Role::Embeddings | Role::Hidden | Role::Audio => buffer.write(signal),
                 Role::Codes { codebook } => buffer.write(&[signal[codebook]]),
@@ -305,7 +299,11 @@ impl LoadedGraph {
                 }
                 Role::Mask => {
                     let window = masks[buffer.port.index].window();
-                    ring::write_mask(buffer, rows, self.shape.past, window);
+                    ring::write_mask(buffer, rows, window);
+                }
+                Role::Earlier { distance, places } => {
+                    let earlier = rows.earlier(distance, places);
+                    buffer.write(&Vec::from_iter(earlier.map(|place| place as f32)));
                 }
                 Role::Start => buffer.write(&[f32::from(starts_stream)]),
                 Role::History if starts_stream => buffer.clear(),
@@ -321,83 +319,6 @@ impl LoadedGraph {
         }
         Ok(())
     }
-
-    /// Moves some `rows` of a step into the next step's inputs, as the stream's rows from `start` on.
-    /// Inputs and outputs list the state in the same order.
-    fn update_state(
-        &self,
-        buffers: &mut [Buffer],
-        namesakes: &[Vec<usize>],
-        rows: Range<usize>,
-        start: usize,
-        longest_past: usize,
-    ) {
-        let inputs = state_among(&self.inputs, buffers);
-        let outputs = state_among(&self.outputs, buffers);
-        for (input, output) in inputs.into_iter().zip(outputs) {
-            for &copy in &namesakes[input] {
-                let [past, new] = buffers
-                    .get_disjoint_mut([copy, output])
-                    .expect("an input is no output");
-                let Role::Cache { position_axis } = past.port.role else {
-                    past.bytes().copy_from_slice(new.bytes());
-                    continue;
-                };
-                // A shorter cache keeps the start of the text, so that any step may go back to it.
-                let len = past.port.shape[position_axis];
-                let mut count = rows.len();
-                if len < longest_past {
-                    count = count.min(len.saturating_sub(start));
-                }
-                if count > 0 {
-                    ring::append(
-                        past,
-                        new,
-                        position_axis,
-                        rows.start..rows.start + count,
-                        start,
-                    );
-                }
-            }
-        }
-    }
-}
-
-fn namesakes(buffers: &[Buffer]) -> Vec<Vec<usize>> {
-    let mut by_name: HashMap<&str, Vec<usize>> = HashMap::new();
-    for (index, buffer) in buffers.iter().enumerate() {
-        by_name.entry(&buffer.port.name).or_default().push(index);
-    }
-    buffers
-        .iter()
-        .map(|buffer| by_name[&*buffer.port.name].clone())
-        .collect()
-}
-
-/// Whether a port carries something from one step to the next.
-fn is_state(port: &Port) -> bool {
-    matches!(port.role, Role::Cache { .. } | Role::History)
-}
-
-fn state_among(places: &[usize], buffers: &[Buffer]) -> Vec<usize> {
-    let mut places = places.to_vec();
-    places.retain(|&index| is_state(&buffers[index].port));
-    places
-}
-
-/// The place of a port's buffer among `buffers`.
-fn find_or_add_buffer(
-    buffers: &mut Vec<Buffer>,
-    allocator: &Allocator,
-    port: &Port,
-) -> Result<usize> {
-    let is_same =
-        |buffer: &Buffer| buffer.port.name == port.name && buffer.port.shape == port.shape;
-    if let Some(index) = buffers.iter().position(is_same) {
-        return Ok(index);
-    }
-    buffers.push(Buffer::zeros(allocator, port)?);
-    Ok(buffers.len() - 1)
 }
 
 /// Memory that the NPU shares saves it copying the cache at every step.

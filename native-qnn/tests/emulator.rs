@@ -7,7 +7,7 @@ mod support;
 mod on_emulator;
 
 use hexquant_core::artifact::Artifact;
-use hexquant_core::export::onnx::{Shape, lower};
+use hexquant_core::export::onnx::{Role, Shape, lower};
 use hexquant_core::job::Options;
 use hexquant_core::quant::{
     Affine, BlockSize, CacheEncoding, KvFormat, PackedWeight, WeightFormat,
@@ -67,17 +67,18 @@ fn every_family_and_layout_agrees_with_the_simulator() {
 }
 
 #[test]
-fn gemmas_outliers_cost_little_on_the_htp_too() {
-    // Beside the outlier the other channels have few steps, so two roundings can't be compared with each other.
-    let reference = &gemma_with_outliers();
-    let artifact = &quantized(reference, &quick("16a8w"));
-    let windows = &held_out(artifact, 2, CONTEXT);
-    let backend = &cpu();
-    let evaluation = Evaluation::new(scoring(backend, artifact, reference), windows);
-    let mut model = on_htp(artifact, SOC, CompileOptions::default());
-    let kl = block_on(evaluation.run_on(&mut model)).unwrap().kl;
-    println!("a KL of {kl}");
-    assert!(kl < 0.01, "a KL of {kl}");
+fn gemmas_and_granites_outliers_cost_little_on_the_htp_too() {
+    // Beside an outlier the other values have few steps, so two roundings can't be compared with each other.
+    for reference in &[gemma_with_outliers(), granite_with_huge_tokens()] {
+        let artifact = &quantized(reference, &quick("16a8w"));
+        let windows = &held_out(artifact, 2, CONTEXT);
+        let backend = &cpu();
+        let evaluation = Evaluation::new(scoring(backend, artifact, reference), windows);
+        let mut model = on_htp(artifact, SOC, CompileOptions::default());
+        let kl = block_on(evaluation.run_on(&mut model)).unwrap().kl;
+        println!("a KL of {kl}");
+        assert!(kl < 0.01, "a KL of {kl}");
+    }
 }
 
 #[test]
@@ -166,6 +167,7 @@ fn mixed_recipes_agree_with_the_simulator() {
             { path = 'layers.0.self_attn.v_proj', type = '16a8w', granularity = 'tensor', symmetric = true },
             { path = 'layers.1.mlp.down_proj', block = 64 },
             { path = 'layers.1.mlp.(gate_proj|sigmoid)', type = 'fp16' },
+            { path = 'layers.1.(input_layernorm|self_attn.residual)$', type = 'fp16' },
             { path = 'layers.0.self_attn.k_cache', kv = 'int8-per-token' },
             { path = 'layers.1.self_attn.v_cache', kv = 'int16' },
         ]";
@@ -173,6 +175,7 @@ fn mixed_recipes_agree_with_the_simulator() {
     for (name, recipe) in [
         ("mixed", mixed),
         ("folded gains", folded_gains),
+        ("4-bit table", "default = { type = '16a4w', block = 16 }"),
         ("all 8-bit", "default.type = '8a8w'"),
         ("all fp16", "default.type = 'fp16'"),
     ] {
@@ -237,8 +240,12 @@ fn rejected_guesses_and_a_full_context_change_no_token() {
 #[test]
 fn a_tree_gives_the_bits_that_its_path_gives_alone() {
     const WRONG: u32 = 9;
-    // Mistral's sliding window is shorter than the text.
-    for (model, kv) in [("tied", "int8"), ("mistral", "int8-per-token")] {
+    // Mistral's sliding window is shorter than the text, and LFM2's convolutions read each row's ancestors.
+    for (model, kv) in [
+        ("tied", "int8"),
+        ("mistral", "int8-per-token"),
+        ("lfm2", "int8"),
+    ] {
         let recipe = format!("extends = '16a4w-block'\ndefault.kv = '{kv}'");
         let artifact = quantized(&tiny(model), &quick(&recipe));
         let tokens = sample_tokens(&artifact);
@@ -363,6 +370,19 @@ fn decode_graph(recipe: &str) -> Vec<u8> {
 }
 
 #[test]
+fn a_sliding_layers_cache_is_only_as_long_as_its_window() {
+    // The first layer has a window of 19, and the second has none.
+    let artifact = quantized(&tiny("gemma3"), &quick("16a8w"));
+    let nodes = artifact.plan.network.all_nodes();
+    let lowered = block_on(lower(&artifact, nodes, Shape::in_context(4, 512))).unwrap();
+    let places = lowered.inputs.iter().filter_map(|port| match port.role {
+        Role::Cache { position_axis } => Some(port.shape[position_axis]),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(places), [32, 32, 512, 512]);
+}
+
+#[test]
 fn the_fp16_block_path_is_caught() {
     // Each of the two layers has seven linear layers.
     const WEIGHTS: usize = 14;
@@ -476,7 +496,7 @@ fn the_switch_to_the_long_context_and_back_changes_no_bit() {
     const TOKENS: usize = 530;
     /// Both kinds of step pass the switch between this position and the end.
     const BEFORE_SWITCH: usize = 370;
-    for model in ["mistral", "smollm3"] {
+    for model in ["mistral", "smollm3", "lfm2"] {
         let artifact = quantized(
             &tiny(model),
             &quick("extends = '16a4w-block'\ndefault.kv = 'int16'"),

@@ -10,6 +10,7 @@ use super::{Context, key_balance};
 use crate::Result;
 use crate::graph::{Balance, Block, NodeId, Span};
 use crate::interpreter::{Activations, BalanceFactors, Program, Stream};
+use crate::quant::Precision;
 use crate::simd::{dot, vectorized};
 
 /// These are powers of squared sizes, and so are half of those in docs/quality.md. A quarter each is best for plain
@@ -73,11 +74,14 @@ pub async fn load_balanced(
         let activation_energies = channel_energies(&unbalanced, &ends, samples, add_shares).await?;
         for (balance, activation_energy) in balances.into_iter().zip(activation_energies) {
             let weight_energy = weight_energy(context, balance).await?;
-            scales.add(
-                network,
-                balance,
-                &factors(&activation_energy, &weight_energy),
-            );
+            let mut factors = factors(&activation_energy, &weight_energy);
+            let maker = network.producer(balance.edge);
+            if context.plan.choice(maker).precision == Precision::Fp16 {
+                let peaks =
+                    channel_energies(&unbalanced, &[maker.next()], samples, keep_peaks).await?;
+                fit_into_fp16(&mut factors, &peaks[0]);
+            }
+            scales.add(network, balance, &factors);
         }
         for balance in key_balances {
             key_balance::add_factors(&mut scales, context.plan, balance, &unbalanced, samples)
@@ -159,6 +163,28 @@ pub fn add_shares(totals: &mut [f32], rows: &[f32]) {
         for (total, sum) in totals.iter_mut().zip(sums) {
             *total += sum;
         }
+    }
+}
+
+/// Keeps each column's largest square.
+pub fn keep_peaks(peaks: &mut [f32], rows: &[f32]) {
+    for row in rows.chunks(peaks.len()) {
+        for (peak, value) in peaks.iter_mut().zip(row) {
+            *peak = peak.max(value * value);
+        }
+    }
+}
+
+/// Raises all factors alike, if the edge that they divide would otherwise come near the end of fp16's range.
+fn fit_into_fp16(factors: &mut [f32], squared_peaks: &[f32]) {
+    /// This is an eighth of that range, since other texts may reach further.
+    const LARGEST: f32 = 8192.0;
+    let mut excess = 1.0_f32;
+    for (factor, squared_peak) in factors.iter().zip(squared_peaks) {
+        excess = excess.max(squared_peak.sqrt() / factor / LARGEST);
+    }
+    for factor in factors {
+        *factor *= excess;
     }
 }
 

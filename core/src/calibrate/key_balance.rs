@@ -7,7 +7,7 @@
 //! No constant is subtracted from the keys. RoPE turns a bias slowly away from any constant, so what was left would
 //! outgrow its range at later positions.
 
-use super::balance::{ChannelMeasure, add_shares, channel_energies};
+use super::balance::{ChannelMeasure, add_shares, channel_energies, keep_peaks};
 use crate::Result;
 use crate::graph::{KeyBalance, Scalable};
 use crate::interpreter::{Activations, BalanceFactors, Program};
@@ -108,15 +108,6 @@ impl Head {
             divisors.push(divisor);
         }
         Self { divisors, energy }
-    }
-}
-
-/// Keeps each column's largest square.
-fn keep_peaks(peaks: &mut [f32], rows: &[f32]) {
-    for row in rows.chunks(peaks.len()) {
-        for (peak, value) in peaks.iter_mut().zip(row) {
-            *peak = peak.max(value * value);
-        }
     }
 }
 

@@ -97,6 +97,8 @@ pub struct Tuning {
     pub error_measure: ErrorMeasure,
     /// The positions of a window on which a budget measures each linear layer.
     pub trial_len: usize,
+    /// The positions of a window on which huge outliers are looked for, if such models may have any.
+    pub outlier_len: Option<usize>,
 }
 
 /// The spare range that a 16-bit edge gets, for inputs that are unlike the calibration data.

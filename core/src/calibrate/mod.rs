@@ -10,7 +10,7 @@
 //! 5. `ranges` turns what each edge held into its encoding.
 //!
 //! Stages 2 and 3 take turns, once for each input, so that a linear layer sees the earlier ones as they were rounded.
-//! Before all that, [`budget`] may choose a format for each linear layer.
+//! Before all that, [`outliers`] may move some nodes to fp16, and [`budget`] may choose a format for each weight.
 
 mod advance;
 mod balance;
@@ -23,8 +23,10 @@ mod head;
 mod key_balance;
 mod lanes;
 mod method;
+pub mod outliers;
 pub mod panels;
 mod ranges;
+mod rules;
 mod shared_input;
 mod solve;
 mod statistics;

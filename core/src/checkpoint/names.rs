@@ -8,12 +8,9 @@ use crate::{Result, ensure, error};
 pub(super) const TABLE: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
 
-/// Every family has this tensor, so what comes before it is the prefix of all.
-const LANDMARK: &str = "layers.0.input_layernorm.weight";
-
 /// Returns the tensors under the names that `transformers` gives a causal language model.
 pub(super) fn standardized(tensors: Tensors, config: &Decoder) -> Tensors {
-    let mut tensors = without_wrappers(tensors);
+    let mut tensors = without_wrappers(tensors, &config.landmark());
     // A tied table is saved once, under whichever of its names came first.
     if config.tie_word_embeddings
         && !tensors.contains_key(TABLE)
@@ -76,10 +73,11 @@ pub(super) fn placed(mut tensors: Tensors, config: &ModelConfig) -> Result<Tenso
 }
 
 /// A bare model lacks the prefix `model.`, and wrappers such as `torch.compile` and PEFT add their own before it.
-fn without_wrappers(tensors: Tensors) -> Tensors {
+/// Whatever comes before the `landmark` is the prefix of all.
+fn without_wrappers(tensors: Tensors, landmark: &str) -> Tensors {
     let prefixes: Vec<&str> = tensors
         .keys()
-        .filter_map(|name| name.strip_suffix(LANDMARK))
+        .filter_map(|name| name.strip_suffix(landmark))
         .collect();
     let [prefix] = prefixes[..] else {
         return tensors;

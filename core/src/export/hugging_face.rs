@@ -184,8 +184,15 @@ async fn write_shard(
             header.push(name.clone(), "F32", &shape);
         }
     }
+    let weights = artifact.plan.network.weights();
     for (name, vector) in vectors {
-        header.push(name.clone(), "F32", &[vector.len()]);
+        let reader = weights
+            .iter()
+            .find(|weight| weight.gain.as_ref() == Some(name));
+        match reader.and_then(Weight::taps) {
+            Some(taps) => header.push(name.clone(), "F32", &[vector.len() / taps, 1, taps]),
+            None => header.push(name.clone(), "F32", &[vector.len()]),
+        }
     }
     sink.append(&header.to_bytes()).await?;
     for &(matrix, placement) in tensors.iter().flat_map(|tensor| &tensor.parts) {
@@ -333,14 +340,10 @@ async fn vectors(artifact: &Artifact) -> Result<Vectors> {
                 let values = artifact.weight(id).await?.decode(0..1);
                 vector = values.iter().map(|value| value / weight.factor).collect();
             }
-            // The parts of a gain add up to the whole.
-            if let Some(other) = vectors.get(name).filter(|_| weight.gain_part.is_some()) {
-                vector
-                    .iter_mut()
-                    .zip(other)
-                    .for_each(|(value, other)| *value += other);
+            match weight.gain_part {
+                Some(part) => part.add_to(vectors.entry(name.clone()).or_default(), &vector),
+                None => _ = vectors.insert(name.clone(), vector),
             }
-            vectors.insert(name.clone(), vector);
         }
         if let Some(name) = &weight.output_gain {
             vectors.insert(name.clone(), vec![1.0; weight.outputs]);

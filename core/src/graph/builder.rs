@@ -353,7 +353,8 @@ impl Builder {
     fn kind(&self, op: Op) -> Option<OpKind> {
         Some(match op {
             Op::Embed(_) => OpKind::Embedding,
-            Op::Audio | Op::History { .. } => OpKind::Convolution,
+            Op::Audio | Op::History { .. } | Op::Earlier { .. } => OpKind::Convolution,
+            Op::Gain(weight) if self.network[weight].taps().is_some() => OpKind::Convolution,
             Op::Linear(weight) if self.network[weight].form != Form::Matrix => OpKind::Convolution,
             Op::Linear(weight) if self.network[weight].source.is_some() => OpKind::Linear,
             Op::Linear(_) | Op::Hadamard { .. } => OpKind::Rotation,
@@ -374,7 +375,7 @@ impl Builder {
 fn output_bounds(op: Op, inputs: &[EdgeId]) -> Bounds {
     match op {
         Op::Audio | Op::Cache { .. } => Bounds::Symmetric,
-        Op::History { .. } => Bounds::Same(inputs[0]),
+        Op::History { .. } | Op::Earlier { .. } => Bounds::Same(inputs[0]),
         Op::Search(_) => Bounds::Codes,
         Op::Activation(Function::Sigmoid) => Bounds::Unit,
         Op::Rotary { .. } => Bounds::Within(inputs[0]),

@@ -44,6 +44,10 @@ pub enum Op {
         rows: usize,
         padding: Padding,
     },
+    /// Takes from a history the row that lies `distance` positions before each new one.
+    Earlier {
+        distance: usize,
+    },
     /// Multiplies by a weight of one row, which repeats if it is as narrow as a head.
     Gain(WeightId),
     /// Adds a weight of one row.

@@ -23,7 +23,7 @@ pub struct Weight {
     /// A vector of the checkpoint that is folded into the columns, such as the gain of the norm before. A weight that is
     /// itself a gain or a bias has no `source`, and so is a row of ones times this vector.
     pub gain: Option<String>,
-    /// With this, only some of the values of `gain` count, and the others are zero.
+    /// With this, only some of the values of `gain` count.
     pub gain_part: Option<GainPart>,
     /// A vector of the checkpoint that is folded into the rows.
     pub output_gain: Option<String>,
@@ -35,20 +35,40 @@ pub struct Weight {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GainPart {
+    /// These two are the values on each side of a line, with zeros for the others. The line is halfway, by ratio,
+    /// between the median size and the largest.
     Small,
     Large,
+    /// The tensor is the kernel of a depthwise convolution, which has `count` values for each channel.
+    Tap {
+        index: usize,
+        count: usize,
+    },
 }
 
 impl GainPart {
-    /// Zeroes the values of the other part. The line is halfway, by ratio, between the median size and the largest.
-    pub fn keep(self, gains: &mut [f32]) {
-        let mut sizes = Vec::from_iter(gains.iter().map(|gain| gain.abs()));
+    /// This part of a tensor, with a value for each channel.
+    pub fn of(self, tensor: &[f32]) -> Vec<f32> {
+        if let Self::Tap { index, count } = self {
+            return tensor.chunks(count).map(|taps| taps[index]).collect();
+        }
+        let mut sizes = Vec::from_iter(tensor.iter().map(|gain| gain.abs()));
         sizes.sort_by(f32::total_cmp);
         let line = (sizes[sizes.len() / 2] * sizes[sizes.len() - 1]).sqrt();
-        for gain in gains {
-            if (gain.abs() > line) != (self == Self::Large) {
-                *gain = 0.0;
-            }
+        let is_own = |gain: f32| (gain.abs() > line) == (self == Self::Large);
+        let kept = |&gain: &f32| if is_own(gain) { gain } else { 0.0 };
+        tensor.iter().map(kept).collect()
+    }
+
+    /// Adds this part's values to their places in the whole tensor, which is empty before the first part.
+    pub fn add_to(self, tensor: &mut Vec<f32>, values: &[f32]) {
+        let (index, count) = match self {
+            Self::Tap { index, count } => (index, count),
+            Self::Small | Self::Large => (0, 1),
+        };
+        tensor.resize(count * values.len(), 0.0);
+        for (channel, value) in tensor.chunks_mut(count).zip(values) {
+            channel[index] += value;
         }
     }
 }
@@ -125,6 +145,14 @@ impl Weight {
         self.outputs as u64 * self.inputs as u64
     }
 
+    /// How many taps the kernel has, if this weight is one of them.
+    pub fn taps(&self) -> Option<usize> {
+        match self.gain_part? {
+            GainPart::Tap { count, .. } => Some(count),
+            GainPart::Small | GainPart::Large => None,
+        }
+    }
+
     pub fn strides(&self) -> Strides {
         match self.form {
             Form::Convolution { stride, .. } => Strides {
@@ -155,7 +183,11 @@ impl Weight {
             return tensors;
         }
         tensors.extend(self.source.clone().map(|name| (name, self.source_shape())));
-        tensors.extend(self.gain.clone().map(|name| (name, vec![self.inputs])));
+        let gain_shape = match self.taps() {
+            Some(taps) => vec![self.inputs, 1, taps],
+            None => vec![self.inputs],
+        };
+        tensors.extend(self.gain.clone().map(|name| (name, gain_shape)));
         tensors.extend(
             self.output_gain
                 .clone()

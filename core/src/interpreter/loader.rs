@@ -151,7 +151,7 @@ impl Loader {
 
         let mut column_factors = self.gain(&weight.gain, 0..weight.inputs).await?;
         if let Some(part) = weight.gain_part {
-            part.keep(&mut column_factors);
+            column_factors = part.of(&column_factors);
         }
         if let Some(scales) = self.scales.columns.get(&id) {
             multiply(&mut column_factors, scales);

@@ -68,6 +68,12 @@ impl<'a> Execution<'a> {
                 let new = self.owned(input);
                 self.with_history(node.output, rows, padding, new)
             }
+            Op::Earlier { distance } => {
+                let history = self.activations.value(input);
+                let end = history.rows - distance;
+                let start = end - self.activations.positions().len();
+                backend.copy(history.view().rows(start..end))
+            }
             Op::Search(search) => self.search(search, &node.inputs),
             Op::Lookup { table, codebooks } => self.look_up(table, codebooks, input),
             Op::LayerNorm { epsilon } => self.layer_norm(input, epsilon),

@@ -22,7 +22,8 @@ pub type CacheParts = BTreeMap<String, Vec<u8>>;
 pub struct Stream {
     memory: Memory,
     caches: HashMap<EdgeId, KvCache>,
-    /// The latest rows of each node that looks back.
+    /// The latest rows of each node that looks back. With a context, a convolution keeps its padding and every row, so
+    /// that a step may go back to any.
     histories: HashMap<EdgeId, Matrix>,
     /// How many rows of the graph's input are real, once the stream is known to end inside a position.
     real_rows: Option<u64>,
@@ -81,7 +82,7 @@ impl Stream {
         )
     }
 
-    /// The codes and scales of the first `len` positions.
+    /// The codes, scales and convolutions' rows of the first `len` positions.
     pub async fn save(&self, program: &Program, len: usize) -> Result<CacheParts> {
         let mut parts = CacheParts::new();
         for (&edge, cache) in &self.caches {
@@ -91,41 +92,62 @@ impl Stream {
             let words = [&both[0][..lens[0]], &both[1][..lens[1]]].concat();
             parts.insert(self.part_name(program, edge), cast_slice(&words).into());
         }
+        for node in program.network().nodes() {
+            if let Op::History { rows, .. } = node.op
+                && let Some(history) = self.histories.get(&node.output)
+            {
+                let backend = program.backend();
+                let start = backend.copy(history.view().rows(0..rows + len));
+                let values = backend.read(&start).await?;
+                parts.insert(
+                    self.part_name(program, node.output),
+                    cast_slice(&values).into(),
+                );
+            }
+        }
         Ok(parts)
     }
 
-    /// Takes back what [`Stream::save`] gave. If the parts are not such, it changes nothing and returns false.
-    pub fn restore(&mut self, program: &Program, len: usize, parts: &CacheParts) -> bool {
-        let (Memory::Context(context), Some(encodings)) = (self.memory, program.encodings()) else {
-            return false;
+    /// Takes back what [`Stream::save`] gave. If the parts are not such, it changes nothing and returns `None`.
+    pub fn restore(&mut self, program: &Program, len: usize, parts: &CacheParts) -> Option<()> {
+        let Memory::Context(context) = self.memory else {
+            return None;
         };
         let backend = program.backend();
+        let saved = |edge, words: usize| -> Option<Vec<f32>> {
+            let part = parts.get(&self.part_name(program, edge))?;
+            (part.len() == words * size_of::<f32>()).then(|| pod_collect_to_vec(part))
+        };
+        let padded = |mut words: Vec<f32>, rows: usize, cols: usize| {
+            words.resize(rows * cols, 0.0);
+            backend.upload(words, cols)
+        };
         let mut caches = HashMap::new();
+        let mut histories = HashMap::new();
         for node in program.network().nodes() {
-            let Op::Cache { head_size, .. } = node.op else {
-                continue;
-            };
             let edge = node.output;
             let width = program.network()[edge].width;
-            let mut cache = backend.new_cache(encodings.cache(edge), context, width, head_size);
-            let [codes_len, scales_len] = cache.words_for_positions(len);
-            let expected_bytes = (codes_len + scales_len) * size_of::<f32>();
-            let part = parts.get(&self.part_name(program, edge));
-            let Some(part) = part.filter(|part| part.len() == expected_bytes) else {
-                return false;
-            };
-            let mut codes: Vec<f32> = pod_collect_to_vec(part);
-            let scales = codes.split_off(codes_len);
-            for (matrix, mut words) in
-                [(&mut cache.codes, codes), (&mut cache.token_scales, scales)]
-            {
-                words.resize(matrix.rows * matrix.cols, 0.0);
-                *matrix = backend.upload(words, matrix.cols);
+            if let Op::History { rows, .. } = node.op {
+                let start = saved(edge, (rows + len) * width)?;
+                histories.insert(edge, padded(start, rows + context, width));
             }
-            caches.insert(edge, cache);
+            if let Op::Cache { head_size, .. } = node.op {
+                let encoding = program.encodings()?.cache(edge);
+                let mut cache = backend.new_cache(encoding, context, width, head_size);
+                let [codes_len, scales_len] = cache.words_for_positions(len);
+                let mut codes = saved(edge, codes_len + scales_len)?;
+                let scales = codes.split_off(codes_len);
+                for (matrix, words) in
+                    [(&mut cache.codes, codes), (&mut cache.token_scales, scales)]
+                {
+                    *matrix = padded(words, matrix.rows, matrix.cols);
+                }
+                caches.insert(edge, cache);
+            }
         }
         self.caches = caches;
-        true
+        self.histories = histories;
+        Some(())
     }
 
     pub(super) fn rotary_table(
@@ -209,6 +231,17 @@ impl Execution<'_> {
         mut new: Matrix,
     ) -> Matrix {
         let backend = self.backend();
+        if let Memory::Context(context) = self.stream.memory {
+            let empty = || backend.zeros(rows + context, new.cols);
+            let history = self.stream.histories.entry(edge).or_insert_with(empty);
+            let position = self.activations.positions().start;
+            let end = rows + position + new.rows;
+            backend.copy_into(
+                history.part_mut(rows + position..end, 0..new.cols),
+                new.view(),
+            );
+            return backend.copy(history.view().rows(position..end));
+        }
         let pad = |new: &Matrix, nearest: usize, count| match padding {
             Padding::NearestRow => backend.gather_rows(new.view(), &vec![nearest as u32; count]),
             Padding::Zeros => backend.zeros(count, new.cols),

@@ -14,8 +14,8 @@ use crate::{Result, ensure, tasks};
 
 /// A tokenizer takes about this many times its compressed size in memory.
 const TOKENIZER_GROWTH: u64 = 120;
-/// No format that a budget chooses takes this many bytes a weight.
-const MOST_BYTES_A_WEIGHT: u64 = 2;
+/// No format that a budget chooses takes this many bytes a weight more than another.
+const MOST_BYTES_A_WEIGHT: u64 = 1;
 /// The most that a measured format adds to the header and trailer: a rule, and a tensor of multipliers.
 const CHOICE_BYTES: u64 = 320;
 
@@ -96,31 +96,32 @@ impl Forecast {
 
 /// The plan's sizes or, with a budget, the most that they will be.
 fn ceilings(plan: &Plan, extras: &Extras) -> Result<Summary> {
-    let mut summary = plan.summary(extras.file_size(plan));
     let Some(budget) = plan.recipe.budget else {
-        return Ok(summary);
+        return Ok(plan.summary(extras.file_size(plan)));
     };
+    // The formats are not known yet, but sizes and times depend little on which layers get the bits.
+    let even = budget::spend_evenly_beside(plan, extras)?;
+    let mut summary = even.summary(extras.file_size(&even));
+    summary.tensors = plan.summary(0).tensors;
     for ((.., choice), tensor) in plan.weights().zip(&mut summary.tensors) {
         if choice.open {
             tensor.rule = "budget: to be measured".into();
         }
     }
-    // The formats are not known yet, but the time depends little on which layers get the bits.
-    summary.estimated_step_ms = budget::spend_evenly_beside(plan, extras)?.estimated_step_ms();
-    let planned = plan.linear_totals();
-    let allowed = budget::linear_allowance(plan, budget, extras)?
-        .min(planned.bytes + MOST_BYTES_A_WEIGHT * planned.count);
+    let planned = even.linear_totals();
+    let spare =
+        budget::spare_bytes(&even, budget, extras)?.min(MOST_BYTES_A_WEIGHT * planned.count);
     for total in [
         &mut summary.file_bytes,
         &mut summary.bytes_per_token,
         &mut summary.device_memory_bytes,
     ] {
-        *total = *total - planned.bytes + allowed;
+        *total += spare;
     }
     summary.file_bytes += CHOICE_BYTES * summary.tensors.len() as u64;
     if let Budget::Bytes(bytes) = budget {
         summary.file_bytes = summary.file_bytes.min(bytes);
     }
-    summary.bits_per_weight = 8.0 * allowed as f64 / planned.count as f64;
+    summary.bits_per_weight = 8.0 * (planned.bytes + spare) as f64 / planned.count as f64;
     Ok(summary)
 }

@@ -21,10 +21,11 @@ use self::progress::Reporter;
 use self::self_check::require_sound_kernels;
 use self::setup::Job;
 use crate::backend::Backend;
-use crate::calibrate::{Calibrator, Context, Milestone, WindowSet, budget};
+use crate::calibrate::{Calibrator, Context, Milestone, WindowSet, budget, outliers};
 use crate::checkpoint::Checkpoint;
 use crate::interpreter::Loader;
 use crate::io::Workspace;
+use crate::recipe::Plan;
 use crate::tasks::{ReportRequest, Scoring};
 use crate::{Error, Result};
 
@@ -65,6 +66,15 @@ pub async fn quantize(
     }
     job.extras.provenance.weights_checksum = Some(checkpoint.checksum().await?);
 
+    let loader_for = |plan: &Plan| {
+        Loader::new(
+            backend.clone(),
+            checkpoint,
+            plan.network.clone(),
+            options.seed,
+        )
+    };
+
     // A new draft needs the format of every weight, since its header comes first.
     let mut windows = WindowSet::new(&*backend, workspace, options.activation_memory).await?;
     let mut draft = match Draft::resume(workspace, &job, &mut windows).await? {
@@ -73,25 +83,17 @@ pub async fn quantize(
             draft
         }
         None => {
-            let loader = Loader::new(
-                backend.clone(),
-                checkpoint,
-                job.plan.network.clone(),
-                options.seed,
-            );
-            let context = job.context(&backend, &job.plan, &loader);
+            let loader = loader_for(&job.plan);
+            let plan = outliers::widen(&job.context(&backend, &job.plan, &loader)).await?;
+            let loader = loader_for(&plan);
+            let context = job.context(&backend, &plan, &loader);
             let plan = budget::spend(&context, &job.extras, &progress.of(Stage::Measure)).await?;
             Draft::start(workspace, &job, &plan).await?
         }
     };
 
     let plan = draft.plan().clone();
-    let loader = Loader::new(
-        backend.clone(),
-        checkpoint,
-        plan.network.clone(),
-        options.seed,
-    );
+    let loader = loader_for(&plan);
     calibrate(
         job.context(&backend, &plan, &loader),
         windows,

@@ -126,6 +126,15 @@ impl Affine {
 }
 
 impl Precision {
+    /// The size of a value in the host's memory, where fp16 is held as f32.
+    pub fn element_bytes(self) -> usize {
+        match self {
+            Self::Uint8 => 1,
+            Self::Uint16 => 2,
+            Self::Fp16 => 4,
+        }
+    }
+
     /// Returns the largest code, or `None` for floats.
     pub fn max_code(self) -> Option<u16> {
         match self {
@@ -160,11 +169,7 @@ impl Encoding {
 
     /// Returns the bytes of a value at the edge of an ONNX graph, where fp16 travels as f32.
     pub fn element_bytes(self) -> usize {
-        match self.precision() {
-            Precision::Uint8 => 1,
-            Precision::Uint16 => 2,
-            Precision::Fp16 => 4,
-        }
+        self.precision().element_bytes()
     }
 
     pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {

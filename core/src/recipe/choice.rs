@@ -1,6 +1,6 @@
 //! Applies a recipe's rules to one node.
 
-use super::{Observer, Rule};
+use super::{Budget, Observer, Rule};
 use crate::graph::{Network, Node, OpKind};
 use crate::quant::{KvFormat, Precision, WeightBits, WeightFormat};
 use crate::{Result, error};
@@ -18,7 +18,10 @@ pub struct Choice {
     pub format: Option<WeightFormat>,
     /// Where the rule was written that chose the type or, for a cache, its format.
     pub origin: String,
-    /// A budget may change the format if it is a linear layer's, and no rule set it.
+    /// Whether a preset chose the type, and not the user.
+    pub is_preset: bool,
+    /// Whether a budget may change the format. It may for a linear layer whose format no rule set, and a budget in
+    /// bytes may for an embedding or a head whose format no rule of the user's set.
     pub open: bool,
 }
 
@@ -28,6 +31,7 @@ pub(super) fn choose(
     node: &Node,
     default: &Rule,
     rules: &[&Rule],
+    budget: Option<Budget>,
 ) -> Result<Choice> {
     let kind = node.kind.expect("conversions are inserted later");
     let rules = Vec::from_iter(rules.iter().filter(|rule| rule.selects(kind, &node.path)));
@@ -44,6 +48,14 @@ pub(super) fn choose(
         // Eight bits can't tell a codebook's best entries apart.
         quant_type = quant_type.with_16_bit_activations();
     }
+    let mut formatting = rules.iter().filter(|rule| rule.sets_format());
+    let open = match (kind, budget) {
+        (OpKind::Linear, _) => formatting.next().is_none(),
+        (OpKind::Embedding | OpKind::Head, Some(Budget::Bytes(_))) => {
+            formatting.all(|rule| rule.from_preset)
+        }
+        _ => false,
+    };
     let mut choice = Choice {
         precision: quant_type.precision(),
         observer: settings.observer.unwrap_or_default(),
@@ -51,7 +63,8 @@ pub(super) fn choose(
         kv: None,
         format: None,
         origin: settings.origin.clone(),
-        open: kind == OpKind::Linear && !rules.iter().any(|rule| rule.sets_format()),
+        is_preset: settings.from_preset,
+        open,
     };
     if kind == OpKind::KvCache {
         let kv = settings.kv.expect("the default names a cache");

@@ -19,8 +19,6 @@ pub use choice::Choice;
 pub use plan::Plan;
 pub use presets::preset_names;
 pub use rule::{Granularity, Observer, Pattern, QuantType, Rule};
-#[cfg(feature = "quantizer")]
-pub(crate) use speed::weight_ms;
 pub use summary::{LinearTotals, Summary, TensorSummary};
 
 use crate::order::sort_by;
@@ -38,7 +36,8 @@ pub struct Recipe {
     /// A preset to start from. Parsing folds it in.
     #[serde(skip_serializing)]
     extends: Option<String>,
-    /// Lets measurement choose the formats of the linear layers, within this size.
+    /// Lets measurement choose the formats of the linear layers within this size and, if it is in bytes, those of
+    /// the embedding and the head.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
     /// Keeps what the budget chooses within this estimated time for a step of a reply, in milliseconds.

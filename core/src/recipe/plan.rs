@@ -64,6 +64,7 @@ impl Plan {
             network = config.network(&transforms);
             choices = resolve(&network, recipe)?;
         }
+        close_half_open_table(&network, &mut choices);
         checks::rules_have_effect(recipe, &network)?;
         checks::attention_reads_its_caches(&network, &choices)?;
 
@@ -189,8 +190,19 @@ fn resolve(network: &Network, recipe: &Recipe) -> Result<Vec<Choice>> {
     network
         .nodes()
         .iter()
-        .map(|node| choose(network, node, &default, &rules))
+        .map(|node| choose(network, node, &default, &rules, recipe.budget))
         .collect()
+}
+
+/// A budget may change a tied table only at both of its ends, or it would have to be stored twice.
+fn close_half_open_table(network: &Network, choices: &mut [Choice]) {
+    for graph in network.graphs.iter().filter(|graph| network.is_tied(graph)) {
+        let embedding = network.producer(graph.input().edge).index();
+        let head = graph.head.expect("a tied table is a head").index();
+        let open = choices[embedding].open && choices[head].open;
+        choices[embedding].open = open;
+        choices[head].open = open;
+    }
 }
 
 fn shares_table_in_two_formats(network: &Network, choices: &[Choice]) -> bool {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::{Choice, Plan};
-use crate::graph::{Op, OpKind, Signal, WeightId};
+use crate::graph::{Extent, Op, OpKind, Signal, WeightId};
 use crate::quant::{KvFormat, Precision, ROUGH_FORMAT};
 
 /// Memory on the device is stated for a context of this length.
@@ -87,6 +87,13 @@ impl Plan {
                 let heads = edge.rate * edge.width / head_size;
                 kv_bytes_per_position += (heads * kv.head_bytes(head_size)) as u64;
                 kv_formats.insert(kv);
+            }
+            if let Op::History { .. } = node.op
+                && self.network.first_graph().extent == Extent::Context
+            {
+                // A step may go back to any position, so a convolution's rows are all kept, as keys are.
+                let width = self.network[node.output].width;
+                kv_bytes_per_position += (width * choice.precision.element_bytes()) as u64;
             }
         }
         if let Some(id) = self.rough_head() {

@@ -136,7 +136,7 @@ impl Step for Simulator {
     }
 
     fn restore_cache(&mut self, len: usize, parts: &CacheParts) -> bool {
-        self.stream.restore(&self.program, len, parts)
+        self.stream.restore(&self.program, len, parts).is_some()
     }
 
     async fn scores(&mut self, position: usize, tokens: &[u32], wanted: Logits) -> Result<Scores> {

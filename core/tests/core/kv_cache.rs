@@ -114,6 +114,24 @@ fn prefill_in_chunks_and_decoding_agree_with_one_pass() {
 }
 
 #[test]
+fn a_convolution_can_go_back_to_any_position() {
+    const LEN: usize = 24;
+    const WRONG: u32 = 9;
+    let artifact = quantized(&tiny("lfm2"), &quick("16a16w"));
+    let tokens = held_out(&artifact, 1, LEN).remove(0).tokens;
+    let expected = simulated_logits(&artifact, &tokens);
+    let mut model = block_on(Simulator::new(cpu(), &artifact, LEN)).unwrap();
+    for kept in [0, 1, 13] {
+        let mut strayed = tokens[..kept].to_vec();
+        strayed.resize(LEN, WRONG);
+        block_on(model.step(0, &strayed, Logits::None)).unwrap();
+        let found = block_on(model.step(kept, &tokens[kept..], Logits::All)).unwrap();
+        let decibels = sqnr(&expected[expected.len() - found.len()..], &found);
+        assert!(decibels > 55.0, "from {kept}: {decibels} dB");
+    }
+}
+
+#[test]
 fn balancing_takes_outliers_out_of_qwens_keys() {
     let with_int8_cache = |balances| Options {
         method: Some(Method {

@@ -6,7 +6,7 @@ use hexquant_core::export::hugging_face;
 use hexquant_core::io::MemoryFile;
 use hexquant_core::job::Options;
 use hexquant_core::models::Transforms;
-use hexquant_core::quant::Encoding;
+use hexquant_core::quant::{Encoding, Precision};
 use hexquant_core::report::{Figures, Grade};
 use hexquant_core::runtime::{Generation, GenerationOptions, Logits, Simulator, Step, StopReason};
 use hexquant_core::tasks::text::Evaluation;
@@ -50,6 +50,24 @@ fn more_bits_give_less_error() {
     assert!(eight > 10.0 * sixteen, "{figures}");
     assert!(block < 0.01, "{figures}");
     assert!(sixteen < 1e-5, "{figures}");
+}
+
+#[test]
+fn huge_tokens_get_fp16_unless_the_user_chose_the_type() {
+    let has_fp16 = |artifact: &Artifact| {
+        let mut precisions = artifact.plan.activation_precisions();
+        precisions.any(|precision| precision == Precision::Fp16)
+    };
+    let reference = &granite_with_huge_tokens();
+    let widened = quantized(reference, &quick("16a8w"));
+    let as_asked = quantized(reference, &quick("default.type = '16a8w'"));
+    assert!(has_fp16(&widened) && !has_fp16(&as_asked));
+    let kl = score(cpu(), &widened, reference).kl;
+    let starved_kl = score(cpu(), &as_asked, reference).kl;
+    assert!(kl < 0.01 && starved_kl > 10.0 * kl, "{kl} and {starved_kl}");
+
+    assert!(has_fp16(&quantized(reference, &quick("auto"))));
+    assert!(!has_fp16(&quantized(&tiny("granite3"), &quick("16a8w"))));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Recipes: how rules are chosen and refused, and the plans and budgets that follow from them.
 
 use hexquant_core::Result;
+use hexquant_core::calibrate::Effort;
 use hexquant_core::graph::OpKind;
 use hexquant_core::job::{Options, forecast};
 use hexquant_core::quant::{BlockSize, KvFormat};
@@ -242,6 +243,48 @@ fn a_budget_is_kept_and_well_spent() {
     let file = with_budget(pinning, least_bytes + 200_000).unwrap();
     let pinned = tensor_named(&open_artifact(file).unwrap().plan, "q_proj");
     assert_eq!(pinned.format, "int4 per channel");
+}
+
+#[test]
+fn a_budget_in_bytes_may_shrink_the_table_and_the_head() {
+    const TABLES: [&str; 2] = ["embed_tokens", "lm_head"];
+    for (model, effort) in [("tied", Effort::Fast), ("llama2", Effort::Standard)] {
+        let checkpoint = with_large_vocabulary(model);
+        let with_budget = |text: &str, bytes| {
+            let options = Options {
+                recipe: recipe(text).with_budget(Budget::Bytes(bytes)),
+                effort,
+                ..quick("auto")
+            };
+            quantized_bytes(cpu(), &checkpoint, &options)
+        };
+        let table_bits = |file| {
+            let plan = open_artifact(file).unwrap().plan;
+            let tensors = plan.summary(0).tensors.into_iter();
+            let tables =
+                tensors.filter(|tensor| TABLES.iter().any(|name| tensor.name.contains(name)));
+            tables
+                .map(|table| table.bits_per_weight)
+                .fold(f64::MAX, f64::min)
+        };
+        // No file with 8-bit tables is smaller than this.
+        let least_bytes = quantized_bytes(cpu(), &checkpoint, &quick("16a4w"))
+            .unwrap()
+            .len() as u64;
+
+        let small = with_budget("auto", least_bytes * 9 / 10).unwrap();
+        assert!(small.len() as u64 <= least_bytes * 9 / 10);
+        assert!(table_bits(small) < 8.0, "{model}");
+        assert!(
+            table_bits(with_budget("auto", 2 * least_bytes).unwrap()) >= 8.0,
+            "{model}"
+        );
+
+        // The user's own rule for one end of a tied table holds for the other end too.
+        let pinning = "extends = 'auto'\nrule = [{ op = 'head', type = '16a8w' }]";
+        let pinned = with_budget(pinning, least_bytes * 9 / 10);
+        assert_eq!(pinned.is_err(), model == "tied");
+    }
 }
 
 #[test]

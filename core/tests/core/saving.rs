@@ -52,13 +52,14 @@ fn saved_system_prompt(artifact: &Artifact, system: &str, model: &mut dyn Step) 
 #[test]
 fn a_restored_system_prompt_gives_the_same_reply_without_running_again() {
     let system = "Be brief. ".repeat(20);
-    for (kv, backend) in [
-        ("int8", cpu()),
-        ("int16", cpu()),
-        ("int8-per-token", gpu(Tiling::Registers)),
+    for (model, kv, backend) in [
+        ("tied", "int8", cpu()),
+        ("tied", "int16", cpu()),
+        ("tied", "int8-per-token", gpu(Tiling::Registers)),
+        ("lfm2", "int8", gpu(Tiling::Registers)),
     ] {
         let artifact = quantized(
-            &tiny("tied"),
+            &tiny(model),
             &quick(&format!("extends = \"16a8w\"\ndefault.kv = \"{kv}\"")),
         );
         let tokenizer = block_on(artifact.tokenizer()).unwrap();

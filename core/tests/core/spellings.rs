@@ -92,6 +92,32 @@ fn prompts_have_the_tokens_that_transformers_gives() {
 }
 
 #[test]
+fn lfm2s_early_keys_mean_what_the_later_ones_do() {
+    let changed = |changes: Value| {
+        let mut files = read_files(&fixture("lfm2"));
+        edit_json(&mut files, "config.json", |config| {
+            let keys = config.as_object_mut().unwrap();
+            keys.extend(changes.as_object().unwrap().clone());
+        });
+        open_files(files)
+    };
+    let early = json!({
+        "layer_types": null,
+        "block_ff_dim": 90,
+        "intermediate_size": 7,
+        "tie_embedding": true,
+        "tie_word_embeddings": false,
+    });
+    assert_eq!(changed(early).unwrap().config, tiny("lfm2").config);
+    assert_refused(changed(json!({ "conv_bias": true })), &["conv_bias"]);
+    assert_refused(changed(json!({ "conv_L_cache": 99 })), &["conv_L_cache"]);
+    assert_refused(
+        changed(json!({ "layer_types": ["conv"] })),
+        &["layer_types"],
+    );
+}
+
+#[test]
 fn a_config_gives_the_logits_that_transformers_gives() {
     for case in cases("models", 8) {
         let checkpoint = case.open();

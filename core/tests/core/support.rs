@@ -30,7 +30,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
 /// Each of these fixtures is a random model of a family or a layout other than that of `tied`.
-pub const FAMILIES: [&str; 16] = [
+pub const FAMILIES: [&str; 17] = [
     "llama2",
     "mistral",
     "qwen2",
@@ -44,6 +44,7 @@ pub const FAMILIES: [&str; 16] = [
     "granite4",
     "glm",
     "ministral3",
+    "lfm2",
     "meta",
     "spinquant",
     "qlora",
@@ -246,6 +247,32 @@ pub fn gemma_with_outliers() -> Checkpoint {
         let scaled = |_, col, value| value * if col == OUTLIER { outlying } else { usual } - 1.0;
         edit_weight(&mut files, &norm, WIDTH, scaled);
     }
+    open_files(files).unwrap()
+}
+
+/// The tiny `granite3`, with the outlier that the real Granite 4.0 has at its first token. Here one token in 16 wakes a
+/// neuron of over 100,000, which makes that token's residual stream thousands of times the usual size.
+pub fn granite_with_huge_tokens() -> Checkpoint {
+    const WIDTH: usize = 32;
+    const INNER_WIDTH: usize = 64;
+    let mut files = read_files(&fixture("granite3"));
+    // Channel 0 marks those tokens, and neuron 0 reads nothing else.
+    let marking = |token: usize, col, value| match col {
+        0 => 0.5 * f32::from(token.is_multiple_of(16)),
+        _ => value,
+    };
+    edit_weight(&mut files, "embed_tokens", WIDTH, marking);
+    let sparing = |row, _, value| if row == 0 { 0.0 } else { value };
+    edit_weight(&mut files, "layers.0.self_attn.o_proj", WIDTH, sparing);
+    let reading = |row, col, value| match row {
+        0 => 150.0 * f32::from(col == 0),
+        _ => value,
+    };
+    for reader in ["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"] {
+        edit_weight(&mut files, reader, WIDTH, reading);
+    }
+    let writing = |_, col, value| if col == 0 { 0.4 * value } else { value };
+    edit_weight(&mut files, "layers.0.mlp.down_proj", INNER_WIDTH, writing);
     open_files(files).unwrap()
 }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use super::greedy::{self, Allowance};
 use crate::artifact::Extras;
-use crate::graph::{BlockRole, Node, WeightId};
+use crate::calibrate::rules;
+use crate::graph::{NodeId, WeightId};
 use crate::quant::{BlockSize, Precision, WeightBits, WeightFormat};
-use crate::recipe::{Budget, Plan, QuantType, Rule};
+use crate::recipe::{Budget, Plan};
 use crate::{Result, ensure};
 
 /// A format that a weight could have, and the error that it would cause.
@@ -35,7 +36,13 @@ pub fn formats(plan: &Plan, id: WeightId) -> Vec<WeightFormat> {
     formats
 }
 
-/// The plan in which each layer that the budget may change has its smallest format.
+/// Whether a weight is the embedding table or the head.
+pub fn is_table(plan: &Plan, id: WeightId) -> bool {
+    let graph = plan.network.first_graph();
+    [graph.table(), plan.network.head_weight(graph)].contains(&Some(id))
+}
+
+/// The plan in which each weight that the budget may change has its smallest format.
 fn smallest(plan: &Plan) -> Result<Plan> {
     let mut allocation = Allocation::new();
     for (id, _, choice) in plan.weights().filter(|(.., choice)| choice.open) {
@@ -49,13 +56,17 @@ fn smallest(plan: &Plan) -> Result<Plan> {
     planned(plan, &allocation)
 }
 
-/// The bytes that the linear layers may take together. It fails if even the smallest formats don't fit.
-pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
-    let smallest = smallest(plan)?;
-    let least = smallest.linear_totals();
+/// What the weights that `open` lets a budget change take in `chosen`, which is the same plan with other formats.
+fn open_bytes(open: &Plan, chosen: &Plan) -> u64 {
+    let weights = open.weights().filter(|(.., choice)| choice.open);
+    weights.map(|(id, ..)| chosen.weight_bytes(id)).sum()
+}
+
+/// The bytes that a budget leaves beyond the formats of `chosen`. It fails if those don't fit.
+pub fn spare_bytes(chosen: &Plan, budget: Budget, extras: &Extras) -> Result<u64> {
     match budget {
         Budget::Bytes(bytes) => {
-            let least_file = extras.file_size(&smallest);
+            let least_file = extras.file_size(chosen);
             // It is rounded up to hundredths, so that asking for the size that is shown works.
             let megabytes = (least_file as f64 / 1e4).ceil() / 100.0;
             ensure!(
@@ -64,21 +75,22 @@ pub fn linear_allowance(plan: &Plan, budget: Budget, extras: &Extras) -> Result<
                 "a budget of {} is too small: the smallest file is {megabytes}MB. Allow at least that.",
                 String::from(budget)
             );
-            Ok(least.bytes + bytes - least_file)
+            Ok(bytes - least_file)
         }
         // It is a mean to aim for, which the scales of a narrow model, or the user's rules, may already exceed.
         Budget::BitsPerWeight(bits) => {
-            Ok(least.bytes.max((bits * least.count as f64 / 8.0) as u64))
+            let linear = chosen.linear_totals();
+            Ok(((bits * linear.count as f64 / 8.0) as u64).saturating_sub(linear.bytes))
         }
     }
 }
 
 /// The milliseconds that upgrades may add to a step. It fails if even the smallest formats take too long.
-fn spare_ms(plan: &Plan) -> Result<Option<f64>> {
+fn spare_ms(plan: &Plan, smallest: &Plan) -> Result<Option<f64>> {
     let Some(limit) = plan.recipe.max_step_ms else {
         return Ok(None);
     };
-    let least = smallest(plan)?.estimated_step_ms().unwrap_or_default();
+    let least = smallest.estimated_step_ms().unwrap_or_default();
     // It is rounded up to hundredths, so that asking for the time that is shown works.
     let shown = (100.0 * least).ceil() / 100.0;
     ensure!(
@@ -93,11 +105,10 @@ pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> 
     /// A choice that turns out too slow is made again, with this share of the time that its upgrades took.
     const RETRIED_SHARE: f64 = 0.99;
 
-    let open_bytes: u64 = costs.keys().map(|&id| plan.weight_bytes(id)).sum();
-    let fixed_bytes = plan.linear_totals().bytes - open_bytes;
+    let smallest = smallest(plan)?;
     let mut allowance = Allowance {
-        bytes: linear_allowance(plan, budget, extras)? - fixed_bytes,
-        spare_ms: spare_ms(plan)?,
+        bytes: open_bytes(plan, &smallest) + spare_bytes(&smallest, budget, extras)?,
+        spare_ms: spare_ms(plan, &smallest)?,
     };
     loop {
         let spending = greedy::spend(plan, costs, allowance);
@@ -113,7 +124,7 @@ pub fn allocate(plan: &Plan, budget: Budget, extras: &Extras, costs: &Costs) -> 
             _ => false,
         };
         if excess > 0 {
-            allowance.bytes = (chosen.linear_totals().bytes - fixed_bytes).saturating_sub(excess);
+            allowance.bytes = open_bytes(plan, &chosen).saturating_sub(excess);
         } else if is_too_slow {
             allowance.spare_ms = Some(RETRIED_SHARE * spending.added_ms);
         } else {
@@ -129,11 +140,18 @@ pub fn spend_evenly(plan: &Plan) -> Result<Plan> {
 
 /// Does the same for a file that also holds `extras`.
 pub fn spend_evenly_beside(plan: &Plan, extras: &Extras) -> Result<Plan> {
+    /// With this, linear layers get groups before a table gets 8 bits, and 8 bits only after it.
+    const TABLE_EMPHASIS: f32 = 4.0;
     let Some(budget) = plan.recipe.budget else {
         return Ok(plan.clone());
     };
     let mut costs = Costs::new();
     for (id, ..) in plan.weights().filter(|(.., choice)| choice.open) {
+        let emphasis = if is_table(plan, id) {
+            TABLE_EMPHASIS
+        } else {
+            1.0
+        };
         let weight = &plan.network[id];
         let elements = weight.elements() as f32;
         // Each bit more leaves a quarter of the squared error.
@@ -141,7 +159,7 @@ pub fn spend_evenly_beside(plan: &Plan, extras: &Extras) -> Result<Plan> {
             let bits = 8.0 * format.bytes(weight.outputs, weight.inputs) as f32 / elements;
             Candidate {
                 format,
-                error: elements * 0.25_f32.powf(bits),
+                error: emphasis * elements * 0.25_f32.powf(bits),
             }
         };
         costs.insert(id, formats(plan, id).into_iter().map(candidate).collect());
@@ -149,66 +167,11 @@ pub fn spend_evenly_beside(plan: &Plan, extras: &Extras) -> Result<Plan> {
     allocate(plan, budget, extras, &costs)
 }
 
-/// The linear layers that one rule can select. They have the same format, and their paths differ only in the number of
-/// the transformer layer.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct RuleKey {
-    before_number: String,
-    after_number: String,
-    format: WeightFormat,
-    has_8_bit_inputs: bool,
-}
-
-/// The plan with a rule for each format of each kind of layer, and no budget.
+/// The plan with these formats, and no budget.
 fn planned(plan: &Plan, allocation: &Allocation) -> Result<Plan> {
-    let mut numbers: BTreeMap<RuleKey, Vec<String>> = BTreeMap::new();
-    for (id, node, choice) in plan.weights() {
-        let Some(&format) = allocation.get(&id) else {
-            continue;
-        };
-        let [before_number, number, after_number] = split_at_number(plan, node);
-        let key = RuleKey {
-            before_number,
-            after_number,
-            format,
-            has_8_bit_inputs: choice.precision == Precision::Uint8,
-        };
-        numbers.entry(key).or_default().push(number);
-    }
-    let mut recipe = plan.recipe.clone();
+    let format_of = |node: NodeId| allocation.get(&plan.network[node].weight()?).copied();
+    let mut recipe = rules::with_formats(plan, &format_of)?;
     recipe.budget = None;
     recipe.max_step_ms = None;
-    for (key, numbers) in numbers {
-        recipe = recipe.with_rule(key.rule(&numbers)?);
-    }
     Plan::new(&plan.config, &recipe)
-}
-
-/// A node's path, as what comes before its layer's number, that number, and what follows it.
-fn split_at_number(plan: &Plan, node: &Node) -> [String; 3] {
-    if let BlockRole::Layer { stack, number } = &plan.network[node.block].role
-        && let Some(rest) = node.path.strip_prefix(&format!("{stack}.{number}"))
-    {
-        return [format!("{stack}."), number.to_string(), rest.into()];
-    }
-    [node.path.clone(), String::new(), String::new()]
-}
-
-impl RuleKey {
-    fn rule(&self, numbers: &[String]) -> Result<Rule> {
-        let quant_type = match (self.has_8_bit_inputs, self.format.bits()) {
-            (true, 4) => QuantType::A8W4,
-            (true, _) => QuantType::A8W8,
-            (false, 4) => QuantType::A16W4,
-            (false, _) => QuantType::A16W8,
-        };
-        let before = regex_lite::escape(&self.before_number);
-        let after = regex_lite::escape(&self.after_number);
-        let pattern = format!("^{before}({}){after}$", numbers.join("|"));
-        let rule = Rule::default().path(&pattern)?.quant_type(quant_type);
-        Ok(match self.format {
-            WeightFormat::Lpbq(size) => rule.block(size),
-            _ => rule,
-        })
-    }
 }

@@ -1,12 +1,13 @@
-//! Spends a recipe's budget: finds which linear layers need the most bits, and gives them more.
+//! Spends a recipe's budget: finds which weights need the most bits, and gives them more.
 
 mod allocate;
 mod greedy;
+mod output;
 mod rounding;
 mod sensitivity;
 
 pub(crate) use allocate::spend_evenly_beside;
-pub use allocate::{linear_allowance, spend_evenly};
+pub use allocate::{spare_bytes, spend_evenly};
 
 use super::Context;
 use crate::Result;

@@ -1,4 +1,4 @@
-//! Measures what each format would cost each linear layer, for a budget to choose among.
+//! Measures what each format would cost each weight, for a budget to choose among.
 //!
 //! A *trial* runs a few short windows with some weights plainly rounded. A format's cost is the product of three things:
 //!
@@ -6,30 +6,27 @@
 //! - the error at the block's end, in a trial of that one linear layer;
 //! - the error at the model's output for each unit of that, in one trial of the whole block. This takes the rest of the
 //!   model, which would be too slow for each linear layer.
+//!
+//! The embedding and the head each get one trial that goes straight to the model's output.
 
 use std::sync::Arc;
 
-use super::allocate::{Candidate, Costs, formats};
+use super::allocate::{Candidate, Costs, formats, is_table};
+use super::output::{Trial, add_costs, weigh_by_distance, weigh_by_kl};
 use super::rounding::coarsen;
 use crate::Result;
 use crate::backend::{Backend, Matrix};
 use crate::calibrate::{Context, balance};
 use crate::graph::{Block, Graph, NodeId, NodeRole, Signal, WeightId};
 use crate::interpreter::{Activations, Input, Program, Resident, Stream};
-use crate::report::Tally;
-use crate::text::Passage;
+use crate::recipe::Plan;
 
 /// A trial rounds plainly. The solver improves on that less for the layers that write to the residual stream, whose
 /// inputs are less correlated than the stream itself, so their errors count for more.
 const WRITER_EMPHASIS: f32 = 1.5;
 
-/// The windows, on their way to the output from one block whose layers were all rounded.
-struct Trial {
-    windows: Vec<Activations>,
-    weights: Vec<WeightId>,
-    /// The error where that block ended.
-    block_error: f32,
-}
+/// The solver does nothing for an embedding, but takes away about two thirds of a linear layer's error.
+const EMBEDDING_EMPHASIS: f32 = 3.0;
 
 /// A layer that the budget may change, rounded for a trial.
 struct BudgetedLinear {
@@ -56,7 +53,13 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
 
     let mut costs = Costs::new();
     for graph in &network.graphs {
-        let mut trials: Vec<Trial> = Vec::new();
+        let mut trials = Vec::from_iter(try_embedding(context, graph, &float, &mut costs).await?);
+        let has_open_table = context
+            .plan
+            .weights()
+            .any(|(id, _, choice)| choice.open && is_table(context.plan, id));
+        // If blocks are taken to matter alike, the middle one says how much that is beside a table.
+        let typical_block = has_open_table.then(|| graph.blocks[graph.blocks.len() / 2 - 1]);
         for &id in &graph.blocks {
             let block = &network[id];
             if network.output_of(block.nodes) == Some(Signal::Codes) {
@@ -77,6 +80,9 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
             let trial = try_block(context, &program, block, &mut float, &mut costs).await?;
             if context.method.follows_trials {
                 trials.extend(trial);
+            } else if typical_block == Some(id) {
+                let weights = open_linears(context.plan);
+                trials.extend(trial.map(|trial| Trial { weights, ..trial }));
             }
             // Every earlier block's trial goes through each block, so the work grows with the square.
             let share = (id.index() + 1) as f32 / (network.blocks().len() + 1) as f32;
@@ -103,6 +109,44 @@ fn trial_inputs(context: &Context) -> Vec<Input> {
                 .first(&context.plan.network, context.tuning.trial_len)
         })
         .collect()
+}
+
+fn open_linears(plan: &Plan) -> Vec<WeightId> {
+    let open = plan.weights().filter(|(.., choice)| choice.open);
+    open.map(|(id, ..)| id)
+        .filter(|&id| !is_table(plan, id))
+        .collect()
+}
+
+/// Rounds the rows that the windows start with, if the budget may change their table.
+async fn try_embedding(
+    context: &Context<'_>,
+    graph: &Graph,
+    float: &[Activations],
+    costs: &mut Costs,
+) -> Result<Option<Trial>> {
+    let backend = &**context.backend;
+    let Some(table) = graph
+        .table()
+        .filter(|&id| context.plan.weight_choice(id).open)
+    else {
+        return Ok(None);
+    };
+    let mut windows = Vec::new();
+    for window in float {
+        let by_token = backend.copy(window.output().view().transposed());
+        let values = vec![backend.read(&by_token).await?];
+        let coarse = coarsen(backend, &[by_token], values, &formats(context.plan, table));
+        let share = EMBEDDING_EMPHASIS / float.len() as f32;
+        add_costs(costs, table, &coarse.candidates, share);
+        let rounded = backend.copy(coarse.weight.floats()[0].view().transposed());
+        windows.push(window.with_output(rounded));
+    }
+    Ok(Some(Trial {
+        windows,
+        weights: vec![table],
+        first_error: 1.0,
+    }))
 }
 
 /// Takes `float` through a block, and notes the error that each of its budgeted linear layers would leave at the end.
@@ -166,7 +210,7 @@ async fn try_block(
     Ok(Some(Trial {
         windows,
         weights,
-        block_error,
+        first_error: block_error,
     }))
 }
 
@@ -225,74 +269,4 @@ async fn summed_errors(
         .chunks(float.len())
         .map(|errors| errors.iter().sum())
         .collect())
-}
-
-impl Trial {
-    /// Turns its weights' costs from errors at the block's end into errors at the model's output.
-    fn weigh(&self, output_error: f32, costs: &mut Costs) {
-        let factor = output_error.max(0.0) / self.block_error.max(f32::MIN_POSITIVE);
-        for id in &self.weights {
-            for candidate in costs.get_mut(id).expect("the weight was tried") {
-                candidate.error *= factor;
-            }
-        }
-    }
-}
-
-async fn weigh_by_distance(
-    backend: &dyn Backend,
-    trials: &[Trial],
-    float: &[Activations],
-    costs: &mut Costs,
-) -> Result<()> {
-    for trial in trials {
-        let mut output_error = 0.0;
-        for (found, expected) in trial.windows.iter().zip(float) {
-            output_error += backend
-                .pooled_error(found.output(), expected.output())
-                .await?;
-        }
-        trial.weigh(output_error, costs);
-    }
-    Ok(())
-}
-
-/// Weighs each trial by its KL from the float model. The head is read a slice at a time.
-async fn weigh_by_kl(
-    context: &Context<'_>,
-    graph: &Graph,
-    trials: &[Trial],
-    float: &[Activations],
-    costs: &mut Costs,
-) -> Result<()> {
-    if trials.is_empty() {
-        return Ok(());
-    }
-    let backend = &**context.backend;
-    let network = &context.plan.network;
-    let head = network.head_weight(graph).expect("a head makes the logits");
-    // A KL does not depend on which tokens really came next.
-    let empty_tally =
-        |window: &Activations| Tally::new(&Passage::whole(vec![0; window.positions().len()]));
-    let mut tallies = vec![Vec::from_iter(float.iter().map(empty_tally)); trials.len()];
-    for tokens in network[head].slices() {
-        let slice = context.loader.slice(head, tokens.clone()).await?;
-        let logits = async |window: &Activations| {
-            backend
-                .read(&backend.product(window.output().view(), slice.view()))
-                .await
-        };
-        for (index, window) in float.iter().enumerate() {
-            let expected = logits(window).await?;
-            for (trial, tallies) in trials.iter().zip(&mut tallies) {
-                let found = logits(&trial.windows[index]).await?;
-                tallies[index].add(window.positions(), tokens.clone(), &expected, &found);
-            }
-        }
-    }
-    for (trial, tallies) in trials.iter().zip(tallies) {
-        let kl: f64 = tallies.iter().map(Tally::kl).sum();
-        trial.weigh(kl as f32, costs);
-    }
-    Ok(())
 }

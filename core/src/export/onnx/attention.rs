@@ -1,8 +1,7 @@
 //! Lowers the KV cache and attention.
-//!
-//! Earlier positions are inputs and the new ones are outputs, so the host updates its cache in place.
 
 use super::builder::{Builder, Value};
+use super::past::{Positions, append};
 use super::proto::Attribute;
 use super::{Role, Shape};
 use crate::quant::{Affine, CacheEncoding, Encoding, KvFormat, Precision};
@@ -26,23 +25,10 @@ pub struct Cached {
     per_token: Option<TokenGrids>,
 }
 
-/// A tensor that the cache holds, in two parts that have yet to be joined.
-struct Positions {
-    past: Value,
-    new: Value,
-    axis: usize,
-}
-
 /// The keys or values of some heads, at every position.
 struct Joined<'a> {
     codes: Value,
     per_token: Option<&'a TokenGrids>,
-}
-
-impl Positions {
-    fn joined(&self, builder: &mut Builder) -> Value {
-        builder.concat(&[&self.past, &self.new], self.axis)
-    }
 }
 
 impl Cached {
@@ -104,7 +90,7 @@ fn split_heads(builder: &mut Builder, value: &Value, head_size: usize) -> Value 
 /// Rounds the new keys or values to the cache's format, and returns them after those of the earlier positions.
 pub fn cache(
     builder: &mut Builder,
-    shape: Shape,
+    places: usize,
     input: &Value,
     encoding: CacheEncoding,
     head_size: usize,
@@ -115,16 +101,16 @@ pub fn cache(
     let (codes, per_token) = match encoding.format() {
         KvFormat::Int8PerToken => {
             let (codes, grids) = quantize_per_token(builder, &heads);
-            (codes, Some(append_grids(builder, shape, &grids)))
+            (codes, Some(append_grids(builder, places, &grids)))
         }
         KvFormat::Int8 | KvFormat::Int16 => (heads, None),
     };
     let codes = if keys {
         // Keys are kept transposed, ready to be the right operand of the scores' product.
         let transposed = builder.transpose(&codes, SWAP_LAST_TWO_AXES);
-        append(builder, shape, "codes", transposed, 3)
+        append(builder, places, "codes", transposed, 3)
     } else {
-        append(builder, shape, "codes", codes, 2)
+        append(builder, places, "codes", codes, 2)
     };
     Cached { codes, per_token }
 }
@@ -141,36 +127,15 @@ fn convert_exactly(builder: &mut Builder, value: &Value, encoding: Encoding) -> 
     builder.binary("Add", value, &zero, encoding)
 }
 
-/// Hands the new positions to the host, and takes the earlier ones from it.
-fn append(
-    builder: &mut Builder,
-    shape: Shape,
-    name: &str,
-    new: Value,
-    position_axis: usize,
-) -> Positions {
-    let name = format!("{}.{name}", builder.scope);
-    let role = Role::Cache { position_axis };
-    let new = builder.output(format!("{name}.new"), role, new);
-    let mut past_shape = new.shape.clone();
-    past_shape[position_axis] = shape.past;
-    let past = builder.input(format!("{name}.past"), role, &past_shape, new.encoding);
-    Positions {
-        past,
-        new,
-        axis: position_axis,
-    }
-}
-
-/// Does the same for the new positions' grids, which arrive as `[1, heads, positions, 1]`.
-fn append_grids(builder: &mut Builder, shape: Shape, new: &TokenGrids) -> TokenGrids {
+/// Caches the new positions' grids, which arrive as `[1, heads, positions, 1]`.
+fn append_grids(builder: &mut Builder, places: usize, new: &TokenGrids) -> TokenGrids {
     let heads = new.spans.shape[1];
     let positions = new.spans.shape[2];
     let as_rows = [1, heads, 1, positions];
     let spans = builder.reshape(&new.spans, &as_rows);
-    let spans = append(builder, shape, "spans", spans, 3).joined(builder);
+    let spans = append(builder, places, "spans", spans, 3).joined(builder);
     let zero_points = builder.reshape(&new.zero_points, &as_rows);
-    let zero_points = append(builder, shape, "zero_points", zero_points, 3).joined(builder);
+    let zero_points = append(builder, places, "zero_points", zero_points, 3).joined(builder);
     TokenGrids { spans, zero_points }
 }
 

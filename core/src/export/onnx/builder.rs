@@ -27,7 +27,7 @@ pub struct Value {
     pub encoding: Encoding,
 }
 
-/// A tensor of one codebook's codes.
+/// A tensor of integers, such as one codebook's codes.
 pub struct Indices {
     name: String,
     frames: usize,
@@ -78,23 +78,27 @@ impl Builder {
         shape: &[usize],
         encoding: Encoding,
     ) -> Value {
-        let is_new = self.inputs.iter().all(|port| port.name != name);
-        if is_new {
-            let info = ValueInfo::new(&name, element_type(encoding), shape);
-            self.graph.input.push(info);
-            self.inputs.push(Port {
-                index: 0,
-                name: name.clone(),
-                role,
-                shape: shape.into(),
-                encoding: Some(encoding),
-            });
-        }
+        self.declare(&name, role, shape, Some(encoding));
         Value {
             name,
             shape: shape.into(),
             encoding,
         }
+    }
+
+    fn declare(&mut self, name: &str, role: Role, shape: &[usize], encoding: Option<Encoding>) {
+        if self.inputs.iter().any(|port| port.name == name) {
+            return;
+        }
+        let info = ValueInfo::new(name, encoding.map_or(INT32, element_type), shape);
+        self.graph.input.push(info);
+        self.inputs.push(Port {
+            index: 0,
+            name: name.into(),
+            role,
+            shape: shape.into(),
+            encoding,
+        });
     }
 
     /// Declares the input for one of a network's RoPEs or masks. Only those after the first have it in their names.
@@ -158,18 +162,11 @@ impl Builder {
         self.constant(values, encoding)
     }
 
-    /// Declares an input that holds one code for each of `frames`.
-    pub fn codes_input(&mut self, codebook: usize, frames: usize) -> Indices {
-        let name = format!("codes.{codebook}");
-        let shape = vec![1, frames];
-        self.graph.input.push(ValueInfo::new(&name, INT32, &shape));
-        self.inputs.push(Port {
-            index: 0,
-            name: name.clone(),
-            role: Role::Codes { codebook },
-            shape,
-            encoding: None,
-        });
+    /// Declares an input of 32-bit integers, whose last axis has one for each row. Asking for the same name again gives
+    /// the same input.
+    pub fn indices_input(&mut self, name: String, role: Role, shape: &[usize]) -> Indices {
+        self.declare(&name, role, shape, None);
+        let frames = shape[shape.len() - 1];
         Indices { name, frames }
     }
 
@@ -213,6 +210,13 @@ impl Builder {
         });
         let gathered = self.node("Gather", vec![floats, rows.name.clone()], Vec::new());
         self.quantize(gathered, &[1, rows.frames, width], encoding)
+    }
+
+    /// Picks rows of an activation.
+    pub fn gather_rows(&mut self, value: &Value, rows: &Indices) -> Value {
+        let inputs = vec![self.dequantize(value), rows.name.clone()];
+        let gathered = self.node("Gather", inputs, vec![Attribute::integer("axis", 1)]);
+        self.quantize(gathered, &[1, rows.frames, value.shape[2]], value.encoding)
     }
 
     /// Adds an operator on activations.

@@ -98,7 +98,11 @@ pub fn look_up(
 ) -> Value {
     let mut sum = None;
     for (index, rows) in weight.slices().enumerate().take(used.end).skip(used.start) {
-        let codes = builder.codes_input(index, frames);
+        let codes = builder.indices_input(
+            format!("codes.{index}"),
+            Role::Codes { codebook: index },
+            &[1, frames],
+        );
         let entry = builder.gather(&table.decode(rows), weight.inputs, &codes);
         sum = Some(match sum {
             Some(sum) => builder.binary("Add", &sum, &entry, encoding),

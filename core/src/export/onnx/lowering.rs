@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::attention::{self, AttentionEncodings, Cached};
 use super::builder::{Builder, Value};
 use super::operators::{self, Norm};
-use super::{Port, Quantized, Role, Shape, codec};
-use crate::graph::{Bounds, CacheKind, EdgeId, Mask, Network, Node, Op, Signal, Span};
+use super::{DECODE_TOKENS, Port, Quantized, Role, Shape, codec, past};
+use crate::graph::{Bounds, CacheKind, EdgeId, Extent, Mask, Network, Node, Op, Signal, Span};
 use crate::quant::{Affine, Encoding, Precision};
 use crate::{Result, error};
 
@@ -137,14 +137,16 @@ impl Lowering<'_> {
                 );
             }
             Op::Cache {
-                head_size, holds, ..
+                head_size,
+                holds,
+                mask,
             } => {
                 let input = &self.values[&node.inputs[0]];
                 let encoding = self.source.encodings().cache(node.output);
                 let is_keys = holds == CacheKind::Keys;
                 let cached = attention::cache(
                     &mut self.builder,
-                    self.shape,
+                    self.shape.cache_len(mask),
                     input,
                     encoding,
                     head_size,
@@ -194,7 +196,13 @@ impl Lowering<'_> {
                 let product = builder.linear(&rows, &packed, encoding);
                 builder.reshape(&product, &shape)
             }
-            Op::History { rows, padding } => codec::history(builder, input(0), rows, padding),
+            Op::History { rows, padding } => match network.first_graph().extent {
+                Extent::Context => past::cached_history(builder, input(0), rows),
+                Extent::Endless => codec::history(builder, input(0), rows, padding),
+            },
+            Op::Earlier { distance } => {
+                past::earlier(builder, input(0), distance, self.shape.tokens)
+            }
             Op::Lookup { table, codebooks } => {
                 let packed = source.weight(table).await?;
                 let used = codebooks.among(self.shape.codebooks);
@@ -242,7 +250,12 @@ impl Lowering<'_> {
                 encoding,
             ),
             Op::Hadamard { size } => {
-                operators::hadamard(builder, input(0), size, self.shape.tokens, encoding)?
+                let unconverted = source.encodings().edge(network.unconverted(node.inputs[0]));
+                // In a long step, reshapes would cost twice as much as all the rest of the layer. A short step waits on
+                // memory, and they spare it a convolution's larger weight. But QNN fails to compile them after fp16.
+                let may_reshape =
+                    self.shape.tokens <= DECODE_TOKENS && unconverted != Encoding::Half;
+                operators::hadamard(builder, input(0), size, may_reshape, encoding)?
             }
             Op::Search(_) | Op::Cache { .. } | Op::Attention { .. } => {
                 unreachable!("these are lowered apart")

@@ -9,6 +9,7 @@ mod codec;
 mod folder;
 mod lowering;
 mod operators;
+mod past;
 mod port;
 mod proto;
 mod source;
@@ -19,7 +20,7 @@ pub use self::folder::export;
 pub use self::lowering::{Lowered, lower};
 pub use self::port::{Port, Role};
 pub use self::source::{Quantized, StandIn};
-use crate::graph::Network;
+use crate::graph::{Mask, Network};
 
 /// The tokens that the prefill graph takes at once. A longer step would be no faster for each token.
 pub const PREFILL_TOKENS: usize = 128;
@@ -35,7 +36,7 @@ const CACHE_ALIGNMENT: usize = 32;
 pub struct Shape {
     /// The positions of a step: tokens, or frames.
     pub tokens: usize,
-    /// The rows that the cache inputs hold.
+    /// The rows that the cache inputs hold, unless their attention sees fewer.
     pub past: usize,
     /// How many codebooks are in use.
     pub codebooks: usize,
@@ -48,6 +49,14 @@ impl Shape {
             tokens,
             past,
             codebooks: 0,
+        }
+    }
+
+    /// How many rows the cache has of an attention with this mask.
+    pub fn cache_len(self, mask: Mask) -> usize {
+        match mask.window() {
+            Some(window) => window.next_multiple_of(CACHE_ALIGNMENT).min(self.past),
+            None => self.past,
         }
     }
 

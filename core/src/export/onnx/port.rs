@@ -25,9 +25,16 @@ pub enum Role {
     /// Zero where a row may attend, and the lowest value elsewhere. Row `r` belongs to the step's row `r % rows`.
     /// Columns are the cache's places, then this step's rows.
     Mask,
-    /// The nth cache output is written into the nth cache input, at the step's place. A codec's cache is a ring.
+    /// The nth cache output is written into the nth cache input. That is a ring, which starts as zeros, and in which
+    /// a row's place is its position modulo the ring's length.
     Cache {
         position_axis: usize,
+    },
+    /// For each row of the step, where the row is that lies `distance` positions before it, as a 32-bit integer. The
+    /// count starts at a convolution's cache, which has this many `places`, and goes on through the step's own rows.
+    Earlier {
+        distance: usize,
+        places: usize,
     },
     /// The nth history output is the next step's nth history input. A stream starts from zeros.
     History,
@@ -45,7 +52,7 @@ pub struct Port {
     #[serde(default, skip_serializing_if = "is_first")]
     pub index: usize,
     pub shape: Vec<usize>,
-    /// Codes have none.
+    /// Integers have none.
     pub encoding: Option<Encoding>,
 }
 

@@ -1,4 +1,5 @@
-//! What every family of language models shares: a stack of layers, each with attention and a gated network.
+//! What every family of language models shares: a stack of layers, each with attention or a convolution, and a gated
+//! network.
 
 mod builder;
 mod config;
@@ -11,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 pub use placement::{Channel, Placement};
 pub(super) use rope::{FIRST_CONTEXT, TURNED_SHARE};
-pub(super) use spec::{Activation, LayerSpec, ModelSpec, Names};
+pub(super) use spec::{Activation, ConvolutionSpec, LayerSpec, ModelSpec, Names};
 
 use super::RecipeDefaults;
 use super::families::Family;
@@ -143,6 +144,11 @@ impl Decoder {
         })
     }
 
+    /// The name of a tensor that every checkpoint of the family has, without the `model.` before it.
+    pub fn landmark(&self) -> String {
+        format!("layers.0.{}.weight", self.family.names.attention_norm)
+    }
+
     pub(super) fn is_redundant_tensor(&self, name: &str) -> bool {
         let is_tied_head = self.tied_tensors().is_some_and(|tied| tied.head == name);
         is_tied_head || name.ends_with(".rotary_emb.inv_freq")
@@ -168,6 +174,7 @@ impl Decoder {
     pub(super) fn usual_layer(&self) -> Result<LayerSpec> {
         let scaled = self.scaled_rope()?;
         Ok(LayerSpec {
+            convolution: None,
             rope: Some(scaled.rope),
             rope_amplitude: scaled.amplitude,
             mask: Mask::Causal,

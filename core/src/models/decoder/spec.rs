@@ -48,6 +48,8 @@ impl ModelSpec {
 }
 
 pub struct LayerSpec {
+    /// A layer that has this has no attention, and makes no use of the other fields.
+    pub convolution: Option<ConvolutionSpec>,
     /// A layer with none tells positions apart only by its mask.
     pub rope: Option<Rope>,
     /// RoPE multiplies the queries and the keys by this.
@@ -62,6 +64,16 @@ pub struct LayerSpec {
     pub has_head_norms: bool,
     /// Whether the keys get a 16-bit cache, unless the recipe names a format.
     pub needs_wide_keys: bool,
+}
+
+/// A causal convolution of each channel by itself, with a gate before it and one after it.
+pub struct ConvolutionSpec {
+    /// How many positions it reads, its own included.
+    pub taps: usize,
+    /// The paths of the linear layers that make the first gate, the second gate and the values.
+    pub projections: [&'static str; 3],
+    pub kernel: &'static str,
+    pub output: &'static str,
 }
 
 /// The path of each part, without `.weight`. A checkpoint has it under the same name, unless it is among the

@@ -3,6 +3,7 @@
 mod gemma;
 mod glm;
 mod granite;
+mod lfm2;
 mod llama;
 mod ministral3;
 mod mistral;
@@ -32,6 +33,7 @@ static ALL: &[&Family] = &[
     &granite::VERSION_4,
     &glm::FAMILY,
     &ministral3::FAMILY,
+    &lfm2::FAMILY,
 ];
 
 /// How one family differs from the others.

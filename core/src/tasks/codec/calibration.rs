@@ -29,6 +29,7 @@ impl Quantizing for Codec<'_> {
             headroom,
             error_measure: ErrorMeasure::Pooled,
             trial_len: 32,
+            outlier_len: None,
         }
     }
 

@@ -32,6 +32,7 @@ impl Quantizing for Text<'_> {
             headroom,
             error_measure: ErrorMeasure::ByRow,
             trial_len: 128,
+            outlier_len: Some(32),
         }
     }
 

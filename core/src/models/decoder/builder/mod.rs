@@ -2,6 +2,8 @@
 //!
 //! The paths of nodes are part of the file format, since recipes select by them and encodings are stored under them.
 
+mod convolution;
+
 use super::{Activation, Decoder, LayerSpec, ModelSpec, Names, TEXT_GRAPH};
 use crate::graph::{
     AttentionInputs, Basis, BlockRole, Bounds, Builder, EdgeId, Extent, Function, GainPart,
@@ -116,7 +118,10 @@ impl DecoderBuilder<'_> {
             }
             let spec = (self.config.family.layer)(self.config, layer)
                 .expect("the configuration was validated");
-            stream = self.attention(layer, &spec, stream);
+            stream = match &spec.convolution {
+                Some(convolution) => self.convolution(convolution, stream),
+                None => self.attention(layer, &spec, stream),
+            };
             stream = self.feed_forward(stream);
         }
 
@@ -293,18 +298,34 @@ impl DecoderBuilder<'_> {
         };
         let product = self.node("mlp.product", Op::Mul, &[activated, up]);
 
-        let size = self.transforms.hadamards.inner(width);
-        let update = if self.transforms.rotate_feed_forward && size > 1 {
-            let mixed = self.node("mlp.hadamard", Op::Hadamard { size }, &[product]);
-            let update = self.writer(self.names.down, mixed, Some(Basis::Hadamard { size }));
-            self.graph.allow_balancing(product, &[up], &[update]);
-            update
-        } else {
-            self.writer(self.names.down, product, None)
-        };
+        let update = self.mixed_writer("mlp", self.names.down, product, up);
         let update = self.output_norm(self.names.output_norms.map(|[_, own]| own), update);
         self.graph
             .residual(&self.path("mlp.residual"), stream, update)
+    }
+
+    /// The writer of a branch that ends in a product, after any Hadamard. `linear_factor` is the one of the product's
+    /// two factors that comes straight from a linear layer.
+    fn mixed_writer(
+        &mut self,
+        branch: &str,
+        name: &str,
+        product: EdgeId,
+        linear_factor: EdgeId,
+    ) -> EdgeId {
+        let size = self.transforms.hadamards.inner(self.graph.width(product));
+        if !self.transforms.rotate_feed_forward || size == 1 {
+            return self.writer(name, product, None);
+        }
+        let mixed = self.node(
+            &format!("{branch}.hadamard"),
+            Op::Hadamard { size },
+            &[product],
+        );
+        let update = self.writer(name, mixed, Some(Basis::Hadamard { size }));
+        self.graph
+            .allow_balancing(product, &[linear_factor], &[update]);
+        update
     }
 
     /// Applies the norm that ends a branch, if there is one, and takes the result into the stream's basis.
