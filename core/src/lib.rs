@@ -18,6 +18,8 @@ mod error;
 
 mod order;
 
+mod parallel;
+
 mod simd;
 
 pub mod io;

@@ -16,7 +16,7 @@ import { Expert, isInRecipe } from "./expert.js";
 import { deviceName, duration, size } from "./format.js";
 import { type Task, useTask } from "./hooks.js";
 import { Alert, type Figure, Figures, Select } from "./parts.js";
-import { BudgetSlider, LARGEST_PRESET, Presets, SMALLEST_PRESET } from "./size.js";
+import { BudgetSlider, LARGEST_PRESET, Presets, SMALLEST_RECIPE } from "./size.js";
 
 const EFFORTS = { fast: "Fast", standard: "Standard", max: "Maximum" };
 /** The share of a run that its matrix products take. */
@@ -38,7 +38,7 @@ interface Limits {
 
 async function planLimits({ source, hub }: Chosen, signal: AbortSignal): Promise<Limits> {
   const [smallest, largest] = await Promise.all([
-    plan(source, { recipe: SMALLEST_PRESET, ...hub, signal }),
+    plan(source, { recipe: SMALLEST_RECIPE, ...hub, signal }),
     plan(source, { recipe: LARGEST_PRESET, ...hub, signal }),
   ]);
   return { smallest, largest };

@@ -5,14 +5,16 @@ import type { JSX } from "preact";
 import { isCustom } from "./expert.js";
 import { size } from "./format.js";
 
-export const SMALLEST_PRESET = "16a4w";
+const SMALLEST_PRESET = "16a4w";
+/** A budget can go below the smallest preset, down to four bits for the embedding and the head too. */
+export const SMALLEST_RECIPE = 'default.type = "16a4w"';
 export const LARGEST_PRESET = "16a8w";
 const PRESETS = [
   { name: "auto", title: "Balanced", note: "About 4.5 bits a weight" },
   { name: SMALLEST_PRESET, title: "Smallest", note: "4 bits, with more error" },
   { name: LARGEST_PRESET, title: "Most faithful", note: "8 bits, and larger" },
 ];
-// The slider starts a little above the smallest preset, so that each budget on it can be met.
+// The slider starts a little above the smallest recipe, so that each budget on it can be met.
 const MARGIN_FACTOR = 1.005;
 const MARGIN_BYTES = 2000;
 /** The slider's step is the power of ten that lies at least this many digits below its top. */

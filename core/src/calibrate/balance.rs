@@ -3,13 +3,12 @@
 //! Rotation gives every weight of a row the same rounding error, and every input the same size. Their product
 //! is least if each channel's weights and activations were equally large before they were mixed.
 
-use rayon::prelude::*;
-
 use super::windows::WindowSet;
 use super::{Context, key_balance};
 use crate::Result;
 use crate::graph::{Balance, Block, NodeId, Span};
 use crate::interpreter::{Activations, BalanceFactors, Program, Stream};
+use crate::parallel::*;
 use crate::quant::Precision;
 use crate::simd::{dot, vectorized};
 

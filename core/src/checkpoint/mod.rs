@@ -21,7 +21,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
 pub use lora::base_named_by;
@@ -31,6 +30,7 @@ pub use rotations::LearnedRotations;
 use self::tensor::Tensor;
 use crate::io::{Folder, Source};
 use crate::models::{ModelConfig, TiedTensors};
+use crate::parallel::*;
 use crate::simd::vectorized;
 use crate::{Result, ensure, error};
 

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use rayon::prelude::*;
 
 use super::codebooks::Codebook;
 use super::resident::codebooks_in_use;
@@ -18,6 +17,7 @@ use crate::checkpoint::Checkpoint;
 use crate::graph::{
     Balance, Basis, CodebookTensors, Form, Network, Node, Weight, WeightId, sylvester_size,
 };
+use crate::parallel::*;
 use crate::simd::vectorized;
 
 #[derive(Clone)]

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
+use crate::parallel::*;
 use crate::report::{PositionError, Quality, WindowError};
 use crate::simd::{dot, exp, largest, sum, vectorized};
 use crate::text::Passage;

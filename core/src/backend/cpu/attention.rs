@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::extremes::Extremes;
 use super::gemm::gemm;
 use super::memory::zeros;
 use super::operand::Operand;
 use crate::backend::{Attention, Update};
+use crate::parallel::*;
 use crate::quant::Encoding;
 use crate::simd::{capped, exp, largest, sum, vectorized};
 
@@ -25,7 +24,8 @@ pub fn attention(inputs: &Attention) -> (Vec<f32>, Extremes) {
             let first = tile * TILE_QUERIES;
             attend(inputs, first..first + output.len() / width, output)
         })
-        .reduce(Extremes::default, Extremes::merge);
+        .reduce_with(Extremes::merge)
+        .unwrap_or_default();
     (output, extremes)
 }
 

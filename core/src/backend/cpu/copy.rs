@@ -1,9 +1,8 @@
 //! Moves values within and between matrices.
 
-use rayon::prelude::*;
-
 use super::operand::Operand;
 use crate::backend::{Matrix, View, ViewMut};
+use crate::parallel::*;
 
 /// A transposing copy takes this many columns at once, so that each cache line that it reads serves many rows.
 const STRIP: usize = 16;

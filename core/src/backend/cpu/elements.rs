@@ -1,10 +1,9 @@
 //! Kernels that change a matrix in place, one element at a time.
 
-use rayon::prelude::*;
-
 use super::TASK;
 use crate::backend::Combine;
 use crate::graph::Function;
+use crate::parallel::*;
 use crate::quant::Encoding;
 use crate::simd::{exp, gelu, tanh_gelu, vectorized};
 

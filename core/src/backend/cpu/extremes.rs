@@ -1,10 +1,10 @@
 //! Measures the range of values: its two ends, or a histogram of it.
 
 use bytemuck::cast_slice_mut;
-use rayon::prelude::*;
 
 use super::TASK;
 use crate::backend::{HISTOGRAM_BINS, Matrix};
+use crate::parallel::*;
 use crate::simd::vectorized;
 
 const SIGN_BIT: u32 = 1 << 31;
@@ -55,7 +55,8 @@ pub fn observe(values: &[f32]) -> Extremes {
     values
         .par_chunks(TASK)
         .map(|values| vectorized!(Extremes::of(values)))
-        .reduce(Extremes::default, Extremes::merge)
+        .reduce_with(Extremes::merge)
+        .unwrap_or_default()
 }
 
 /// Adds to the counts in `totals`. Each task counts into bins of its own, so that no thread waits for another.

@@ -2,9 +2,9 @@
 //! product for Paley's.
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
-use rayon::prelude::*;
 
 use super::TASK;
+use crate::parallel::*;
 use crate::simd::{Lanes, lanes};
 
 /// A vector holds a quad of neighbours from each of four runs. Each factor's side is a multiple of this, or one.

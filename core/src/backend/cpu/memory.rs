@@ -2,9 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use rayon::prelude::*;
-
 use super::TASK;
+use crate::parallel::*;
 
 /// Makes `len` values in parts of `part_len`. Each part starts as zeros, and is given to `fill` with its index.
 #[expect(

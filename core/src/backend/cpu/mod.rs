@@ -78,7 +78,7 @@ impl Backend for Cpu {
     }
 
     fn threads(&self) -> usize {
-        rayon::current_num_threads()
+        crate::parallel::current_num_threads()
     }
 
     fn batch_elements(&self) -> usize {

@@ -22,5 +22,5 @@ pub fn share_threads<T>(streams: usize, stream: impl FnOnce() -> T) -> T {
 
 /// How many threads the calling stream can expect to have.
 pub(super) fn own_threads() -> usize {
-    rayon::current_num_threads().div_ceil(STREAMS.get())
+    crate::parallel::current_num_threads().div_ceil(STREAMS.get())
 }

@@ -1,10 +1,9 @@
 //! Rounds a weight to one fixed coarseness for a trial, and works out how each real format compares with that.
 
-use rayon::prelude::*;
-
 use super::allocate::Candidate;
 use crate::backend::{Backend, Matrix};
 use crate::interpreter::Resident;
+use crate::parallel::*;
 use crate::quant::WeightFormat;
 use crate::simd::{Lanes, lanes, max, min, vectorized};
 

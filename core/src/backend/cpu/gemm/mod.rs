@@ -14,13 +14,13 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 
 use self::block::{Block, NARROW, Scales, TILE_ROWS, WIDE, is_wide, pack_panel, tile_width};
 use self::rough::Pairs;
 use super::operand::Operand;
 use super::threads::own_threads;
 use crate::backend::Update;
+use crate::parallel::*;
 
 /// A packed block of the right operand is `DEPTH x WIDTH`, which fits a 512 KB L2 cache.
 const DEPTH: usize = 288;

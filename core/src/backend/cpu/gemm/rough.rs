@@ -6,11 +6,11 @@
 use std::ops::RangeInclusive;
 
 use bytemuck::cast_slice_mut;
-use rayon::prelude::*;
 
 use crate::backend::Layout;
 use crate::backend::cpu::operand::Operand;
 use crate::backend::cpu::{TASK, memory};
+use crate::parallel::*;
 use crate::simd::{dot, low_bits, vectorized};
 
 /// Every row is scaled to this length, so that a code fits 16 bits and a sum 32.

@@ -8,11 +8,11 @@
 mod kernel;
 
 use fearless_simd::{Level, dispatch};
-use rayon::prelude::*;
 
 use self::kernel::Inputs;
 use super::{Cpu, TASK};
 use crate::backend::{Backend, Matrix, View};
+use crate::parallel::*;
 use crate::quant::{Affine, PackedWeight, WeightFormat};
 use crate::simd::{low_bits, vectorized};
 

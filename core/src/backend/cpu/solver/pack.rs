@@ -1,9 +1,8 @@
 //! Packs each column of whole numbers into a row of words.
 
-use rayon::prelude::*;
-
 use super::Strip;
 use crate::backend::Matrix;
+use crate::parallel::*;
 use crate::quant::words_for;
 use crate::simd::{LANES, low_bits, vectorized};
 

@@ -1,9 +1,8 @@
 //! Chooses each channel's scale, by trying a few and rounding to the nearest code.
 
-use rayon::prelude::*;
-
 use super::{Cheapest, CodeRange, MAX_MULTIPLIER, Strip, row_mut, scatter};
 use crate::backend::{Matrix, SCALE_CANDIDATES, Sweep, scale_search_range};
+use crate::parallel::*;
 use crate::quant::WeightFormat;
 use crate::simd::{LANES, Lanes, lanes, max, vectorized};
 

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*};
-use rayon::prelude::*;
 
 use super::{Cheapest, CodeRange, MAX_MULTIPLIER, Strip, row_mut, scatter};
 use crate::backend::cpu::operand::Operand;
 use crate::backend::{MULTIPLIER_CANDIDATES, Sweep};
+use crate::parallel::*;
 use crate::simd::{LANES, Lanes, lanes, max, min};
 
 /// No block is pinned once one has taken the largest multiplier.
