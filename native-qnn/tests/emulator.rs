@@ -67,9 +67,13 @@ fn every_family_and_layout_agrees_with_the_simulator() {
 }
 
 #[test]
-fn gemmas_and_granites_outliers_cost_little_on_the_htp_too() {
+fn reported_outliers_cost_little_on_the_htp_too() {
     // Beside an outlier the other values have few steps, so two roundings can't be compared with each other.
-    for reference in &[gemma_with_outliers(), granite_with_huge_tokens()] {
+    for reference in &[
+        gemma_with_outliers(),
+        with_huge_tokens("granite3"),
+        with_huge_tokens("phi4"),
+    ] {
         let artifact = &quantized(reference, &quick("16a8w"));
         let windows = &held_out(artifact, 2, CONTEXT);
         let backend = &cpu();

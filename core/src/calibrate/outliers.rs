@@ -16,6 +16,8 @@ use crate::simd::dot;
 const STREAM_SPREAD: f32 = 1024.0;
 /// An edge inside a branch is rounded only once, and any weights that read it grow in fp16, so it may spread further.
 const BRANCH_SPREAD: f32 = 8192.0;
+/// At this spread a usual value is less than a step, so such an edge calls for fp16 even if the stream does not.
+const EXTREME_SPREAD: f32 = 65_536.0;
 /// Nothing can rescale the stream, so it gets fp16 only if it stays below this, which is a quarter of fp16's range.
 const LARGEST_STREAM: f32 = 16_384.0;
 /// Outliers arise early. A model that has none after one in this many of its blocks is not followed further.
@@ -37,17 +39,16 @@ pub async fn widen(context: &Context<'_>) -> Result<Plan> {
     let network = &plan.network;
     let sizes = survey(context).await?;
     let (stream, branches): (Vec<_>, Vec<_>) = sizes.iter().partition(|sizes| sizes.is_stream);
-    let Some(onset) = stream.iter().position(|sizes| sizes.is_starved()) else {
-        return Ok(plan.clone());
-    };
-    if stream.iter().any(|sizes| sizes.peak > LARGEST_STREAM) {
+    let would_overflow = stream.iter().any(|sizes| sizes.peak > LARGEST_STREAM);
+    if would_overflow || !sizes.iter().any(Sizes::calls_for_fp16) {
         return Ok(plan.clone());
     }
 
     // The huge token stays in the stream to the end, though the others slowly catch up with it.
+    let from_onset = stream.iter().skip_while(|sizes| !sizes.is_starved());
     let starved_branches = branches.iter().filter(|sizes| sizes.is_starved());
     let mut wide = Vec::new();
-    for sizes in stream[onset..].iter().chain(starved_branches) {
+    for sizes in from_onset.chain(starved_branches) {
         wide.extend(nodes_around(network, sizes.edge));
     }
     let recipe = rules::with_formats(plan, &|node| {
@@ -81,6 +82,11 @@ impl Sizes {
         };
         self.spread > limit
     }
+
+    /// Whether this edge alone is reason enough to change the model's formats.
+    fn calls_for_fp16(&self) -> bool {
+        self.is_starved() && (self.is_stream || self.spread > EXTREME_SPREAD)
+    }
 }
 
 /// Takes the start of one window through the float model.
@@ -97,8 +103,7 @@ async fn survey(context: &Context<'_>) -> Result<Vec<Sizes>> {
 
     let early_blocks = LEAST_EARLY_BLOCKS.max(graph.blocks.len() / EARLY_SHARE);
     for (index, &block) in graph.blocks.iter().enumerate() {
-        let starves_stream = |sizes: &Sizes| sizes.is_stream && sizes.is_starved();
-        if index == early_blocks && !sizes.iter().any(starves_stream) {
+        if index == early_blocks && !sizes.iter().any(Sizes::calls_for_fp16) {
             break;
         }
         let block = &network[block];

@@ -58,16 +58,20 @@ fn huge_tokens_get_fp16_unless_the_user_chose_the_type() {
         let mut precisions = artifact.plan.activation_precisions();
         precisions.any(|precision| precision == Precision::Fp16)
     };
-    let reference = &granite_with_huge_tokens();
-    let widened = quantized(reference, &quick("16a8w"));
-    let as_asked = quantized(reference, &quick("default.type = '16a8w'"));
-    assert!(has_fp16(&widened) && !has_fp16(&as_asked));
-    let kl = score(cpu(), &widened, reference).kl;
-    let starved_kl = score(cpu(), &as_asked, reference).kl;
-    assert!(kl < 0.01 && starved_kl > 10.0 * kl, "{kl} and {starved_kl}");
+    for family in ["granite3", "phi4"] {
+        let reference = &with_huge_tokens(family);
+        let widened = quantized(reference, &quick("16a8w"));
+        let as_asked = quantized(reference, &quick("default.type = '16a8w'"));
+        assert!(has_fp16(&widened) && !has_fp16(&as_asked), "{family}");
+        let kl = score(cpu(), &widened, reference).kl;
+        let starved_kl = score(cpu(), &as_asked, reference).kl;
+        let figures = format!("{family}: {kl}, from {starved_kl}");
+        println!("{figures}");
+        assert!(kl < 0.01 && starved_kl > 10.0 * kl, "{figures}");
 
-    assert!(has_fp16(&quantized(reference, &quick("auto"))));
-    assert!(!has_fp16(&quantized(&tiny("granite3"), &quick("16a8w"))));
+        assert!(has_fp16(&quantized(reference, &quick("auto"))));
+        assert!(!has_fp16(&quantized(&tiny(family), &quick("16a8w"))));
+    }
 }
 
 #[test]

@@ -250,28 +250,37 @@ pub fn gemma_with_outliers() -> Checkpoint {
     open_files(files).unwrap()
 }
 
-/// The tiny `granite3`, with the outlier that the real Granite 4.0 has at its first token. Here one token in 16 wakes a
-/// neuron of over 100,000, which makes that token's residual stream thousands of times the usual size.
-pub fn granite_with_huge_tokens() -> Checkpoint {
+/// The tiny `granite3` or `phi4`, with the outlier that a real one has at its first token. Here one token in 16 wakes a
+/// neuron of over 100,000, which makes that token's residual stream over a thousand times the usual size.
+pub fn with_huge_tokens(family: &str) -> Checkpoint {
     const WIDTH: usize = 32;
     const INNER_WIDTH: usize = 64;
-    let mut files = read_files(&fixture("granite3"));
+    let mut files = read_files(&fixture(family));
     // Channel 0 marks those tokens, and neuron 0 reads nothing else.
     let marking = |token: usize, col, value| match col {
-        0 => 0.5 * f32::from(token.is_multiple_of(16)),
+        0 => 2.0 * f32::from(token.is_multiple_of(16)),
         _ => value,
     };
     edit_weight(&mut files, "embed_tokens", WIDTH, marking);
     let sparing = |row, _, value| if row == 0 { 0.0 } else { value };
     edit_weight(&mut files, "layers.0.self_attn.o_proj", WIDTH, sparing);
-    let reading = |row, col, value| match row {
-        0 => 150.0 * f32::from(col == 0),
+    let reading = |row: usize, col, value| match row % INNER_WIDTH {
+        0 => 60.0 * f32::from(col == 0),
         _ => value,
     };
-    for reader in ["layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"] {
-        edit_weight(&mut files, reader, WIDTH, reading);
+    let readers: &[&str] = match family {
+        "phi4" => &["gate_up_proj"],
+        _ => &["gate_proj", "up_proj"],
+    };
+    for reader in readers {
+        edit_weight(
+            &mut files,
+            &format!("layers.0.mlp.{reader}"),
+            WIDTH,
+            reading,
+        );
     }
-    let writing = |_, col, value| if col == 0 { 0.4 * value } else { value };
+    let writing = |_, col, value| if col == 0 { 0.15 * value } else { value };
     edit_weight(&mut files, "layers.0.mlp.down_proj", INNER_WIDTH, writing);
     open_files(files).unwrap()
 }

@@ -10,6 +10,9 @@ use crate::interpreter::Activations;
 use crate::report::Tally;
 use crate::text::Passage;
 
+/// The head's inputs are the most correlated of all, so the solver helps it more than it does a linear layer.
+const HEAD_EMPHASIS: f32 = 0.75;
+
 /// The windows, on their way to the output from where some weights were rounded.
 pub struct Trial {
     pub windows: Vec<Activations>,
@@ -101,7 +104,8 @@ pub async fn weigh_by_kl(
         trial.weigh(total(tallies), costs);
     }
     if tries_head {
-        add_costs(costs, head, &head_candidates, total(&tallies[trials.len()]));
+        let kl = total(&tallies[trials.len()]);
+        add_costs(costs, head, &head_candidates, HEAD_EMPHASIS * kl);
     }
     Ok(())
 }

@@ -25,8 +25,10 @@ use crate::recipe::Plan;
 /// inputs are less correlated than the stream itself, so their errors count for more.
 const WRITER_EMPHASIS: f32 = 1.5;
 
-/// The solver does nothing for an embedding, but takes away about two thirds of a linear layer's error.
-const EMBEDDING_EMPHASIS: f32 = 3.0;
+/// The solver does nothing for an embedding, but takes away about three fifths of a linear layer's error.
+const EMBEDDING_EMPHASIS: f32 = 2.5;
+/// The middle block matters less than most, and the quick method that relies on it leaves linear layers more error.
+const MIDDLE_EMPHASIS: f32 = 2.0;
 
 /// A layer that the budget may change, rounded for a trial.
 struct BudgetedLinear {
@@ -59,7 +61,7 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
             .weights()
             .any(|(id, _, choice)| choice.open && is_table(context.plan, id));
         // If blocks are taken to matter alike, the middle one says how much that is beside a table.
-        let typical_block = has_open_table.then(|| graph.blocks[graph.blocks.len() / 2 - 1]);
+        let middle_block = has_open_table.then(|| graph.blocks[graph.blocks.len() / 2 - 1]);
         for &id in &graph.blocks {
             let block = &network[id];
             if network.output_of(block.nodes) == Some(Signal::Codes) {
@@ -80,9 +82,12 @@ pub async fn measure(context: &Context<'_>, on_progress: &dyn Fn(f32)) -> Result
             let trial = try_block(context, &program, block, &mut float, &mut costs).await?;
             if context.method.follows_trials {
                 trials.extend(trial);
-            } else if typical_block == Some(id) {
-                let weights = open_linears(context.plan);
-                trials.extend(trial.map(|trial| Trial { weights, ..trial }));
+            } else if middle_block == Some(id) {
+                trials.extend(trial.map(|trial| Trial {
+                    windows: trial.windows,
+                    weights: open_linears(context.plan),
+                    first_error: trial.first_error / MIDDLE_EMPHASIS,
+                }));
             }
             // Every earlier block's trial goes through each block, so the work grows with the square.
             let share = (id.index() + 1) as f32 / (network.blocks().len() + 1) as f32;
