@@ -4,23 +4,15 @@ mod constraint;
 mod guesses;
 mod host;
 mod kernels;
+mod quantize;
 mod random;
 mod speed;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Instant;
 
 use clap::Parser;
 use hexquant_core::Result;
-use hexquant_core::backend::Backend;
-use hexquant_core::backend::gpu::Gpu;
 use hexquant_core::calibrate::Effort;
-use hexquant_core::checkpoint::Checkpoint;
-use hexquant_core::io::MemoryWorkspace;
-use hexquant_core::job::{Options, quantize};
-use hexquant_core::recipe::Recipe;
-use hexquant_qnn::files::DiskFolder;
 use hexquant_qnn::output::write_folder;
 use pollster::block_on;
 
@@ -43,6 +35,9 @@ enum Command {
         /// In place of standard effort
         #[arg(long)]
         fast: bool,
+        /// Also print the GPU's time in each shader, which slows the run
+        #[arg(long)]
+        by_kernel: bool,
     },
     /// Print the estimated speed on the NPU of a few shapes of model
     Speed {
@@ -91,9 +86,10 @@ fn main() -> Result<()> {
             folder,
             preset,
             fast,
+            by_kernel,
         } => {
             let effort = if fast { Effort::Fast } else { Effort::Standard };
-            block_on(quantize_on_gpu(&folder, &preset, effort))
+            block_on(quantize::time(&folder, &preset, effort, by_kernel))
         }
         Command::Speed { guesses, peer } => block_on(speed::table(guesses.as_deref(), &peer)),
         Command::Guesses {
@@ -107,28 +103,4 @@ fn main() -> Result<()> {
             tokens,
         } => block_on(host::time(&artifact, context, tokens)),
     }
-}
-
-async fn quantize_on_gpu(folder: &Path, preset: &str, effort: Effort) -> Result<()> {
-    let start = Instant::now();
-    let gpu = Arc::new(Gpu::open(None).await?);
-    let options = Options {
-        effort,
-        report: false,
-        activation_memory: u64::MAX,
-        ..Options::new(Recipe::preset(preset)?)
-    };
-    let checkpoint = Checkpoint::open(DiskFolder::new(folder)).await?;
-    let workspace = MemoryWorkspace::default();
-    quantize(gpu.clone(), &checkpoint, &options, &workspace, &|_| ()).await?;
-
-    let seconds = start.elapsed().as_secs_f32();
-    let gigaflops = gpu.product_flops() / 1_000_000_000;
-    println!(
-        "{seconds:.1} s on {}: {gigaflops} GFLOP of products, {} dispatches, {} waits",
-        gpu.info(),
-        gpu.dispatches(),
-        gpu.waits()
-    );
-    Ok(())
 }

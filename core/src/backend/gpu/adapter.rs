@@ -29,6 +29,9 @@ pub async fn connect() -> Result<Connection> {
         .await
         .map_err(|cause| unavailable(&cause.to_string()))?;
     let descriptor = wgpu::DeviceDescriptor {
+        // Timestamps cost nothing until the benchmark asks for them.
+        #[cfg(not(target_arch = "wasm32"))]
+        required_features: adapter.features() & wgpu::Features::TIMESTAMP_QUERY,
         required_limits: limits_to_ask_for(&adapter.limits()),
         ..Default::default()
     };

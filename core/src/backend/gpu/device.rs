@@ -9,11 +9,13 @@ use wgpu::BufferUsages as Usage;
 use super::adapter;
 use super::pool::{DeviceBuffer, Pool};
 use super::shaders::Call;
+#[cfg(not(target_arch = "wasm32"))]
+use super::timer::{KernelTimes, Timer};
 use crate::backend::DeviceInfo;
 use crate::{Result, error};
 
 /// A submission has at most this many dispatches, so that it neither trips a GPU's watchdog nor stalls the desktop.
-const SUBMISSION_DISPATCHES: usize = 64;
+pub const SUBMISSION_DISPATCHES: usize = 64;
 /// The bytes of one dispatch's parameters, which is also the alignment that a uniform binding may need.
 const PARAMS_BYTES: usize = 256;
 const SUBMISSION_PARAMS_BYTES: usize = SUBMISSION_DISPATCHES * PARAMS_BYTES;
@@ -41,6 +43,8 @@ struct Recorder {
     encoder: Option<wgpu::CommandEncoder>,
     /// The parameters of the dispatches among those commands.
     params: Vec<u8>,
+    #[cfg(not(target_arch = "wasm32"))]
+    timer: Option<Timer>,
 }
 
 struct Pipeline {
@@ -87,6 +91,16 @@ impl Device {
 
     pub fn waits(&self) -> u64 {
         self.waits.load(Ordering::Relaxed)
+    }
+
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn start_timing(&self) {
+        self.recorder().timer = Timer::new(&self.device, &self.queue);
+    }
+
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn kernel_times(&self) -> Option<KernelTimes> {
+        self.recorder().timer.as_ref().map(Timer::times)
     }
 
     /// A buffer of `words` words, which may hold anything.
@@ -150,7 +164,13 @@ impl Device {
 
         let [x, y, z] = groups;
         let encoder = self.encoder(&mut recorder.encoder);
-        let mut pass = encoder.begin_compute_pass(&Default::default());
+        let descriptor = wgpu::ComputePassDescriptor::default();
+        #[cfg(not(target_arch = "wasm32"))]
+        let descriptor = match &mut recorder.timer {
+            Some(timer) => timer.pass_for(call.name()),
+            None => descriptor,
+        };
+        let mut pass = encoder.begin_compute_pass(&descriptor);
         pass.set_pipeline(&pipeline.compiled);
         pass.set_bind_group(0, &bindings, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, z as u32);
@@ -269,6 +289,10 @@ impl Device {
     }
 
     fn submit(&self, recorder: &mut Recorder) {
+        #[cfg(not(target_arch = "wasm32"))]
+        if let (Some(timer), Some(encoder)) = (&mut recorder.timer, &mut recorder.encoder) {
+            timer.collect(encoder);
+        }
         let Some(encoder) = recorder.encoder.take() else {
             return;
         };
@@ -293,7 +317,7 @@ fn unstage(staging: &wgpu::Buffer, sources: &[Prefix]) -> Option<Vec<Vec<f32>>> 
     Some(values)
 }
 
-fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer {
+pub fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer {
     device.create_buffer(&wgpu::BufferDescriptor {
         label: None,
         size,

@@ -7,6 +7,8 @@ mod gemm;
 mod params;
 mod pool;
 mod shaders;
+#[cfg(not(target_arch = "wasm32"))]
+mod timer;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,6 +21,8 @@ pub use self::gemm::Tiling;
 use self::params::*;
 pub use self::pool::DeviceBuffer;
 use self::shaders::{Call, GROUP};
+#[cfg(not(target_arch = "wasm32"))]
+pub use self::timer::{KernelTime, KernelTimes};
 use super::{
     Accuracy, Attention, Backend, Buffer, Combine, DeviceInfo, HISTOGRAM_BINS, KvCache, Matrix,
     PackedRows, Sweep, Update, View, ViewMut, scale_search_range,
@@ -67,6 +71,18 @@ impl Gpu {
     /// The arithmetic that matrix products have done so far.
     pub fn product_flops(&self) -> u64 {
         self.product_flops.load(Ordering::Relaxed)
+    }
+
+    /// Times every dispatch from now on, if the GPU has timestamps. That slows the host a little.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn start_timing(&self) {
+        self.device.start_timing();
+    }
+
+    /// What each shader has cost up to the last read, if dispatches are being timed.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn kernel_times(&self) -> Option<KernelTimes> {
+        self.device.kernel_times()
     }
 
     /// A matrix that may hold anything.
