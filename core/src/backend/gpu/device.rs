@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use wgpu::BufferUsages as Usage;
 
 use super::adapter;
+use super::commands::Commands;
 use super::pool::{DeviceBuffer, Pool};
 use super::shaders::Call;
 #[cfg(not(target_arch = "wasm32"))]
@@ -40,7 +41,7 @@ struct Recorder {
     /// Each shader is compiled when it is first dispatched.
     pipelines: HashMap<&'static str, Pipeline>,
     /// The commands recorded since the last submission, if there are any.
-    encoder: Option<wgpu::CommandEncoder>,
+    commands: Option<Commands>,
     /// The parameters of the dispatches among those commands.
     params: Vec<u8>,
     #[cfg(not(target_arch = "wasm32"))]
@@ -127,7 +128,7 @@ impl Device {
     pub fn zeros(&self, words: usize) -> DeviceBuffer {
         let zeros = self.allocate(words);
         let mut recorder = self.recorder();
-        let encoder = self.encoder(&mut recorder.encoder);
+        let encoder = self.commands(&mut recorder.commands).encoder();
         encoder.clear_buffer(&zeros.buffer, 0, None);
         zeros
     }
@@ -162,19 +163,16 @@ impl Device {
             entries: &self.bindings(params_offset, buffers),
         });
 
-        let [x, y, z] = groups;
-        let encoder = self.encoder(&mut recorder.encoder);
-        let descriptor = wgpu::ComputePassDescriptor::default();
+        let commands = self.commands(&mut recorder.commands);
         #[cfg(not(target_arch = "wasm32"))]
-        let descriptor = match &mut recorder.timer {
-            Some(timer) => timer.pass_for(call.name()),
-            None => descriptor,
-        };
-        let mut pass = encoder.begin_compute_pass(&descriptor);
+        if let Some(timer) = &mut recorder.timer {
+            commands.begin_pass(&timer.pass_for(call.name()));
+        }
+        let [x, y, z] = groups;
+        let pass = commands.pass();
         pass.set_pipeline(&pipeline.compiled);
         pass.set_bind_group(0, &bindings, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, z as u32);
-        drop(pass);
 
         self.dispatches.fetch_add(1, Ordering::Relaxed);
         if recorder.params.len() == SUBMISSION_PARAMS_BYTES {
@@ -232,7 +230,7 @@ impl Device {
         let mut start = 0;
         for source in sources {
             let bytes = source.bytes() as u64;
-            let encoder = self.encoder(&mut recorder.encoder);
+            let encoder = self.commands(&mut recorder.commands).encoder();
             encoder.copy_buffer_to_buffer(&source.buffer.buffer, 0, &staging, start, bytes);
             start += bytes;
         }
@@ -280,26 +278,23 @@ impl Device {
         self.recorder.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The encoder in `slot`, which is started if this is the first command of a submission.
-    fn encoder<'a>(
-        &self,
-        slot: &'a mut Option<wgpu::CommandEncoder>,
-    ) -> &'a mut wgpu::CommandEncoder {
-        slot.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()))
+    /// The commands in `slot`, which are started if there have been none since the last submission.
+    fn commands<'a>(&self, slot: &'a mut Option<Commands>) -> &'a mut Commands {
+        slot.get_or_insert_with(|| Commands::new(&self.device))
     }
 
     fn submit(&self, recorder: &mut Recorder) {
         #[cfg(not(target_arch = "wasm32"))]
-        if let (Some(timer), Some(encoder)) = (&mut recorder.timer, &mut recorder.encoder) {
-            timer.collect(encoder);
+        if let (Some(timer), Some(commands)) = (&mut recorder.timer, &mut recorder.commands) {
+            timer.collect(commands.encoder());
         }
-        let Some(encoder) = recorder.encoder.take() else {
+        let Some(commands) = recorder.commands.take() else {
             return;
         };
         self.queue
             .write_buffer(&self.params_buffer, 0, &recorder.params);
         recorder.params.clear();
-        self.queue.submit([encoder.finish()]);
+        self.queue.submit([commands.finish()]);
         self.pool.trim();
     }
 }

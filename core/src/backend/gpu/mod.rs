@@ -2,6 +2,7 @@
 
 mod adapter;
 mod attention;
+mod commands;
 mod device;
 mod gemm;
 mod params;
