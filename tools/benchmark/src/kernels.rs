@@ -11,14 +11,34 @@ use hexquant_core::quant::{BlockSize, WeightFormat};
 use hexquant_core::{Result, ensure};
 use pollster::block_on;
 
-// These are the sizes of SmolLM2-135M, on one window.
 const TOKENS: usize = 512;
-const NARROW: usize = 576;
-const WIDE: usize = 1536;
-const KEY_WIDTH: usize = 192;
 const HEAD_SIZE: usize = 64;
 const FORMAT: WeightFormat = WeightFormat::Lpbq(BlockSize::B32);
 const BLOCK: usize = 32;
+
+struct Sizes {
+    /// This is for the square product, which shows a device's best rate.
+    side: usize,
+    width: usize,
+    outputs: usize,
+    key_width: usize,
+}
+
+/// A CPU or a software adapter gets a layer of SmolLM2-135M.
+const SMALL: Sizes = Sizes {
+    side: 1024,
+    width: 576,
+    outputs: 1536,
+    key_width: 192,
+};
+
+/// Hardware gets one slice of a layer of Llama 3.2 1B.
+const LARGE: Sizes = Sizes {
+    side: 4096,
+    width: 2048,
+    outputs: 1024,
+    key_width: 512,
+};
 
 pub fn all() -> Result<()> {
     measure("CPU", &Cpu)?;
@@ -37,33 +57,40 @@ fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
         "on {title}, these disagree with their CPU twins: {}",
         failed.join(", ")
     );
-    // Hardware needs a large product to reach its rate.
     let info = backend.info();
     let is_hardware = info.backend == "gpu" && !info.software;
-    let side = if is_hardware { 4096 } else { 1024 };
+    let Sizes {
+        side,
+        width,
+        outputs,
+        key_width,
+    } = if is_hardware { LARGE } else { SMALL };
     let square = matrix(backend, side, side);
-    let inputs = matrix(backend, TOKENS, NARROW);
-    let weights = matrix(backend, NARROW, WIDE);
-    let keys = matrix(backend, TOKENS, KEY_WIDTH);
-    let factor = backend.upload(vec![1.0; NARROW * NARROW], NARROW);
+    let inputs = matrix(backend, TOKENS, width);
+    let weights = matrix(backend, width, outputs);
+    let keys = matrix(backend, TOKENS, key_width);
+    let factor = backend.upload(vec![1.0; width * width], width);
 
     println!("{title}");
     time(backend, "square", Some(2 * side * side * side), &|| {
         backend.product(square.view(), square.view())
     })?;
-    time(backend, "linear", Some(2 * TOKENS * NARROW * WIDE), &|| {
-        backend.product(inputs.view(), weights.view())
-    })?;
+    time(
+        backend,
+        "linear",
+        Some(2 * TOKENS * width * outputs),
+        &|| backend.product(inputs.view(), weights.view()),
+    )?;
     time(
         backend,
         "Hessian",
-        Some(2 * TOKENS * NARROW * NARROW),
+        Some(2 * TOKENS * width * width),
         &|| backend.product(inputs.view().transposed(), inputs.view()),
     )?;
     time(
         backend,
         "attention",
-        Some(2 * TOKENS * TOKENS * NARROW),
+        Some(2 * TOKENS * TOKENS * width),
         &|| attend(backend, &inputs, &keys),
     )?;
     time(backend, "norm", None, &|| {
@@ -81,29 +108,35 @@ fn measure(title: &str, backend: &dyn Backend) -> Result<()> {
     })
 }
 
-/// Prints the faster of two runs of a kernel, with its rate if its arithmetic is counted.
+/// Prints the time of one run of a kernel, with its rate if its arithmetic is counted.
 fn time(
     backend: &dyn Backend,
     name: &str,
     flops: Option<usize>,
     kernel: &dyn Fn() -> Matrix,
 ) -> Result<()> {
+    /// A kernel is repeated for about this long, since a wait for a GPU takes longer than most kernels do.
+    const ROUND_SECONDS: f64 = 0.05;
+
     let small = matrix(backend, 1, 1);
-    let run = || -> Result<f64> {
+    let seconds_each = |runs: u32| -> Result<f64> {
         let start = Instant::now();
-        kernel();
+        for _ in 0..runs {
+            kernel();
+        }
         // Reading anything waits for all the work before it.
         block_on(backend.read(&small))?;
-        Ok(start.elapsed().as_secs_f64())
+        Ok(start.elapsed().as_secs_f64() / f64::from(runs))
     };
     // The first run compiles the shader, and is not counted.
-    run()?;
-    let seconds = run()?.min(run()?);
+    seconds_each(1)?;
+    let runs = (ROUND_SECONDS / seconds_each(1)?).ceil() as u32;
+    let seconds = seconds_each(runs)?.min(seconds_each(runs)?);
     let rate = match flops {
-        Some(flops) => format!("{:7.1} GFLOP/s", flops as f64 / seconds / 1e9),
+        Some(flops) => format!("{:8.1} GFLOP/s", flops as f64 / seconds / 1e9),
         None => String::new(),
     };
-    println!("  {name:13}{:9.2} ms {rate}", 1e3 * seconds);
+    println!("  {name:13}{:9.3} ms {rate}", 1e3 * seconds);
     Ok(())
 }
 
@@ -126,15 +159,17 @@ fn attend(backend: &dyn Backend, queries: &Matrix, keys: &Matrix) -> Matrix {
 }
 
 fn sweep(backend: &dyn Backend, weights: &Matrix, factor: &Matrix) -> Matrix {
+    let inputs = weights.rows;
+    let outputs = weights.cols;
     let mut sweep = Sweep {
         format: FORMAT,
         weights: backend.copy(weights.view()),
-        carry: backend.zeros(NARROW, WIDE),
-        scales: backend.upload(vec![0.01; 3 * WIDE], WIDE),
-        multipliers: backend.zeros(NARROW / BLOCK, WIDE),
+        carry: backend.zeros(inputs, outputs),
+        scales: backend.upload(vec![0.01; 3 * outputs], outputs),
+        multipliers: backend.zeros(inputs / BLOCK, outputs),
     };
     let tile = factor.view().part(0..BLOCK, 0..BLOCK);
-    for start in (0..NARROW).step_by(BLOCK) {
+    for start in (0..inputs).step_by(BLOCK) {
         backend.sweep_panel(&mut sweep, tile, start..start + BLOCK);
     }
     sweep.carry
