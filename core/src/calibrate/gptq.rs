@@ -20,6 +20,9 @@ const BATCH_ROWS: usize = 4 * TILE;
 /// A group's multiplier is stored in this many bits.
 const MULTIPLIER_BITS: usize = 4;
 
+/// On a GPU, attempts share a sweep until it has this many elements, which is half of what WebGPU can bind by default.
+const SHARED_SWEEP_ELEMENTS: usize = 1 << 24;
+
 /// The damped Cholesky factor of a Hessian whose inputs are in the order of the sweep.
 pub struct Cholesky {
     /// The input at each place. The sweep starts from the end, where the most active ones are.
@@ -42,8 +45,8 @@ pub enum Scaling {
     Shared(f32),
 }
 
-/// What one sweep made, still on the backend.
-struct Attempt {
+/// What one sweep made, still on the backend. It has every channel once for each of its attempts.
+struct Swept {
     /// This is [`Sweep::scales`], which ends with each channel's cost.
     scales: Matrix,
     codes: Matrix,
@@ -175,22 +178,23 @@ impl Cholesky {
                 attempts,
             ),
         };
-        let attempts = backend.side_by_side(0..attempts, |number| {
+        let shares = spans(attempts, attempts_a_sweep(backend, &weights));
+        let swept = backend.side_by_side(shares, |numbers| {
             let groups = format.group_len().map_or(1, |len| inputs / len);
             let sweep = Sweep {
                 format,
-                weights: backend.copy(weights.view()),
-                carry: backend.copy(carry.view()),
-                scales: scales_for_attempt(backend, &scales, number),
-                multipliers: backend.zeros(groups, outputs),
+                weights: repeated(backend, &weights, numbers.len()),
+                carry: repeated(backend, &carry, numbers.len()),
+                multipliers: backend.zeros(groups, numbers.len() * outputs),
+                scales: scales_for_attempts(backend, &scales, numbers),
             };
             self.sweep(backend, sweep)
         });
-        best_of(backend, &attempts, format, inputs).await
+        best_of(backend, &swept, format, inputs, outputs).await
     }
 
     /// Rounds every input, from the last to the first.
-    fn sweep(&self, backend: &dyn Backend, mut sweep: Sweep) -> Attempt {
+    fn sweep(&self, backend: &dyn Backend, mut sweep: Sweep) -> Swept {
         let format = sweep.format;
         let step = format.group_len().unwrap_or(TILE);
         for batch in spans(sweep.weights.rows, BATCH_ROWS).rev() {
@@ -217,7 +221,7 @@ impl Cholesky {
                 MULTIPLIER_BITS,
             )
         });
-        Attempt {
+        Swept {
             codes: backend.pack(&sweep.carry, &self.places, format.bits()),
             scales: sweep.scales,
             multipliers,
@@ -268,50 +272,86 @@ impl Cholesky {
     }
 }
 
+/// A sweep's kernels are too small to fill a GPU, so there several attempts go through one sweep, as more channels.
+/// A CPU does better with a sweep for each thread.
+fn attempts_a_sweep(backend: &dyn Backend, weights: &Matrix) -> usize {
+    if backend.info().backend == "gpu" {
+        (SHARED_SWEEP_ELEMENTS / weights.elements()).max(1)
+    } else {
+        1
+    }
+}
+
+/// Copies of a matrix, one beside another.
+fn repeated(backend: &dyn Backend, matrix: &Matrix, copies: usize) -> Matrix {
+    if copies == 1 {
+        return backend.copy(matrix.view());
+    }
+    let mut wide = backend.zeros(matrix.rows, copies * matrix.cols);
+    for cols in spans(wide.cols, matrix.cols) {
+        backend.copy_into(wide.part_mut(0..matrix.rows, cols), matrix.view());
+    }
+    wide
+}
+
+fn scales_for_attempts(backend: &dyn Backend, searched: &Matrix, numbers: Range<usize>) -> Matrix {
+    let mut scales = repeated(backend, searched, numbers.len());
+    let mut factors = vec![1.0; scales.elements()];
+    let shares = factors[Sweep::SCALE_ROW * scales.cols..].chunks_mut(searched.cols);
+    for (shares, number) in shares.zip(numbers) {
+        shares.fill(share_for_attempt(number));
+    }
+    let factors = backend.upload(factors, scales.cols);
+    backend.combine(&mut scales, Combine::Multiply, &factors);
+    scales
+}
+
 /// The first attempt has the searched scales, and the others lie from 5% under them to 4% over.
-fn scales_for_attempt(backend: &dyn Backend, searched: &Matrix, number: usize) -> Matrix {
+fn share_for_attempt(number: usize) -> f32 {
     const LOWEST_SHARE: f32 = 0.95;
     const SHARE_RANGE: f32 = 0.09;
     const FIRST_PLACE: f32 = 0.25;
     /// Steps of the golden ratio cover a range evenly, however many there are.
     const GOLDEN_STEP: f32 = 0.618;
 
-    let share = match number.checked_sub(1) {
+    match number.checked_sub(1) {
         None => 1.0,
         Some(steps) => {
             LOWEST_SHARE + SHARE_RANGE * (FIRST_PLACE + steps as f32 * GOLDEN_STEP).fract()
         }
-    };
-    let mut factors = vec![1.0; searched.elements()];
-    factors[Sweep::SCALE_ROW * searched.cols..][..searched.cols].fill(share);
-    let mut scales = backend.upload(factors, searched.cols);
-    backend.combine(&mut scales, Combine::Multiply, searched);
-    scales
+    }
 }
 
 /// Gives each channel the attempt that cost it least.
 async fn best_of(
     backend: &dyn Backend,
-    attempts: &[Attempt],
+    swept: &[Swept],
     format: WeightFormat,
     inputs: usize,
+    outputs: usize,
 ) -> Result<PackedWeight> {
     let mut matrices = Vec::new();
-    for attempt in attempts {
-        matrices.extend([&attempt.scales, &attempt.codes]);
-        matrices.extend(&attempt.multipliers);
+    for sweep in swept {
+        matrices.extend([&sweep.scales, &sweep.codes]);
+        matrices.extend(&sweep.multipliers);
     }
     let read = backend.read_each(&matrices).await?;
     let mut results = Vec::new();
-    for parts in read.chunks(matrices.len() / attempts.len()) {
-        let bytes = |words: &Vec<f32>| bytemuck::cast_slice(words).to_vec();
-        let scales = row(&parts[0], Sweep::SCALE_ROW).to_vec();
-        let costs = row(&parts[0], Sweep::COST_ROW).to_vec();
-        let multipliers = parts.get(2).map(bytes).unwrap_or_default();
-        results.push((
-            PackedWeight::new(format, inputs, bytes(&parts[1]), multipliers, scales)?,
-            costs,
-        ));
+    for parts in read.chunks(matrices.len() / swept.len()) {
+        let scales = row(&parts[0], Sweep::SCALE_ROW);
+        let costs = row(&parts[0], Sweep::COST_ROW);
+        for channels in spans(scales.len(), outputs) {
+            let bytes = |words: &Vec<f32>| {
+                let row_len = words.len() / scales.len();
+                let own = &words[channels.start * row_len..channels.end * row_len];
+                bytemuck::cast_slice(own).to_vec()
+            };
+            let codes = bytes(&parts[1]);
+            let multipliers = parts.get(2).map(bytes).unwrap_or_default();
+            let scales = scales[channels.clone()].to_vec();
+            let packed = PackedWeight::new(format, inputs, codes, multipliers, scales)?;
+            results.push((packed, costs[channels].to_vec()));
+        }
     }
     let (mut best, mut least_costs) = results.remove(0);
     for (other, costs) in results {

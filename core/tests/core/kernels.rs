@@ -7,6 +7,7 @@ use hexquant_core::backend::gpu::{Gpu, Tiling};
 use hexquant_core::backend::{
     Accuracy, Attention, Backend, Combine, HISTOGRAM_BINS, Matrix, Sweep, TILE, Update, View,
 };
+use hexquant_core::calibrate::{Cholesky, Scaling};
 use hexquant_core::graph::{Basis, Function, Mask, sylvester_size};
 use hexquant_core::quant::{
     Affine, BlockSize, CacheEncoding, Encoding, KvFormat, PackedWeight, WeightBits, WeightFormat,
@@ -712,6 +713,21 @@ fn scale_search_and_sweep() {
                 "{format}, result {case}: {differing} of {count} differ"
             );
         }
+    }
+}
+
+#[test]
+fn attempts_that_share_a_sweep_choose_as_those_with_a_sweep_each() {
+    const CHANNELS: usize = 13;
+    for format in FORMATS.into_iter().filter(|format| format.bits() == 4) {
+        assert_close(1e-5, |backend| {
+            let inputs = inputs_for(format);
+            let weights = matrix(backend, 1, inputs, CHANNELS);
+            let factor = Cholesky::identity(backend, inputs);
+            let scaling = Scaling::Searched { attempts: 5 };
+            let packed = block_on(factor.solve(backend, &weights, None, format, scaling)).unwrap();
+            vec![backend.unpack_transposed(&packed, 0..CHANNELS)]
+        });
     }
 }
 
