@@ -7,13 +7,16 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use wgpu::BufferUsages as Usage;
 
 use super::adapter;
+use super::commands::Commands;
 use super::pool::{DeviceBuffer, Pool};
 use super::shaders::Call;
+#[cfg(not(target_arch = "wasm32"))]
+use super::timer::{KernelTimes, Timer};
 use crate::backend::DeviceInfo;
 use crate::{Result, error};
 
 /// A submission has at most this many dispatches, so that it neither trips a GPU's watchdog nor stalls the desktop.
-const SUBMISSION_DISPATCHES: usize = 64;
+pub const SUBMISSION_DISPATCHES: usize = 64;
 /// The bytes of one dispatch's parameters, which is also the alignment that a uniform binding may need.
 const PARAMS_BYTES: usize = 256;
 const SUBMISSION_PARAMS_BYTES: usize = SUBMISSION_DISPATCHES * PARAMS_BYTES;
@@ -38,9 +41,11 @@ struct Recorder {
     /// Each shader is compiled when it is first dispatched.
     pipelines: HashMap<&'static str, Pipeline>,
     /// The commands recorded since the last submission, if there are any.
-    encoder: Option<wgpu::CommandEncoder>,
+    commands: Option<Commands>,
     /// The parameters of the dispatches among those commands.
     params: Vec<u8>,
+    #[cfg(not(target_arch = "wasm32"))]
+    timer: Option<Timer>,
 }
 
 struct Pipeline {
@@ -89,6 +94,16 @@ impl Device {
         self.waits.load(Ordering::Relaxed)
     }
 
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn start_timing(&self) {
+        self.recorder().timer = Timer::new(&self.device, &self.queue);
+    }
+
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn kernel_times(&self) -> Option<KernelTimes> {
+        self.recorder().timer.as_ref().map(Timer::times)
+    }
+
     /// A buffer of `words` words, which may hold anything.
     pub fn allocate(&self, words: usize) -> DeviceBuffer {
         let size = words.max(1) as u64 * WORD_BYTES as u64;
@@ -113,7 +128,7 @@ impl Device {
     pub fn zeros(&self, words: usize) -> DeviceBuffer {
         let zeros = self.allocate(words);
         let mut recorder = self.recorder();
-        let encoder = self.encoder(&mut recorder.encoder);
+        let encoder = self.commands(&mut recorder.commands).encoder();
         encoder.clear_buffer(&zeros.buffer, 0, None);
         zeros
     }
@@ -148,13 +163,16 @@ impl Device {
             entries: &self.bindings(params_offset, buffers),
         });
 
+        let commands = self.commands(&mut recorder.commands);
+        #[cfg(not(target_arch = "wasm32"))]
+        if let Some(timer) = &mut recorder.timer {
+            commands.begin_pass(&timer.pass_for(call.name()));
+        }
         let [x, y, z] = groups;
-        let encoder = self.encoder(&mut recorder.encoder);
-        let mut pass = encoder.begin_compute_pass(&Default::default());
+        let pass = commands.pass();
         pass.set_pipeline(&pipeline.compiled);
         pass.set_bind_group(0, &bindings, &[]);
         pass.dispatch_workgroups(x as u32, y as u32, z as u32);
-        drop(pass);
 
         self.dispatches.fetch_add(1, Ordering::Relaxed);
         if recorder.params.len() == SUBMISSION_PARAMS_BYTES {
@@ -212,7 +230,7 @@ impl Device {
         let mut start = 0;
         for source in sources {
             let bytes = source.bytes() as u64;
-            let encoder = self.encoder(&mut recorder.encoder);
+            let encoder = self.commands(&mut recorder.commands).encoder();
             encoder.copy_buffer_to_buffer(&source.buffer.buffer, 0, &staging, start, bytes);
             start += bytes;
         }
@@ -260,22 +278,23 @@ impl Device {
         self.recorder.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The encoder in `slot`, which is started if this is the first command of a submission.
-    fn encoder<'a>(
-        &self,
-        slot: &'a mut Option<wgpu::CommandEncoder>,
-    ) -> &'a mut wgpu::CommandEncoder {
-        slot.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()))
+    /// The commands in `slot`, which are started if there have been none since the last submission.
+    fn commands<'a>(&self, slot: &'a mut Option<Commands>) -> &'a mut Commands {
+        slot.get_or_insert_with(|| Commands::new(&self.device))
     }
 
     fn submit(&self, recorder: &mut Recorder) {
-        let Some(encoder) = recorder.encoder.take() else {
+        #[cfg(not(target_arch = "wasm32"))]
+        if let (Some(timer), Some(commands)) = (&mut recorder.timer, &mut recorder.commands) {
+            timer.collect(commands.encoder());
+        }
+        let Some(commands) = recorder.commands.take() else {
             return;
         };
         self.queue
             .write_buffer(&self.params_buffer, 0, &recorder.params);
         recorder.params.clear();
-        self.queue.submit([encoder.finish()]);
+        self.queue.submit([commands.finish()]);
         self.pool.trim();
     }
 }
@@ -293,7 +312,7 @@ fn unstage(staging: &wgpu::Buffer, sources: &[Prefix]) -> Option<Vec<Vec<f32>>> 
     Some(values)
 }
 
-fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer {
+pub fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer {
     device.create_buffer(&wgpu::BufferDescriptor {
         label: None,
         size,
