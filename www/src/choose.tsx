@@ -35,8 +35,8 @@ function DropZone({ dragging, onChosen }: Props): JSX.Element {
     <section class={`drop ${dragging ? "dragging" : ""}`}>
       <h2>Drop a model’s folder here</h2>
       <p>
-        Llama, Gemma, Qwen, Phi, Mistral, Granite, GLM, LFM2, SmolLM, a LoRA adapter or the Mimi codec. A{" "}
-        <code>.hexq</code> file opens its report.
+        Llama, Gemma, Qwen, Phi, Mistral, Granite, GLM, LFM2, SmolLM, a LoRA adapter or the Mimi
+        codec. A <code>.hexq</code> file opens its report.
       </p>
       <div class="row centred">
         <label class="button primary">

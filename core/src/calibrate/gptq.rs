@@ -178,8 +178,8 @@ impl Cholesky {
                 attempts,
             ),
         };
-        let shares = spans(attempts, attempts_a_sweep(backend, &weights));
-        let swept = backend.side_by_side(shares, |numbers| {
+        let sweeps = spans(attempts, attempts_a_sweep(backend, &weights));
+        let swept = backend.side_by_side(sweeps, |numbers| {
             let groups = format.group_len().map_or(1, |len| inputs / len);
             let sweep = Sweep {
                 format,
