@@ -121,7 +121,8 @@ export type Recipe = {
  */
 extends?: string,
 /**
- * Lets measurement choose the formats of the linear layers, within this size.
+ * Lets measurement choose the formats of the linear layers within this size and, if it is in bytes, those of
+ * the embedding and the head.
  */
 budget?: Budget,
 /**
