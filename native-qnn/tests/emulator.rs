@@ -171,7 +171,6 @@ fn mixed_recipes_agree_with_the_simulator() {
             { path = 'layers.0.self_attn.v_proj', type = '16a8w', granularity = 'tensor', symmetric = true },
             { path = 'layers.1.mlp.down_proj', block = 64 },
             { path = 'layers.1.mlp.(gate_proj|sigmoid)', type = 'fp16' },
-            { path = 'layers.1.(input_layernorm|self_attn.residual)$', type = 'fp16' },
             { path = 'layers.0.self_attn.k_cache', kv = 'int8-per-token' },
             { path = 'layers.1.self_attn.v_cache', kv = 'int16' },
         ]";

@@ -51,6 +51,15 @@ pub async fn widen(context: &Context<'_>) -> Result<Plan> {
     for sizes in from_onset.chain(starved_branches) {
         wide.extend(nodes_around(network, sizes.edge));
     }
+    // QNN fails to compile an integer Hadamard straight after fp16.
+    for id in network.all_nodes().ids() {
+        let node = &network[id];
+        if let Op::Hadamard { .. } = node.op
+            && wide.contains(&network.producer(node.inputs[0]))
+        {
+            wide.push(id);
+        }
+    }
     let recipe = rules::with_formats(plan, &|node| {
         let choice = plan.choice(node);
         let may_change = choice.is_preset && choice.precision == Precision::Uint16;

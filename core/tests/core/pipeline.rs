@@ -3,6 +3,7 @@
 use hexquant_core::artifact::Artifact;
 use hexquant_core::backend::gpu::Tiling;
 use hexquant_core::export::hugging_face;
+use hexquant_core::graph::Op;
 use hexquant_core::io::MemoryFile;
 use hexquant_core::job::Options;
 use hexquant_core::models::Transforms;
@@ -63,6 +64,14 @@ fn huge_tokens_get_fp16_unless_the_user_chose_the_type() {
         let widened = quantized(reference, &quick("16a8w"));
         let as_asked = quantized(reference, &quick("default.type = '16a8w'"));
         assert!(has_fp16(&widened) && !has_fp16(&as_asked), "{family}");
+        // At a real model's width, QNN can't compile a Hadamard that reads a conversion from fp16.
+        let network = &widened.plan.network;
+        for node in network.nodes() {
+            if let Op::Hadamard { .. } = node.op {
+                let input = node.inputs[0];
+                assert_eq!(network.unconverted(input), input, "{}", node.path);
+            }
+        }
         let kl = score(cpu(), &widened, reference).kl;
         let starved_kl = score(cpu(), &as_asked, reference).kl;
         let figures = format!("{family}: {kl}, from {starved_kl}");

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::attention::{self, AttentionEncodings, Cached};
 use super::builder::{Builder, Value};
 use super::operators::{self, Norm};
-use super::{DECODE_TOKENS, Port, Quantized, Role, Shape, codec, past};
+use super::{Port, Quantized, Role, Shape, codec, past};
 use crate::graph::{Bounds, CacheKind, EdgeId, Extent, Mask, Network, Node, Op, Signal, Span};
 use crate::quant::{Affine, Encoding, Precision};
 use crate::{Result, error};
@@ -250,12 +250,7 @@ impl Lowering<'_> {
                 encoding,
             ),
             Op::Hadamard { size } => {
-                let unconverted = source.encodings().edge(network.unconverted(node.inputs[0]));
-                // In a long step, reshapes would cost twice as much as all the rest of the layer. A short step waits on
-                // memory, and they spare it a convolution's larger weight. But QNN fails to compile them after fp16.
-                let may_reshape =
-                    self.shape.tokens <= DECODE_TOKENS && unconverted != Encoding::Half;
-                operators::hadamard(builder, input(0), size, may_reshape, encoding)?
+                operators::hadamard(builder, input(0), size, self.shape.tokens, encoding)?
             }
             Op::Search(_) | Op::Cache { .. } | Op::Attention { .. } => {
                 unreachable!("these are lowered apart")

@@ -1,8 +1,8 @@
 //! Lowers norms, gains, activations, RoPE and Hadamards.
 
-use super::Role;
 use super::builder::{Builder, Value};
 use super::proto::Attribute;
+use super::{DECODE_TOKENS, Role};
 use crate::Result;
 use crate::graph::{Basis, Function, Phase, RopeId};
 use crate::quant::{Affine, Encoding, PackedWeight, Precision, WeightBits, WeightFormat};
@@ -125,12 +125,12 @@ pub fn rotary(
     }
 }
 
-/// Each run of channels becomes a row of its own if it `may_reshape`, and otherwise a group of a convolution.
+/// `tokens` is the length of the step.
 pub fn hadamard(
     builder: &mut Builder,
     input: &Value,
     size: usize,
-    may_reshape: bool,
+    tokens: usize,
     encoding: Encoding,
 ) -> Result<Value> {
     let matrix = hadamard_weight(size, encoding.precision())?;
@@ -141,7 +141,9 @@ pub fn hadamard(
         let mix = |builder: &mut Builder, run: &Value| builder.linear(run, &matrix, encoding);
         return Ok(for_each_run(builder, input, size, mix));
     }
-    if runs > 1 && !may_reshape {
+    if runs > 1 && tokens > DECODE_TOKENS {
+        // In a long step, the reshapes below would cost twice as much as all the rest of the layer. A short step waits
+        // on memory, and is spared the convolution's larger weight.
         return Ok(builder.grouped_linear(input, &matrix, encoding));
     }
     let by_run = builder.reshape(input, &[1, rows * runs, size]);
